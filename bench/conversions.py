@@ -19,7 +19,7 @@ from timing import Target, argument_parser, best_times, describe_machine, print_
 
 FROM_DLPACK: dict[str, Callable[[Any], Any]] = {
     "numpy": np.from_dlpack,
-    "torch": torch.from_dlpack,
+    "torch": torch.utils.dlpack.from_dlpack,
     "jax": jax.numpy.from_dlpack,
     "pyarrow": pyarrow.Tensor.from_dlpack,
 }
@@ -47,7 +47,7 @@ def make_sources() -> dict[str, Any]:
     """Returns a 4 x 4 float32 tensor of each framework, on a 64-byte boundary so JAX shares it."""
     raw = np.empty(128, np.uint8)
     array = raw[-raw.ctypes.data % 64 :][:64].view(np.float32).reshape(4, 4)
-    array.flat = np.arange(16)
+    array[:] = np.arange(16).reshape(4, 4)
     return {name: from_dlpack(array) for name, from_dlpack in FROM_DLPACK.items()}
 
 
