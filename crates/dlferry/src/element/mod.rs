@@ -1,8 +1,11 @@
 //! The Rust types that a tensor's memory can be read as.
 
 mod boolean;
+pub(crate) mod dispatch;
+mod float8;
 
 pub use boolean::Bool;
+pub use float8::*;
 #[cfg(feature = "half")]
 use half::{bf16, f16};
 use num_complex::Complex;

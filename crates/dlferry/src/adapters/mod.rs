@@ -1,0 +1,1 @@
+//! Conversions to and from other crates' types, each behind the feature of its name.

@@ -1,0 +1,104 @@
+//! Managed tensors out.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{NonNull, null_mut};
+
+use dlferry_sys::*;
+
+use super::{CopyMode, LegacyManagedTensor, ManagedTensor, Raw};
+use crate::error::Result;
+use crate::{Packing, Tensor};
+
+/// One allocation for the struct, which comes first, and the tensor that it points into.
+#[repr(C)]
+struct Export<M> {
+    managed: M,
+    tensor: Tensor,
+}
+
+impl Tensor {
+    /// Exports the tensor without a copy, with its read-only and padded flags.
+    #[inline]
+    pub fn into_dlpack(self) -> ManagedTensor {
+        self.into_dlpack_flagged(0)
+    }
+
+    #[inline]
+    pub(crate) fn into_dlpack_flagged(self, mut flags: u64) -> ManagedTensor {
+        if self.is_read_only() {
+            flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
+        }
+        if self.packing() == Packing::Padded {
+            flags |= DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED;
+        }
+        // SAFETY: a fresh export of a valid tensor.
+        unsafe { ManagedTensor::from_raw(export(self, flags)) }
+    }
+
+    /// Exports the tensor for a consumer from before DLPack 1.0. Its struct has no flags, so
+    /// memory that is read-only or padded has to be copied.
+    ///
+    /// # Errors
+    /// If a copy is needed and is ruled out or fails.
+    pub fn into_dlpack_legacy(self, copy: CopyMode) -> Result<LegacyManagedTensor> {
+        let tensor = if copy.decide(&self, self.legacy_obstacle())? {
+            self.repacked(Packing::Packed)?
+        } else {
+            self
+        };
+        // SAFETY: a fresh export of a valid tensor, which needs no flag.
+        Ok(unsafe { LegacyManagedTensor::from_raw(export(tensor, 0)) })
+    }
+
+    /// Why a legacy capsule cannot share this tensor, if it cannot.
+    pub(crate) fn legacy_obstacle(&self) -> Option<&'static str> {
+        if self.is_empty() {
+            None
+        } else if self.packing() == Packing::Padded {
+            Some("a legacy capsule cannot say that its elements are padded")
+        } else if self.is_read_only() {
+            Some(
+                "a legacy capsule cannot say that it is read-only; assume_writable shares it anyway",
+            )
+        } else {
+            None
+        }
+    }
+
+    /// A description that points into `self`.
+    #[inline]
+    pub(crate) fn dl_tensor(&self) -> DLTensor {
+        let (data, byte_offset) =
+            if self.is_empty() { (null_mut(), 0) } else { (self.data_ptr(), self.byte_offset()) };
+        DLTensor {
+            data: data.cast(),
+            device: self.device().into(),
+            ndim: self.ndim() as i32,
+            dtype: self.dtype().into(),
+            shape: self.shape().as_ptr().cast_mut().cast(),
+            strides: self.strides().as_ptr().cast_mut().cast(),
+            byte_offset: byte_offset as u64,
+        }
+    }
+}
+
+#[inline]
+fn export<M: Raw>(tensor: Tensor, flags: u64) -> NonNull<M> {
+    let managed = M::new(tensor.dl_tensor(), flags, delete::<M>);
+    let export = Box::into_raw(Box::new(Export { managed, tensor }));
+    // SAFETY: the box is live. The tensor has moved into it, so it is described afresh.
+    unsafe {
+        *(*export).managed.tensor_mut() = (*export).tensor.dl_tensor();
+        NonNull::new_unchecked(export.cast())
+    }
+}
+
+unsafe extern "C" fn delete<M: Raw>(managed: *mut M) {
+    if managed.is_null() {
+        return;
+    }
+    // SAFETY: the box from `export`, which the consumer releases once.
+    let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
+    // An owner's destructor may panic, and neither that nor its payload's may unwind into C.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(export))));
+}

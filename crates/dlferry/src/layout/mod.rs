@@ -1,0 +1,117 @@
+//! Shapes and strides: pure arithmetic, no pointers.
+
+#![forbid(unsafe_code)]
+
+mod extent;
+mod overlap;
+mod transform;
+
+pub(crate) use extent::{Extent, is_contiguous, row_major};
+pub(crate) use overlap::{Pattern, Region, overlaps_itself};
+pub(crate) use transform::infer_shape;
+
+use crate::error::{Result, bail};
+
+/// The most axes that a tensor can have.
+pub const MAX_RANK: usize = 64;
+
+/// Up to this rank a layout allocates nothing.
+const INLINE_RANK: usize = 6;
+
+#[derive(Clone)]
+struct Axes<const N: usize> {
+    shape: [usize; N],
+    strides: [isize; N],
+}
+
+impl<const N: usize> Axes<N> {
+    const ZERO: Self = Self { shape: [0; N], strides: [0; N] };
+}
+
+/// A shape and its strides in elements. Nothing about them is checked here: see [`Extent`].
+#[derive(Clone)]
+pub struct Layout {
+    ndim: usize,
+    inline: Axes<INLINE_RANK>,
+    spilled: Option<Box<Axes<MAX_RANK>>>,
+}
+
+impl Layout {
+    /// A layout of `ndim` zeroed axes.
+    #[inline]
+    pub(crate) fn blank(ndim: usize) -> Result<Self> {
+        let spilled = if ndim > INLINE_RANK { Some(spill(ndim)?) } else { None };
+        Ok(Self { ndim, inline: Axes::ZERO, spilled })
+    }
+
+    /// A layout of the given (length, stride) pairs.
+    pub(crate) fn from_axes(axes: impl Iterator<Item = (usize, isize)> + Clone) -> Result<Self> {
+        let mut layout = Self::blank(axes.clone().count())?;
+        let (shape, strides) = layout.parts_mut();
+        for (axis, pair) in axes.enumerate() {
+            (shape[axis], strides[axis]) = pair;
+        }
+        Ok(layout)
+    }
+
+    /// A layout with the given strides, or row-major ones.
+    #[inline]
+    pub(crate) fn new(shape: &[usize], strides: Option<&[isize]>) -> Result<Self> {
+        let mut layout = Self::blank(shape.len())?;
+        let (own_shape, own_strides) = layout.parts_mut();
+        // A loop, because a call to memcpy costs more than these few words.
+        own_shape.iter_mut().zip(shape).for_each(|(own, given)| *own = *given);
+        match strides {
+            None => row_major(shape, own_strides),
+            Some(strides) if strides.len() == shape.len() => own_strides.copy_from_slice(strides),
+            Some(strides) => bail!(
+                Shape,
+                "expected one stride for each axis of shape {shape:?}, got strides {strides:?}"
+            ),
+        }
+        Ok(layout)
+    }
+
+    #[inline]
+    pub(crate) fn ndim(&self) -> usize {
+        self.ndim
+    }
+
+    #[inline]
+    pub(crate) fn shape(&self) -> &[usize] {
+        match &self.spilled {
+            None => &self.inline.shape[..self.ndim],
+            Some(axes) => &axes.shape[..self.ndim],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn strides(&self) -> &[isize] {
+        match &self.spilled {
+            None => &self.inline.strides[..self.ndim],
+            Some(axes) => &axes.strides[..self.ndim],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn parts_mut(&mut self) -> (&mut [usize], &mut [isize]) {
+        let ndim = self.ndim;
+        match &mut self.spilled {
+            None => (&mut self.inline.shape[..ndim], &mut self.inline.strides[..ndim]),
+            Some(axes) => (&mut axes.shape[..ndim], &mut axes.strides[..ndim]),
+        }
+    }
+
+    /// The (length, stride) of each axis.
+    pub(crate) fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> + Clone {
+        self.shape().iter().copied().zip(self.strides().iter().copied())
+    }
+}
+
+#[cold]
+fn spill(ndim: usize) -> Result<Box<Axes<MAX_RANK>>> {
+    if ndim > MAX_RANK {
+        bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {ndim}");
+    }
+    Ok(Box::new(Axes::ZERO))
+}

@@ -1,0 +1,63 @@
+//! Releases a chain of owners, each holding the next, on a bounded amount of stack.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+
+use super::Context;
+
+/// Each level may hold frames of Python and of a framework too.
+const MAX_DEPTH: usize = 16;
+
+type Release = (unsafe fn(Context), Context);
+
+struct Nesting {
+    depth: Cell<usize>,
+    /// Without a destructor, so that it is still there while a thread's other locals drop.
+    /// It is empty and unallocated whenever `depth` is 0.
+    postponed: Cell<ManuallyDrop<Vec<Release>>>,
+}
+
+thread_local! {
+    static NESTING: Nesting = const {
+        Nesting { depth: Cell::new(0), postponed: Cell::new(ManuallyDrop::new(Vec::new())) }
+    };
+}
+
+/// Leaves a level even if an owner's destructor panics.
+struct Level<'a>(&'a Nesting);
+
+impl Drop for Level<'_> {
+    fn drop(&mut self) {
+        let Nesting { depth, postponed } = self.0;
+        while depth.get() == 1 {
+            let batch = ManuallyDrop::into_inner(postponed.take());
+            if batch.is_empty() {
+                break;
+            }
+            for (release, context) in batch {
+                // SAFETY: the call that `release` below was asked to make.
+                unsafe { release(context) };
+            }
+        }
+        depth.set(depth.get() - 1);
+    }
+}
+
+/// Calls `release(context)`: now, or before the outermost call on this thread returns.
+///
+/// # Safety
+/// That call must be sound.
+pub(super) unsafe fn release(release: unsafe fn(Context), context: Context) {
+    NESTING.with(|nesting| {
+        if nesting.depth.get() == MAX_DEPTH {
+            let mut postponed = nesting.postponed.take();
+            postponed.push((release, context));
+            nesting.postponed.set(postponed);
+            return;
+        }
+        nesting.depth.set(nesting.depth.get() + 1);
+        let _level = Level(nesting);
+        // SAFETY: the caller's promise.
+        unsafe { release(context) };
+    });
+}

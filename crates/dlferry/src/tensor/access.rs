@@ -1,0 +1,133 @@
+//! The checks that stand between a tensor and its bytes.
+
+use std::fmt::Write;
+
+use super::{Descriptor, Tensor};
+use crate::borrow::{Access, Claim};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::layout::{Pattern, Region};
+use crate::{DType, DeviceType};
+
+/// Whether memory may be written, and if not, why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Writability {
+    Writable,
+    ReadOnly,
+    /// It came in a legacy capsule, which cannot say.
+    Unproven,
+}
+
+impl Writability {
+    #[inline]
+    pub(crate) fn of(writable: bool) -> Self {
+        if writable { Self::Writable } else { Self::ReadOnly }
+    }
+
+    #[inline]
+    pub(crate) fn permit(self, access: Access) -> Result<()> {
+        match (access, self) {
+            (Access::Read, _) | (_, Self::Writable) => Ok(()),
+            (_, Self::ReadOnly) => {
+                bail!(ReadOnly, "expected a writable tensor, got a read-only one; write to a copy")
+            }
+            (_, Self::Unproven) => bail!(
+                ReadOnly,
+                "expected a writable tensor, got one from a legacy DLPack capsule, which counts \
+                 as read-only; write to a copy, or opt in with assume_writable"
+            ),
+        }
+    }
+}
+
+/// An untyped borrow of a tensor's host memory.
+pub(crate) struct Borrow<'a> {
+    claim: Option<Claim>,
+    tensor: &'a Tensor,
+    access: Access,
+}
+
+impl Drop for Borrow<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        drop(self.claim.take());
+        if self.access == Access::Write {
+            self.tensor.storage.mark_written();
+        }
+    }
+}
+
+impl Tensor {
+    /// The same memory, marked so that nothing made from the result can write to it.
+    #[must_use]
+    pub fn into_read_only(self) -> Self {
+        Self { writability: Writability::ReadOnly, ..self }
+    }
+
+    /// Borrows the elements for access through [`Tensor::data_ptr`], which may be misaligned.
+    /// Ending a borrow for writing tells the owner of the write, so take it last.
+    ///
+    /// Fails for device memory, for a conflict, and for writing to memory that is read-only
+    /// or overlaps itself.
+    #[inline]
+    pub(crate) fn borrow(&self, access: Access) -> Result<Borrow<'_>> {
+        expect_host(&self.descriptor())?;
+        self.writability.permit(access)?;
+        let axes = (self.shape(), self.strides());
+        let claim =
+            Claim::new(self.data_ptr().addr(), axes, self.item_bits(), self.extent, access)?;
+        Ok(Borrow { claim: Some(claim), tensor: self, access })
+    }
+
+    /// Whether two host tensors may share a byte. `false` is a proof.
+    #[inline]
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.hull(), other.hull());
+        !self.is_empty()
+            && !other.is_empty()
+            && ours.start < theirs.end
+            && theirs.start < ours.end
+            && {
+                let [our_pattern, their_pattern] = [self, other].map(|tensor| {
+                    Pattern::of(tensor.shape(), tensor.strides(), tensor.item_bits())
+                });
+                Region { pattern: our_pattern.as_ref(), ..ours }
+                    .meets(&Region { pattern: their_pattern.as_ref(), ..theirs })
+            }
+    }
+
+    #[inline]
+    fn hull(&self) -> Region<'static> {
+        let start = self.data_ptr().addr().wrapping_sub(self.extent.before);
+        Region { start, end: start.wrapping_add(self.extent.span), pattern: None }
+    }
+}
+
+#[inline]
+pub(crate) fn expect_host(got: &Descriptor<'_>) -> Result<()> {
+    if got.device.is_host() { Ok(()) } else { Err(mismatch(None, None, got)) }
+}
+
+/// The error for a tensor that is not on the host, or lacks the dtype or rank that is wanted.
+#[cold]
+pub(crate) fn mismatch(dtype: Option<DType>, ndim: Option<usize>, got: &Descriptor<'_>) -> Error {
+    let kind = if dtype.is_some_and(|dtype| dtype != got.dtype) {
+        ErrorKind::DType
+    } else if ndim.is_some_and(|ndim| ndim != got.shape.len()) {
+        ErrorKind::Rank
+    } else {
+        ErrorKind::Device
+    };
+    let mut wanted = ndim.map_or_else(String::new, |ndim| format!("{ndim}-D "));
+    if let Some(dtype) = dtype {
+        let _ = write!(wanted, "{dtype} ");
+    }
+    let article = if wanted.starts_with(['i', '8']) { "an" } else { "a" };
+    let remedy = match got.device.device_type() {
+        _ if kind != ErrorKind::Device => "",
+        DeviceType::CUDA_MANAGED => "; managed memory can be read only after synchronising",
+        _ => "; copy it to the host first",
+    };
+    let Descriptor { dtype, shape, device, .. } = got;
+    let got = format_args!("{dtype}{shape:?} on {device}");
+    Error::new(kind, format_args!("expected {article} {wanted}tensor on cpu, got {got}{remedy}"))
+}

@@ -1,0 +1,229 @@
+//! The safe ways in: adopting memory, and allocating it.
+
+use std::mem::MaybeUninit;
+
+use super::describe::effective_packing;
+use super::{Place, Tensor, Writability};
+use crate::element::checked_dtype;
+use crate::error::{ErrorKind, Result, bail};
+use crate::layout::{Extent, Layout};
+use crate::storage::{Fill, Storage};
+use crate::{DType, Device, Element, Packing};
+
+/// A shape for [`Tensor::from_fn`], which also decides the type of the index: an array for
+/// an array, and a slice for a slice.
+pub trait Shape: AsRef<[usize]> + sealed::Counter {
+    /// What the function is called with.
+    type Index<'a>;
+
+    #[doc(hidden)]
+    fn index(counter: &Self::Counter) -> Self::Index<'_>;
+}
+
+mod sealed {
+    pub trait Counter {
+        type Counter: AsMut<[usize]>;
+        fn counter(&self) -> Self::Counter;
+    }
+}
+
+impl<const N: usize> sealed::Counter for [usize; N] {
+    type Counter = Self;
+
+    fn counter(&self) -> Self {
+        [0; N]
+    }
+}
+
+impl<const N: usize> Shape for [usize; N] {
+    type Index<'a> = Self;
+
+    fn index(counter: &Self) -> Self {
+        *counter
+    }
+}
+
+impl<S: AsRef<[usize]> + ?Sized> sealed::Counter for &S {
+    type Counter = Vec<usize>;
+
+    fn counter(&self) -> Vec<usize> {
+        vec![0; (**self).as_ref().len()]
+    }
+}
+
+impl<S: AsRef<[usize]> + ?Sized> Shape for &S {
+    type Index<'a> = &'a [usize];
+
+    fn index(counter: &Vec<usize>) -> &[usize] {
+        counter
+    }
+}
+
+/// Each constructor makes a row-major tensor on the CPU. Those that allocate align to 64
+/// bytes. All fail if the shape overflows, has more than 64 axes or does not match the
+/// number of values, or if memory runs out.
+impl Tensor {
+    /// Takes over a vector's memory, without a copy.
+    pub fn from_vec<T: Element>(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
+        let len = values.len();
+        let (storage, data) = Storage::from_vec(values);
+        Self::adopt(shape.as_ref(), data, len, storage, Writability::Writable)
+    }
+
+    /// Shares the memory of any owner, such as an `Arc<[T]>`, read-only and without a copy.
+    pub fn from_owner<T: Element>(
+        shape: impl AsRef<[usize]>,
+        owner: impl AsRef<[T]> + Send + 'static,
+    ) -> Result<Self> {
+        let (storage, owner) = Storage::from_owner(owner);
+        // SAFETY: the owner has stopped moving, and is not touched again before its drop.
+        let values = unsafe { &*owner }.as_ref();
+        let data = values.as_ptr().cast_mut();
+        Self::adopt(shape.as_ref(), data, values.len(), storage, Writability::ReadOnly)
+    }
+
+    /// Takes over the memory of any owner, such as a `Box<[T]>`, writable and without a copy.
+    pub fn from_owner_mut<T: Element>(
+        shape: impl AsRef<[usize]>,
+        owner: impl AsMut<[T]> + Send + 'static,
+    ) -> Result<Self> {
+        let (storage, owner) = Storage::from_owner(owner);
+        // SAFETY: the owner has stopped moving, and is not touched again before its drop.
+        let values = unsafe { &mut *owner }.as_mut();
+        let len = values.len();
+        Self::adopt(shape.as_ref(), values.as_mut_ptr(), len, storage, Writability::Writable)
+    }
+
+    /// Copies a slice.
+    pub fn from_slice<T: Element>(shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
+        let shape = shape.as_ref();
+        check_len(shape, measure(shape, checked_dtype::<T>(), Packing::Packed)?.1, values.len())?;
+        // SAFETY: there are as many values as slots, and each is written.
+        unsafe {
+            Self::build(shape, |slots: &mut [MaybeUninit<T>]| {
+                slots
+                    .as_mut_ptr()
+                    .cast::<T>()
+                    .copy_from_nonoverlapping(values.as_ptr(), slots.len());
+            })
+        }
+    }
+
+    /// Calls `element` with each index, in row-major order.
+    ///
+    /// ```
+    /// let table = dlferry::Tensor::from_fn([2, 2], |[i, j]| (10 * i + j) as u8)?;
+    /// assert_eq!(table.to_vec::<u8>()?, [0, 1, 10, 11]);
+    /// # Ok::<(), dlferry::Error>(())
+    /// ```
+    #[inline]
+    pub fn from_fn<T: Element, S: Shape>(
+        shape: S,
+        mut element: impl FnMut(S::Index<'_>) -> T,
+    ) -> Result<Self> {
+        let lengths = shape.as_ref();
+        let fill = |slots: &mut [MaybeUninit<T>]| {
+            let mut counter = shape.counter();
+            let (&row_length, outer) = lengths.split_last().unwrap_or((&1, &[]));
+            for row in slots.chunks_mut(row_length.max(1)) {
+                for (column, slot) in row.iter_mut().enumerate() {
+                    if let Some(last) = counter.as_mut().last_mut() {
+                        *last = column;
+                    }
+                    slot.write(element(S::index(&counter)));
+                }
+                for (index, &length) in counter.as_mut().iter_mut().zip(outer).rev() {
+                    *index += 1;
+                    if *index < length {
+                        break;
+                    }
+                    *index = 0;
+                }
+            }
+        };
+        // SAFETY: the rows cover every slot.
+        unsafe { Self::build(lengths, fill) }
+    }
+
+    /// Repeats one value.
+    #[inline]
+    pub fn full<T: Element>(shape: impl AsRef<[usize]>, value: T) -> Result<Self> {
+        // SAFETY: every slot is written.
+        unsafe { Self::build(shape.as_ref(), |slots| slots.fill(MaybeUninit::new(value))) }
+    }
+
+    /// All bits zero, in any dtype; sub-byte ones are packed. Large tensors cost nothing
+    /// until they are touched.
+    #[inline]
+    pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
+        // SAFETY: zeroed memory is initialised.
+        unsafe { Self::allocate(shape.as_ref(), dtype, Packing::Packed, Fill::Zeros) }
+    }
+
+    /// # Safety
+    /// With [`Fill::Uninit`], every byte must be written before the tensor is read or
+    /// handed out. Dropping it earlier is fine.
+    #[inline(always)]
+    pub(crate) unsafe fn allocate(
+        shape: &[usize],
+        dtype: DType,
+        packing: Packing,
+        fill: Fill,
+    ) -> Result<Self> {
+        let (layout, extent) = measure(shape, dtype, packing)?;
+        let (storage, data) = Storage::allocate(extent.span, fill)?;
+        let (place, packing) = (Place::at(data), effective_packing(dtype, packing));
+        let (writability, device) = (Writability::Writable, Device::CPU);
+        Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
+    }
+
+    /// # Safety
+    /// `fill` must write every slot, or panic.
+    #[inline(always)]
+    pub(crate) unsafe fn build<T: Element>(
+        shape: &[usize],
+        fill: impl FnOnce(&mut [MaybeUninit<T>]),
+    ) -> Result<Self> {
+        // SAFETY: the memory is ours alone, aligned for any element and `len` of them long,
+        // and the caller's `fill` initialises it before the tensor leaves.
+        unsafe {
+            let tensor =
+                Self::allocate(shape, checked_dtype::<T>(), Packing::Padded, Fill::Uninit)?;
+            fill(std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), tensor.len()));
+            Ok(tensor)
+        }
+    }
+
+    /// `storage` keeps `len` elements alive at `data`.
+    #[inline]
+    fn adopt<T: Element>(
+        shape: &[usize],
+        data: *mut T,
+        len: usize,
+        storage: Storage,
+        writability: Writability,
+    ) -> Result<Self> {
+        let dtype = checked_dtype::<T>();
+        let packing = effective_packing(dtype, Packing::Padded);
+        let (layout, extent) = measure(shape, dtype, packing)?;
+        check_len(shape, extent, len)?;
+        let (place, device) = (Place::at(data.cast()), Device::CPU);
+        Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
+    }
+}
+
+#[inline(always)]
+pub(super) fn measure(shape: &[usize], dtype: DType, packing: Packing) -> Result<(Layout, Extent)> {
+    let mut layout = Layout::new(shape, None)?;
+    let extent = Extent::measure(shape, layout.parts_mut().1, dtype.item_bits(packing))
+        .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, &[]))?;
+    Ok((layout, extent))
+}
+
+#[inline]
+fn check_len(shape: &[usize], extent: Extent, len: usize) -> Result<()> {
+    if extent.len != len {
+        bail!(Shape, "shape {shape:?} holds {} elements, got {len}", extent.len);
+    }
+    Ok(())
+}

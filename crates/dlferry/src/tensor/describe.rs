@@ -1,0 +1,164 @@
+//! The one validation that every description of foreign memory goes through.
+
+use super::{Tensor, Writability};
+use crate::error::{Error, ErrorKind, Result, bail, error};
+use crate::layout::{Extent, Layout, row_major};
+use crate::storage::Storage;
+use crate::{DType, Device, Packing};
+
+/// What a producer says about its memory. None of it has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Descriptor<'a> {
+    pub place: Place,
+    pub device: Device,
+    pub dtype: DType,
+    pub packing: Packing,
+    pub writability: Writability,
+    pub shape: &'a [i64],
+    pub strides: Strides<'a>,
+}
+
+/// As long as the shape, unless row-major.
+#[derive(Clone, Copy)]
+pub(crate) enum Strides<'a> {
+    RowMajor,
+    Elements(&'a [isize]),
+    /// For the formats of NumPy and the buffer protocol, whose items are never packed.
+    Bytes(&'a [isize]),
+}
+
+/// Where element `[0, 0, ...]` is. Once validated, an address has the offset folded in.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub data: *mut u8,
+    pub byte_offset: usize,
+}
+
+impl Place {
+    #[inline]
+    pub(crate) fn at(data: *mut u8) -> Self {
+        Self { data, byte_offset: 0 }
+    }
+}
+
+impl Descriptor<'_> {
+    /// Copies the shape and strides out, to slices as long as `self.shape`, and checks that
+    /// every element has an address that can be computed without overflow.
+    #[inline(always)]
+    pub(crate) fn validate(
+        &self,
+        shape: &mut [usize],
+        strides: &mut [isize],
+    ) -> Result<(Place, Extent)> {
+        for (own, &given) in shape.iter_mut().zip(self.shape) {
+            *own = usize::try_from(given).map_err(|_| negative_length(self.shape))?;
+        }
+        match self.strides {
+            Strides::RowMajor => row_major(shape, strides),
+            Strides::Elements(given) => {
+                strides.iter_mut().zip(given).for_each(|(own, given)| *own = *given);
+            }
+            Strides::Bytes(given) => {
+                let itemsize = self.dtype.itemsize() as isize;
+                for ((own, &given), &length) in strides.iter_mut().zip(given).zip(&*shape) {
+                    *own = given >> itemsize.trailing_zeros();
+                    if own.wrapping_mul(itemsize) != given && length > 1 && !self.shape.contains(&0)
+                    {
+                        return Err(uneven_stride(given, itemsize));
+                    }
+                }
+            }
+        }
+        let extent = Extent::measure(shape, strides, self.dtype.item_bits(self.packing))
+            .map_err(|overflow| overflow.describe(ErrorKind::Malformed, shape, strides))?;
+        Ok((locate(self.place, self.device, extent)?, extent))
+    }
+
+    /// # Safety
+    /// If the description is valid, `storage` must keep the memory that it describes alive
+    /// and initialised, and writable if it says so.
+    #[inline]
+    pub(crate) unsafe fn into_tensor(self, storage: Storage) -> Result<Tensor> {
+        let mut layout = Layout::blank(self.shape.len())?;
+        let (shape, strides) = layout.parts_mut();
+        let (place, extent) = self.validate(shape, strides)?;
+        let Self { device, dtype, writability, .. } = self;
+        let packing = effective_packing(dtype, self.packing);
+        Ok(Tensor { place, dtype, packing, writability, device, extent, layout, storage })
+    }
+}
+
+impl Tensor {
+    /// Describes the tensor as a producer would.
+    #[inline]
+    pub(crate) fn descriptor(&self) -> Descriptor<'_> {
+        let Self { place, device, dtype, packing, writability, .. } = *self;
+        // SAFETY: `usize` has 64 bits, and any of them is a valid `i64`.
+        let shape =
+            unsafe { std::slice::from_raw_parts(self.shape().as_ptr().cast(), self.ndim()) };
+        let strides = Strides::Elements(self.strides());
+        Descriptor { place, device, dtype, packing, writability, shape, strides }
+    }
+}
+
+/// Drops a padding that changes nothing, so that equal formats compare equal.
+#[inline]
+pub(super) fn effective_packing(dtype: DType, packing: Packing) -> Packing {
+    if dtype.is_subbyte() { packing } else { Packing::Packed }
+}
+
+/// Folds the offset into an address, and checks that the bytes reached all have one.
+#[inline(always)]
+fn locate(place: Place, device: Device, extent: Extent) -> Result<Place> {
+    let Place { data, byte_offset } = place;
+    if extent.len == 0 {
+        return Ok(if device.is_addressable() {
+            Place::at(data.wrapping_add(byte_offset))
+        } else {
+            place
+        });
+    }
+    let fits = |first: usize, lowest: usize| {
+        let start = first.checked_sub(extent.before).filter(|start| *start >= lowest);
+        start.and_then(|start| start.checked_add(extent.span)).is_some()
+    };
+    if device.is_addressable() {
+        let first =
+            data.addr().checked_add(byte_offset).filter(|_| byte_offset <= isize::MAX as usize);
+        if !data.is_null() && first.is_some_and(|first| fits(first, 1)) {
+            return Ok(Place::at(data.wrapping_add(byte_offset)));
+        }
+    } else if !data.is_null() && fits(byte_offset, 0) {
+        return Ok(place);
+    }
+    misplaced(data, byte_offset, extent.len)
+}
+
+#[cold]
+fn misplaced(data: *mut u8, byte_offset: usize, len: usize) -> Result<Place> {
+    if data.is_null() {
+        bail!(
+            Malformed,
+            "the data pointer is null but the tensor has {len} elements; fake, meta and zero \
+             tensors have no memory to share"
+        );
+    }
+    bail!(
+        Malformed,
+        "the tensor's addresses wrap around: data pointer {data:p}, byte_offset {byte_offset}"
+    )
+}
+
+#[cold]
+fn negative_length(shape: &[i64]) -> Error {
+    error!(Malformed, "expected no negative dimension, got shape {shape:?}")
+}
+
+#[cold]
+fn uneven_stride(stride: isize, itemsize: isize) -> Error {
+    error!(
+        CopyNeeded,
+        "a stride of {stride} bytes is not a multiple of the item size, {itemsize}, so the \
+         memory cannot be shared; pass a contiguous copy"
+    )
+}

@@ -1,0 +1,122 @@
+//! The unsafe ways in.
+
+use std::ffi::c_void;
+
+use super::{Descriptor, Place, Strides, Tensor, Writability};
+use crate::error::{Result, bail};
+use crate::storage::Storage;
+use crate::{DType, Device, Packing};
+
+/// A description of memory for [`Tensor::from_raw_parts`]. It starts as row-major, packed,
+/// read-only and on the CPU.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RawParts<'a> {
+    data: *mut u8,
+    dtype: DType,
+    shape: &'a [usize],
+    strides: Option<&'a [isize]>,
+    byte_offset: usize,
+    device: Device,
+    packing: Packing,
+    writable: bool,
+}
+
+impl<'a> RawParts<'a> {
+    /// `data` is the address of element `[0, 0, ...]`, or a device's buffer handle.
+    pub fn new(data: *mut c_void, dtype: DType, shape: &'a [usize]) -> Self {
+        Self {
+            data: data.cast(),
+            dtype,
+            shape,
+            strides: None,
+            byte_offset: 0,
+            device: Device::CPU,
+            packing: Packing::Packed,
+            writable: false,
+        }
+    }
+
+    /// Sets the step of each axis, in elements.
+    pub fn strides(self, strides: &'a [isize]) -> Self {
+        Self { strides: Some(strides), ..self }
+    }
+
+    /// Sets the bytes from `data` to element `[0, 0, ...]`.
+    pub fn byte_offset(self, byte_offset: usize) -> Self {
+        Self { byte_offset, ..self }
+    }
+
+    /// Sets where the memory lives.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Sets how sub-byte elements are stored.
+    pub fn packing(self, packing: Packing) -> Self {
+        Self { packing, ..self }
+    }
+
+    /// Sets whether the memory may be written.
+    pub fn writable(self, writable: bool) -> Self {
+        Self { writable, ..self }
+    }
+}
+
+impl Tensor {
+    /// Makes a tensor over any memory, on any device. `owner` is dropped, on any thread,
+    /// after the last tensor or export that uses the memory; also when this call fails.
+    ///
+    /// # Safety
+    /// Until `owner` is dropped, every element that `parts` describes must lie in one
+    /// allocation on that device and be initialised, and be writable if `parts` says so.
+    /// Nothing else may write it while a tensor is borrowed, nor read it while one is
+    /// borrowed for writing. The pointer must stay valid when `owner` is moved, which a
+    /// pointer into `owner` itself, or into a `Box`, does not.
+    ///
+    /// # Errors
+    /// If the description is impossible: sizes that overflow, a null pointer with elements,
+    /// or strides of another length than the shape.
+    pub unsafe fn from_raw_parts(parts: RawParts<'_>, owner: impl Send + 'static) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_storage(parts, Storage::from_owner(owner).0) }
+    }
+
+    /// [`Tensor::from_raw_parts`] for an owner that is already a storage.
+    ///
+    /// # Safety
+    /// As there.
+    pub(crate) unsafe fn from_storage(parts: RawParts<'_>, storage: Storage) -> Result<Self> {
+        let RawParts { data, dtype, shape, strides, byte_offset, device, packing, writable } =
+            parts;
+        if let Some(strides) = strides.filter(|strides| strides.len() != shape.len()) {
+            bail!(Shape, "expected one stride for each axis of shape {shape:?}, got {strides:?}");
+        }
+        let descriptor = Descriptor {
+            place: Place { data, byte_offset },
+            device,
+            dtype,
+            packing,
+            writability: Writability::of(writable),
+            // SAFETY: `usize` has 64 bits, and any of them is a valid `i64`.
+            shape: unsafe { std::slice::from_raw_parts(shape.as_ptr().cast(), shape.len()) },
+            strides: strides.map_or(Strides::RowMajor, Strides::Elements),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { descriptor.into_tensor(storage) }
+    }
+
+    /// Drops the read-only mark, without a copy.
+    ///
+    /// This is the opt-in for writing to a tensor from a legacy capsule, which cannot say
+    /// that it is writable, and for sharing read-only memory, such as mapped weights, with
+    /// a consumer that would lose the mark.
+    ///
+    /// # Safety
+    /// Either the memory's owner allows it to be written, or nothing writes through the
+    /// result or anything made from it.
+    #[must_use]
+    pub unsafe fn assume_writable(self) -> Self {
+        Self { writability: Writability::Writable, ..self }
+    }
+}

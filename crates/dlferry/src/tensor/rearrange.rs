@@ -1,0 +1,166 @@
+//! Tensors over the same memory with another layout.
+
+use std::ops::RangeBounds;
+
+use super::create::measure;
+use super::describe::effective_packing;
+use super::{Place, Tensor};
+use crate::error::{ErrorKind, Result, bail, error};
+use crate::layout::{Extent, Layout, infer_shape};
+use crate::{DType, Packing};
+
+/// These share memory with `self`, on any device, and fail on an axis, index or shape that
+/// does not fit. A tensor of packed sub-byte elements cannot start within a byte.
+impl Tensor {
+    /// The indices of `axis` that are in `range`.
+    pub fn slice(&self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.slice_step(axis, range, 1)
+    }
+
+    /// Every `step`th index of `axis` in `range`.
+    pub fn slice_step(
+        &self,
+        axis: usize,
+        range: impl RangeBounds<usize>,
+        step: usize,
+    ) -> Result<Self> {
+        self.rearranged(self.layout.slice(axis, range, step)?)
+    }
+
+    /// One index of `axis`, without that axis.
+    pub fn select(&self, axis: usize, index: usize) -> Result<Self> {
+        self.rearranged(self.layout.select(axis, index)?)
+    }
+
+    /// [`select`](Self::select) for each index of `axis`.
+    pub fn unstack(&self, axis: usize) -> Result<Vec<Self>> {
+        let (length, _) = self.layout.axis(axis)?;
+        let mut parts = Vec::new();
+        let too_many = |_| error!(OutOfMemory, "cannot allocate {length} tensors");
+        parts.try_reserve_exact(length).map_err(too_many)?;
+        for index in 0..length {
+            parts.push(self.select(axis, index)?);
+        }
+        Ok(parts)
+    }
+
+    /// `axis` in reverse order.
+    pub fn flip(&self, axis: usize) -> Result<Self> {
+        self.rearranged(self.layout.flip(axis)?)
+    }
+
+    /// The axes reordered: axis `i` of the result is axis `axes[i]` of `self`.
+    pub fn permute(&self, axes: impl AsRef<[usize]>) -> Result<Self> {
+        self.rearranged((self.layout.permute(axes.as_ref())?, 0))
+    }
+
+    /// Repeated to fill `shape`, by NumPy's rules. If anything repeats, the result overlaps
+    /// itself and cannot be borrowed for writing.
+    pub fn broadcast(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        self.rearranged((self.layout.broadcast(shape.as_ref())?, 0))
+    }
+
+    /// The same elements in row-major order under another shape, in which one length may be
+    /// -1 for whatever is left. As in NumPy, it copies only if no strides can describe that.
+    pub fn reshape<I: Copy + TryInto<i128>>(&self, shape: impl AsRef<[I]>) -> Result<Self> {
+        match self.reshape_view(shape.as_ref()) {
+            Err(error) if error.kind() == ErrorKind::CopyNeeded => self.copy()?.reshape_view(shape),
+            result => result,
+        }
+    }
+
+    /// [`reshape`](Self::reshape) that fails with [`ErrorKind::CopyNeeded`] instead of copying.
+    pub fn reshape_view<I: Copy + TryInto<i128>>(&self, shape: impl AsRef<[I]>) -> Result<Self> {
+        let widen = |length: &I| (*length).try_into().unwrap_or(i128::MAX);
+        let shape: Vec<i128> = shape.as_ref().iter().map(widen).collect();
+        let Some(layout) = self.layout.reshape(infer_shape(&shape, self.len())?) else {
+            let strides = self.strides();
+            bail!(
+                CopyNeeded,
+                "reshaping {self} with strides {strides:?} to {shape:?} needs a copy"
+            );
+        };
+        self.rearranged((layout, 0))
+    }
+
+    /// Any layout within a contiguous tensor: `offset` and `strides` count its elements.
+    pub fn as_strided(
+        &self,
+        shape: impl AsRef<[usize]>,
+        strides: impl AsRef<[isize]>,
+        offset: usize,
+    ) -> Result<Self> {
+        self.expect_contiguous("restride")?;
+        let (shape, strides) = (shape.as_ref(), strides.as_ref());
+        let mut layout = Layout::new(shape, Some(strides))?;
+        // With items of one byte, the extent counts elements.
+        let reach = Extent::measure(shape, layout.parts_mut().1, 8)
+            .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, strides))?;
+        let end = offset.checked_sub(reach.before).and_then(|start| start.checked_add(reach.span));
+        if reach.len > 0 && end.is_none_or(|end| end > self.len()) {
+            bail!(
+                Shape,
+                "shape {shape:?} with strides {strides:?} at offset {offset} reaches outside the \
+                 {} elements there are",
+                self.len()
+            );
+        }
+        self.rearranged((layout, offset as isize))
+    }
+
+    /// The bytes of a contiguous tensor as another shape and dtype of the same total size.
+    /// Sub-byte dtypes are taken as packed.
+    pub fn reinterpret(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
+        self.reinterpret_as(shape.as_ref(), dtype, Packing::Packed)
+    }
+
+    pub(crate) fn reinterpret_as(
+        &self,
+        shape: &[usize],
+        dtype: DType,
+        packing: Packing,
+    ) -> Result<Self> {
+        self.expect_contiguous("reinterpret")?;
+        let (layout, extent) = measure(shape, dtype, packing)?;
+        if extent.span != self.extent.span {
+            let (wanted, held) = (extent.span, self.extent.span);
+            bail!(Shape, "{dtype}{shape:?} takes {wanted} bytes, but {self} has {held}");
+        }
+        let (packing, storage) = (effective_packing(dtype, packing), self.storage.clone());
+        Ok(Self { dtype, packing, extent, layout, storage, ..*self })
+    }
+
+    fn expect_contiguous(&self, action: &str) -> Result<()> {
+        if !self.is_contiguous() {
+            let strides = self.strides();
+            bail!(
+                Layout,
+                "can only {action} a contiguous tensor, got {self} with strides {strides:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// `layout`, starting `offset` elements on, must reach only elements of `self`.
+    fn rearranged(&self, (mut layout, offset): (Layout, isize)) -> Result<Self> {
+        let (shape, strides) = layout.parts_mut();
+        let extent = Extent::measure(shape, strides, self.item_bits())
+            .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, strides))?;
+        let bits = if extent.len == 0 { 0 } else { offset as i128 * self.item_bits() as i128 };
+        if bits % 8 != 0 {
+            bail!(
+                Layout,
+                "a view of packed {} must start on a byte, but this one starts {offset} elements \
+                 on; cast to a wider dtype first",
+                self.dtype
+            );
+        }
+        let (Place { data, byte_offset }, bytes) = (self.place, (bits / 8) as isize);
+        let place = if self.device.is_addressable() {
+            Place::at(data.wrapping_offset(bytes))
+        } else {
+            Place { data, byte_offset: byte_offset.wrapping_add_signed(bytes) }
+        };
+        Ok(Self { place, extent, layout, storage: self.storage.clone(), ..*self })
+    }
+}

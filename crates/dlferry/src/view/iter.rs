@@ -1,0 +1,203 @@
+//! Iterators over the elements of views.
+
+use std::iter::FusedIterator;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::{fmt, slice};
+
+use super::raw::RawView;
+use super::walk::{self, Runs};
+use super::{AnyRank, Rank};
+
+/// The address of each element of a view, in row-major order.
+pub(super) struct Addresses<T, R: Rank> {
+    view: RawView<T, R>,
+    runs: Runs<1>,
+    /// The number of runs begun.
+    begun: usize,
+    /// The offset of the next element of the current run, and how many it has left.
+    next: isize,
+    left: usize,
+}
+
+impl<T, R: Rank> Clone for Addresses<T, R> {
+    fn clone(&self) -> Self {
+        Self { ..*self }
+    }
+}
+
+impl<T, R: Rank> Addresses<T, R> {
+    #[inline]
+    pub(super) fn new(view: RawView<T, R>) -> Self {
+        let (shape, strides) = view.slices();
+        Self { view, runs: Runs::new(shape, [strides]), begun: 0, next: 0, left: 0 }
+    }
+
+    /// Out of line and by value, so that a loop over `next` stays small and in registers.
+    #[inline(never)]
+    fn start_of_run(view: RawView<T, R>, outer: usize, run: usize) -> isize {
+        let (shape, strides) = view.slices();
+        walk::offset(&shape[..outer], strides, run)
+    }
+}
+
+impl<T, R: Rank> Iterator for Addresses<T, R> {
+    type Item = NonNull<T>;
+
+    #[inline]
+    fn next(&mut self) -> Option<NonNull<T>> {
+        if self.left == 0 {
+            if self.begun == self.runs.count {
+                return None;
+            }
+            self.next = Self::start_of_run(self.view, self.runs.outer, self.begun);
+            (self.begun, self.left) = (self.begun + 1, self.runs.len);
+        }
+        // SAFETY: the offset is that of an element of the view.
+        let address = unsafe { self.view.first().offset(self.next) };
+        (self.next, self.left) = (self.next.wrapping_add(self.runs.steps[0]), self.left - 1);
+        Some(address)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let len = self.left + (self.runs.count - self.begun) * self.runs.len;
+        (len, Some(len))
+    }
+
+    #[inline]
+    fn fold<B, F: FnMut(B, NonNull<T>) -> B>(self, state: B, mut visit: F) -> B {
+        let (first, [step]) = (self.view.first(), self.runs.steps);
+        let mut run = |state, start: isize, len: usize| {
+            // SAFETY: each offset is that of an element of the view.
+            let at = |index: usize| unsafe { first.offset(start + index as isize * step) };
+            (0..len).fold(state, |state, index| visit(state, at(index)))
+        };
+        let state = run(state, self.next, self.left);
+        let (shape, strides) = self.view.slices();
+        let len = self.runs.len;
+        self.runs.fold(shape, [strides], self.begun, state, |state, [start]| run(state, start, len))
+    }
+}
+
+/// Calls `visit` with the addresses of each pair of elements. The shapes must be equal.
+#[inline]
+pub(super) fn for_each_pair<A, B>(
+    a: RawView<A, AnyRank>,
+    b: RawView<B, AnyRank>,
+    mut visit: impl FnMut(NonNull<A>, NonNull<B>),
+) {
+    let (shape, strides) = (a.slices().0, [a.slices().1, b.slices().1]);
+    let runs = Runs::new(shape, strides);
+    let mut run = |[from_a, from_b]: [isize; 2], [step_a, step_b]: [isize; 2]| {
+        for index in 0..runs.len as isize {
+            // SAFETY: each offset is that of an element of its view.
+            unsafe {
+                visit(
+                    a.first().offset(from_a + index * step_a),
+                    b.first().offset(from_b + index * step_b),
+                )
+            };
+        }
+    };
+    // Known steps let the usual case be vectorised.
+    if runs.steps == [1, 1] {
+        runs.fold(shape, strides, 0, (), |(), starts| run(starts, [1, 1]));
+    } else {
+        runs.fold(shape, strides, 0, (), |(), starts| run(starts, runs.steps));
+    }
+}
+
+/// The variant never changes, so the compiler lifts the choice out of a loop and a
+/// contiguous view is iterated by the very code of a slice.
+#[derive(Clone)]
+enum Elements<Flat, Strided> {
+    Flat(Flat),
+    Strided(Strided),
+}
+
+macro_rules! iterator {
+    ($(#[$doc:meta])* $name:ident, $item:ty, $to_reference:ident, $to_iter:ident) => {
+        $(#[$doc])*
+        pub struct $name<'a, T, R: Rank = AnyRank>(
+            Elements<slice::$name<'a, T>, Addresses<T, R>>,
+            PhantomData<$item>,
+        );
+
+        // SAFETY: it stands for references of this kind, and only reads the axes.
+        unsafe impl<'a, T, R: Rank> Send for $name<'a, T, R> where $item: Send {}
+        // SAFETY: as above.
+        unsafe impl<'a, T, R: Rank> Sync for $name<'a, T, R> where $item: Sync {}
+
+        impl<T, R: Rank> $name<'_, T, R> {
+            /// # Safety
+            /// References of this kind to all the view's elements must be sound for the
+            /// iterator's lifetime.
+            #[inline]
+            pub(super) unsafe fn new(view: RawView<T, R>) -> Self {
+                let elements = match view.flat() {
+                    // SAFETY: the caller's promise.
+                    Some(flat) => Elements::Flat(unsafe { { flat }.$to_reference() }.$to_iter()),
+                    None => Elements::Strided(Addresses::new(view)),
+                };
+                Self(elements, PhantomData)
+            }
+        }
+
+        impl<'a, T, R: Rank> Iterator for $name<'a, T, R> {
+            type Item = $item;
+
+            #[inline]
+            fn next(&mut self) -> Option<$item> {
+                match &mut self.0 {
+                    Elements::Flat(flat) => flat.next(),
+                    // SAFETY: promised to `new`, and each address comes up once.
+                    Elements::Strided(all) => all.next().map(|at| unsafe { { at }.$to_reference() }),
+                }
+            }
+
+            #[inline]
+            fn size_hint(&self) -> (usize, Option<usize>) {
+                match &self.0 {
+                    Elements::Flat(flat) => flat.size_hint(),
+                    Elements::Strided(all) => all.size_hint(),
+                }
+            }
+
+            #[inline]
+            fn fold<B, F: FnMut(B, $item) -> B>(self, state: B, mut visit: F) -> B {
+                match self.0 {
+                    Elements::Flat(flat) => flat.fold(state, visit),
+                    Elements::Strided(all) => {
+                        // SAFETY: promised to `new`, and each address comes up once.
+                        all.fold(state, |state, at| visit(state, unsafe { { at }.$to_reference() }))
+                    }
+                }
+            }
+        }
+
+        impl<T, R: Rank> ExactSizeIterator for $name<'_, T, R> {}
+        impl<T, R: Rank> FusedIterator for $name<'_, T, R> {}
+
+        impl<T, R: Rank> fmt::Debug for $name<'_, T, R> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($name)).field("len", &self.len()).finish()
+            }
+        }
+    };
+}
+
+iterator! {
+    /// The elements of a view, in row-major order.
+    Iter, &'a T, as_ref, iter
+}
+iterator! {
+    /// The elements of a mutable view, in row-major order.
+    IterMut, &'a mut T, as_mut, iter_mut
+}
+
+impl<T, R: Rank> Clone for Iter<'_, T, R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}

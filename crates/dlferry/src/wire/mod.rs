@@ -1,0 +1,1 @@
+//! Tensors beyond the process.
