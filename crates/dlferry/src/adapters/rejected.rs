@@ -1,0 +1,46 @@
+//! The error that hands an owned input back.
+
+use std::fmt;
+
+use crate::error::{Error, ErrorKind};
+
+/// A conversion that failed, with its input untouched. `?` turns it into an [`Error`].
+pub struct Rejected<T>(Box<(Error, T)>);
+
+impl<T> Rejected<T> {
+    #[cold]
+    #[allow(dead_code, reason = "unused without an adapter")]
+    pub(crate) fn new(error: Error, input: T) -> Self {
+        Self(Box::new((error, input)))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0.kind()
+    }
+
+    /// The value that was to be converted.
+    pub fn into_input(self) -> T {
+        self.0.1
+    }
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.0.0
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0.0, f)
+    }
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0.0, f)
+    }
+}
+
+impl<T> std::error::Error for Rejected<T> {}
