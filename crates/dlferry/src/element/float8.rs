@@ -1,34 +1,69 @@
 //! The element types of the 8-bit floats.
 
+use std::cmp::Ordering;
+use std::fmt;
+
 use super::{Element, Real};
 use crate::DType;
-use crate::dtype::{FloatFormat, Kind, Specials};
+use crate::convert::narrow::{Narrow, decode_scale, encode_scale, round_to_odd};
+use crate::convert::scalar::float_format;
 
-fn decode(dtype: DType, bits: u8) -> f64 {
-    let Some(Kind::Float(FloatFormat { exponent, mantissa, bias, specials })) = dtype.kind() else {
-        return f64::NAN;
-    };
-    let (bits, ones) = (u32::from(bits), (1 << (exponent + mantissa)) - 1);
-    let (power, fraction) = ((bits & ones) >> mantissa, bits & ((1 << mantissa) - 1));
-    let magnitude = match specials {
-        Specials::Ieee if power == ones >> mantissa && fraction == 0 => f64::INFINITY,
-        Specials::Ieee if power == ones >> mantissa => f64::NAN,
-        Specials::NanAllOnes if bits & ones == ones => f64::NAN,
-        Specials::NanNegativeZero if bits == ones + 1 => f64::NAN,
-        _ if power == 0 && mantissa > 0 => {
-            f64::from(fraction) * 2f64.powi(1 - bias - mantissa as i32)
-        }
-        _ => f64::from(1 << mantissa | fraction) * 2f64.powi(power as i32 - bias - mantissa as i32),
-    };
-    if bits > ones { -magnitude } else { magnitude }
+/// The constants of a dtype, or `None` for the unsigned `float8_e8m0fnu`.
+const fn narrow(dtype: DType) -> Option<Narrow> {
+    match float_format(dtype) {
+        Some(format) if format.mantissa > 0 => Some(Narrow::new(format, false)),
+        _ => None,
+    }
 }
 
 macro_rules! float8 {
     ($($name:ident $dtype:ident)*) => {$(
         #[doc = concat!("An element of [`DType::", stringify!($dtype), "`].")]
-        #[derive(Clone, Copy, Debug, Default)]
+        ///
+        /// It compares and prints as its `f32` value. The default has all bits zero.
+        #[derive(Clone, Copy, Default)]
         #[repr(transparent)]
         pub struct $name(u8);
+
+        impl $name {
+            const FORMAT: Option<Narrow> = narrow(DType::$dtype);
+
+            /// The element that is stored as `bits`.
+            #[inline]
+            pub const fn from_bits(bits: u8) -> Self {
+                Self(bits)
+            }
+
+            /// The byte that stores this element.
+            #[inline]
+            pub const fn to_bits(self) -> u8 {
+                self.0
+            }
+
+            /// Rounds as [`Tensor::cast`](crate::Tensor::cast) does.
+            #[inline]
+            pub const fn from_f32(value: f32) -> Self {
+                Self(match Self::FORMAT {
+                    Some(format) => format.encode(value) as u8,
+                    None => encode_scale(value, false),
+                })
+            }
+
+            /// Rounds once, as [`Tensor::cast`](crate::Tensor::cast) does.
+            #[inline]
+            pub const fn from_f64(value: f64) -> Self {
+                Self::from_f32(round_to_odd(value))
+            }
+
+            /// The exact value.
+            #[inline]
+            pub const fn to_f32(self) -> f32 {
+                match Self::FORMAT {
+                    Some(format) => format.decode(self.0 as u32),
+                    None => decode_scale(self.0),
+                }
+            }
+        }
 
         // SAFETY: one byte, of which every pattern is a value.
         unsafe impl Element for $name {
@@ -36,14 +71,47 @@ macro_rules! float8 {
         }
 
         impl Real for $name {
+            #[inline]
             fn to_f64(self) -> f64 {
-                decode(DType::$dtype, self.0)
+                self.to_f32().into()
+            }
+        }
+
+        impl PartialEq for $name {
+            #[inline]
+            fn eq(&self, other: &Self) -> bool {
+                self.to_f32() == other.to_f32()
+            }
+        }
+
+        impl PartialOrd for $name {
+            #[inline]
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                self.to_f32().partial_cmp(&other.to_f32())
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Debug::fmt(&self.to_f32(), f)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(&self.to_f32(), f)
             }
         }
     )*};
 }
 
 float8! {
-    F8E3M4 FLOAT8_E3M4 F8E4M3 FLOAT8_E4M3 F8E4M3B11Fnuz FLOAT8_E4M3B11FNUZ F8E4M3Fn FLOAT8_E4M3FN
-    F8E4M3Fnuz FLOAT8_E4M3FNUZ F8E5M2 FLOAT8_E5M2 F8E5M2Fnuz FLOAT8_E5M2FNUZ F8E8M0Fnu FLOAT8_E8M0FNU
+    F8E3M4 FLOAT8_E3M4
+    F8E4M3 FLOAT8_E4M3
+    F8E4M3B11Fnuz FLOAT8_E4M3B11FNUZ
+    F8E4M3Fn FLOAT8_E4M3FN
+    F8E4M3Fnuz FLOAT8_E4M3FNUZ
+    F8E5M2 FLOAT8_E5M2
+    F8E5M2Fnuz FLOAT8_E5M2FNUZ
+    F8E8M0Fnu FLOAT8_E8M0FNU
 }

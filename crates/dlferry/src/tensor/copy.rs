@@ -1,37 +1,265 @@
-//! Copies of tensors.
+//! Copies and casts of tensors, and single values by run-time dtype.
 
-use super::Tensor;
+use std::borrow::Cow;
+use std::mem::MaybeUninit;
+
+use super::create::measure;
+use super::{Tensor, expect_host};
 use crate::borrow::Access;
-use crate::error::Result;
+pub use crate::convert::scalar::Scalar;
+use crate::convert::{Conversion, Mode, Side};
+use crate::error::{Result, bail, error};
 use crate::storage::Fill;
-use crate::{Packing, convert};
+use crate::{DType, Packing};
 
+/// Copies work on any strides and alignment. Each fails for device memory, for a conflicting
+/// borrow, or if memory runs out. A fresh result is writable, row-major and aligned to 64 bytes.
 impl Tensor {
     /// The tensor itself if it is contiguous, and otherwise a [copy](Self::copy).
     pub fn contiguous(&self) -> Result<Self> {
         if self.is_contiguous() { Ok(self.clone()) } else { self.copy() }
     }
 
-    /// A writable, row-major copy in fresh memory.
+    /// A copy in fresh memory. Unknown dtypes can be copied too.
     pub fn copy(&self) -> Result<Self> {
         self.repacked(self.packing)
     }
 
-    /// A writable, row-major copy in fresh memory with the given packing.
-    pub(crate) fn repacked(&self, packing: Packing) -> Result<Self> {
+    /// A copy in fresh memory whose sub-byte elements are stored as `packing` says.
+    pub fn repacked(&self, packing: Packing) -> Result<Self> {
+        self.converted(self.dtype, packing, Mode::Cast)
+    }
+
+    /// A copy in fresh memory with another dtype. A sub-byte result is packed.
+    ///
+    /// - Floats round once, to nearest, ties to even. A value that is too large becomes
+    ///   infinity; failing that NaN; failing that the largest value.
+    /// - Integers wrap.
+    /// - From float to integer, values are truncated and clamped, and NaN gives 0.
+    /// - If the number of lanes changes, the length of the last axis makes up for it.
+    ///
+    /// ```
+    /// use dlferry::{DType, Tensor};
+    ///
+    /// let values = Tensor::from_vec([4], vec![0.7f32, -2.6, 300.0, 1.0])?;
+    /// assert_eq!(values.cast(DType::INT8)?.to_vec::<i8>()?, [0, -2, 127, 1]);
+    /// assert_eq!(values.cast("float4_e2m1fn_x2".parse()?)?.shape(), [2]);
+    /// # Ok::<(), dlferry::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// From complex to real, to or from a dtype that is no number, and if the last axis does
+    /// not fill whole elements.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        self.converted(dtype, Packing::Packed, Mode::Cast)
+    }
+
+    /// [`cast`](Self::cast), but values beyond the range of `dtype` become its nearest finite
+    /// value. So do infinities, unless `dtype` has them and is at least as wide.
+    pub fn cast_saturating(&self, dtype: DType) -> Result<Self> {
+        self.converted(dtype, Packing::Packed, Mode::Saturate)
+    }
+
+    /// Sets every element from `source`, [casting](Self::cast) if the dtypes differ. If the two
+    /// overlap, the result is that of copying through a temporary.
+    ///
+    /// # Errors
+    /// If the shapes differ (nothing is broadcast), the cast is impossible, or this tensor is
+    /// read-only or overlaps itself. It is then untouched.
+    #[inline]
+    pub fn copy_from(&self, source: &Self) -> Result<()> {
+        self.assign(source, Mode::Cast)
+    }
+
+    /// [`copy_from`](Self::copy_from) by the rules of [`cast_saturating`](Self::cast_saturating).
+    #[inline]
+    pub fn copy_from_saturating(&self, source: &Self) -> Result<()> {
+        self.assign(source, Mode::Saturate)
+    }
+
+    /// Joins tensors of one dtype and shape along a new first axis, in fresh memory. The result
+    /// has the packing of the first.
+    ///
+    /// # Errors
+    /// If there are none, or their dtypes or shapes differ.
+    pub fn stack(tensors: &[Self]) -> Result<Self> {
+        let Some(first) = tensors.first() else {
+            bail!(Argument, "expected at least one tensor to stack, got none");
+        };
+        for (index, tensor) in tensors.iter().enumerate() {
+            expect_host(&tensor.descriptor())?;
+            let differs = format_args!("cannot stack: tensor 0 is {first}, but tensor {index} is");
+            if tensor.dtype != first.dtype {
+                bail!(DType, "{differs} {tensor}; cast them to one dtype");
+            } else if tensor.shape() != first.shape() {
+                bail!(Shape, "{differs} {tensor}; their shapes must be equal");
+            }
+        }
+        let conversion = Conversion::new(first.dtype, first.dtype, Mode::Cast)?;
+        let shape = [&[tensors.len()], first.shape()].concat();
+        // SAFETY: the slots below cover the result, or else it is dropped.
+        let stacked = unsafe { Self::allocate_destination(&shape, first.dtype, first.packing)? };
+        let slot =
+            Side { shape: first.shape(), strides: &stacked.strides()[1..], ..stacked.side() };
+        for (index, tensor) in tensors.iter().enumerate() {
+            let _borrow = tensor.borrow(Access::Read)?;
+            let slot = Side { offset: (index * first.len()) as isize, ..slot };
+            // SAFETY: the source is borrowed, and the slot has its shape and is ours alone.
+            unsafe { conversion.copy(&slot, &tensor.side()) };
+        }
+        Ok(stacked)
+    }
+
+    /// The elements' bytes in row-major order. Sub-byte elements are packed, and the spare bits
+    /// of the last byte are zero.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        expect_host(&self.descriptor())?;
+        let len = self.packed_nbytes();
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(len)
+            .map_err(|_| error!(OutOfMemory, "cannot allocate {len} bytes"))?;
+        self.write_bytes(&mut bytes.spare_capacity_mut()[..len])?;
+        // SAFETY: `write_bytes` has initialised them all.
+        unsafe { bytes.set_len(len) };
+        Ok(bytes)
+    }
+
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub(crate) fn packed_nbytes(&self) -> usize {
+        self.dtype.nbytes(self.len(), Packing::Packed).unwrap_or(usize::MAX)
+    }
+
+    /// [`to_bytes`](Self::to_bytes) into memory of exactly that length, all of which it sets.
+    pub(crate) fn write_bytes(&self, bytes: &mut [MaybeUninit<u8>]) -> Result<()> {
+        let conversion = Conversion::new(self.dtype, self.dtype, Mode::Cast)?;
+        let (layout, extent) = measure(self.shape(), self.dtype, Packing::Packed)?;
+        if bytes.len() != extent.span {
+            bail!(Shape, "{self} takes {} bytes, got room for {}", extent.span, bytes.len());
+        }
         let _borrow = self.borrow(Access::Read)?;
-        // SAFETY: the copy is zeroed and ours alone, and the source is borrowed.
+        if self.dtype.is_subbyte() {
+            bytes.fill(MaybeUninit::new(0));
+        }
+        let (data, strides) = (bytes.as_mut_ptr().cast(), layout.strides());
+        let side = Side { data, strides, packing: Packing::Packed, ..self.side() };
+        // SAFETY: the source is borrowed, and `bytes` is exclusive and fits the layout.
+        unsafe { conversion.copy(&side, &self.side()) };
+        Ok(())
+    }
+
+    /// A copy in fresh memory with the bytes of each number reversed.
+    #[allow(dead_code, reason = "only some features meet big-endian data")]
+    pub(crate) fn byte_swapped(&self) -> Result<Self> {
+        self.converted(self.dtype, self.packing, Mode::SwapBytes)
+    }
+
+    /// The value at `index`, whatever the dtype. For a dtype of several lanes, the index ends
+    /// with one more number: the lane. To read many values, use a [view](Self::read).
+    ///
+    /// # Errors
+    /// If the index is wrong, or the dtype is no number.
+    pub fn scalar(&self, index: &[usize]) -> Result<Scalar> {
+        let (side, lane) = self.locate(index)?;
+        let _borrow = self.borrow(Access::Read)?;
+        // SAFETY: the lane exists and is borrowed.
+        let value = unsafe { side.read(lane) };
+        value.ok_or_else(|| error!(DType, "expected a dtype of numbers, got {}", self.dtype))
+    }
+
+    /// Stores `value`, [cast](Self::cast) to the dtype, at an index as for
+    /// [`scalar`](Self::scalar).
+    ///
+    /// # Errors
+    /// If the index is wrong, the cast is impossible, or the tensor cannot be written.
+    pub fn set_scalar(&self, index: &[usize], value: impl Into<Scalar>) -> Result<()> {
+        let (side, lane) = self.locate(index)?;
+        let value = value.into();
+        let Some(raw) = value.encode(self.dtype, false) else {
+            bail!(DType, "cannot store {value:?} in a tensor of {}", self.dtype);
+        };
+        let _borrow = self.borrow(Access::Write)?;
+        // SAFETY: the lane exists and is borrowed for writing.
+        unsafe { side.write(lane, raw) };
+        Ok(())
+    }
+
+    /// A side that starts at the element that `index` names, and the lane.
+    fn locate(&self, index: &[usize]) -> Result<(Side<'_>, usize)> {
+        let lanes = Some(usize::from(self.dtype.lanes())).filter(|&lanes| lanes > 1);
+        let wanted = self.ndim() + usize::from(lanes.is_some());
+        if index.len() != wanted {
+            bail!(Index, "expected an index of {wanted} numbers for {self}, got {index:?}");
+        }
+        if index.iter().zip(self.shape().iter().chain(&lanes)).any(|(at, len)| at >= len) {
+            bail!(Index, "index {index:?} is out of range for {self}");
+        }
+        let offset = index.iter().zip(self.strides()).map(|(&at, step)| at as isize * step).sum();
+        Ok((Side { offset, ..self.side() }, index.get(self.ndim()).copied().unwrap_or(0)))
+    }
+
+    #[inline]
+    fn side(&self) -> Side<'_> {
+        let (data, shape, strides) = (self.data_ptr(), self.shape(), self.strides());
+        Side { data, offset: 0, dtype: self.dtype, packing: self.packing, shape, strides }
+    }
+
+    /// # Safety
+    /// Every element must be copied into before the tensor is read or handed out.
+    #[inline]
+    unsafe fn allocate_destination(
+        shape: &[usize],
+        dtype: DType,
+        packing: Packing,
+    ) -> Result<Self> {
+        let fill = if dtype.is_subbyte() { Fill::Zeros } else { Fill::Uninit };
+        // SAFETY: bits that belong to no element are zero, and the caller sets the rest.
+        unsafe { Self::allocate(shape, dtype, packing, fill) }
+    }
+
+    fn converted(&self, dtype: DType, packing: Packing, mode: Mode) -> Result<Self> {
+        let conversion = Conversion::new(self.dtype, dtype, mode)?;
+        let shape = self.shape_as(dtype)?;
+        let _borrow = self.borrow(Access::Read)?;
+        // SAFETY: the source is borrowed, and the result is ours alone and is filled at once.
         unsafe {
-            let copy = Self::allocate(self.shape(), self.dtype, packing, Fill::Zeros)?;
-            let bits = (copy.item_bits(), self.item_bits());
-            convert::gather(copy.data_ptr(), self.data_ptr(), self.shape(), self.strides(), bits);
-            Ok(copy)
+            let result = Self::allocate_destination(&shape, dtype, packing)?;
+            conversion.copy(&result.side(), &self.side());
+            Ok(result)
         }
     }
 
-    /// The elements' bytes in row-major order, with sub-byte elements packed.
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let packed = self.repacked(Packing::Packed)?;
-        packed.reinterpret([packed.nbytes()], crate::DType::UINT8)?.to_vec()
+    fn assign(&self, source: &Self, mode: Mode) -> Result<()> {
+        let conversion = Conversion::new(source.dtype, self.dtype, mode)?;
+        let fits = |a: &Self, b: &Self| a.shape_as(b.dtype).is_ok_and(|shape| *shape == *b.shape());
+        if !fits(source, self) && !fits(self, source) {
+            bail!(Shape, "cannot copy {source} into {self}: their shapes must be equal");
+        }
+        expect_host(&self.descriptor())?;
+        self.writability.permit(Access::Write)?;
+        if self.overlaps(source) {
+            return self.assign(&source.copy()?, mode);
+        }
+        let _read = source.borrow(Access::Read)?;
+        let _write = self.borrow(Access::Write)?;
+        // SAFETY: both are borrowed, which also proves that they are disjoint.
+        unsafe { conversion.copy(&self.side(), &source.side()) };
+        Ok(())
+    }
+
+    /// The shape that holds the same values in elements of `dtype`.
+    #[inline]
+    fn shape_as(&self, dtype: DType) -> Result<Cow<'_, [usize]>> {
+        if dtype.lanes() == self.dtype.lanes() {
+            return Ok(Cow::Borrowed(self.shape()));
+        }
+        let (&last, outer) = self.shape().split_last().unwrap_or((&1, &[]));
+        let lanes = usize::from(dtype.lanes());
+        match last.checked_mul(self.dtype.lanes().into()) {
+            Some(values) if values.is_multiple_of(lanes) => {
+                Ok(Cow::Owned([outer, &[values / lanes]].concat()))
+            }
+            _ => bail!(Shape, "the last axis of {self} does not fill whole elements of {dtype}"),
+        }
     }
 }

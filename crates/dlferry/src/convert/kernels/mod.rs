@@ -1,0 +1,225 @@
+//! The loops that depend on the processor, and the choice between them.
+
+pub(super) mod blocks;
+#[cfg(all(target_arch = "aarch64", not(miri)))]
+mod neon;
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+mod x86;
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use blocks::BlockKernels;
+
+use super::narrow::{self, Narrow};
+use crate::DType;
+use crate::error::{Result, bail};
+
+/// The environment variable that forces a [`Level`].
+const SETTING: &str = "DLFERRY_SIMD";
+
+/// A set of kernels. Only [`Level::available`] hands out those that need processor features,
+/// so holding one proves that it can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    /// The reference: one value at a time.
+    Scalar,
+    /// What the compiler makes of plain loops for the target's baseline.
+    Portable,
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    Neon,
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    Avx2,
+    /// AVX2, with wider loops for the narrow floats.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    Avx512,
+}
+
+/// The levels of this build with their names, slowest first.
+const LEVELS: &[(Level, &str)] = &[
+    (Level::Scalar, "scalar"),
+    (Level::Portable, "portable"),
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    (Level::Neon, "neon"),
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    (Level::Avx2, "avx2"),
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    (Level::Avx512, "avx512"),
+];
+
+/// Converts a number of contiguous values. The pointers need no alignment.
+pub(super) type Loop = unsafe fn(&Params, *const u8, *mut u8, usize);
+
+/// What a [`Loop`] needs to know at run time.
+#[derive(Clone, Copy)]
+pub(super) enum Params {
+    None,
+    Mask(u64),
+    Range(f64, f64),
+    Limits(i64, u64),
+    Narrow(Narrow),
+    Scalars { from: DType, to: DType, saturate: bool },
+}
+
+/// A loop that is compiled once for each instruction set.
+pub(super) trait Body {
+    /// # Safety
+    /// `src` must be readable and `dst` writable for `count` values, and the two disjoint.
+    unsafe fn run(params: &Params, src: *const u8, dst: *mut u8, count: usize);
+}
+
+/// Defines the [`Body`] that applies a function to each value. The function's second
+/// argument, if any, is a pattern for the [`Params`].
+macro_rules! define_body {
+    ($name:ident, |$x:ident: $from:ty $(, $params:pat_param)?| -> $to:ty $body:block) => {
+        struct $name;
+
+        impl $crate::convert::kernels::Body for $name {
+            #[inline(always)]
+            unsafe fn run(_params: &Params, src: *const u8, dst: *mut u8, count: usize) {
+                $(let $params = *_params else { return };)?
+                let mut index = 0;
+                while index < count {
+                    // SAFETY: the caller promises `count` values in the source.
+                    let $x = unsafe { src.cast::<$from>().add(index).read_unaligned() };
+                    #[allow(clippy::unnecessary_cast)]
+                    let value: $to = $body;
+                    // SAFETY: and as many in the destination.
+                    unsafe { dst.cast::<$to>().add(index).write_unaligned(value) };
+                    index += 1;
+                }
+            }
+        }
+    };
+}
+
+/// The [`Loop`] that applies a function to each value, as compiled for a level.
+macro_rules! elementwise {
+    ($level:expr, $($function:tt)+) => {{
+        $crate::convert::kernels::define_body!(Function, $($function)+);
+        $level.compile::<Function>()
+    }};
+}
+
+pub(super) use {define_body, elementwise};
+
+define_body!(EncodeByte, |x: f32, Params::Narrow(format)| -> u8 { format.encode(x) as u8 });
+define_body!(DecodeByte, |x: u8, Params::Narrow(format)| -> f32 { format.decode(x.into()) });
+define_body!(EncodeHalf, |x: f32, Params::Narrow(format)| -> u16 { format.encode(x) as u16 });
+define_body!(DecodeHalf, |x: u16, Params::Narrow(format)| -> f32 { format.decode(x.into()) });
+define_body!(EncodeBfloat16, |x: f32| -> u16 { narrow::encode_bfloat16(x) });
+
+impl Level {
+    /// The level that copies use. It is chosen without a lock, which a fork could leave held.
+    #[inline]
+    pub fn current() -> Result<Self> {
+        static CHOSEN: AtomicU8 = AtomicU8::new(u8::MAX);
+        if let Some((level, _)) = LEVELS.get(usize::from(CHOSEN.load(Ordering::Relaxed))) {
+            return Ok(*level);
+        }
+        let setting = std::env::var_os(SETTING).unwrap_or_default();
+        let level = Self::choose(&setting.to_string_lossy())?;
+        CHOSEN.store(level as u8, Ordering::Relaxed);
+        Ok(level)
+    }
+
+    #[cold]
+    pub(super) fn choose(setting: &str) -> Result<Self> {
+        if setting.is_empty() {
+            let best = Self::available().rev().find(|level| level.agrees_with_reference());
+            return Ok(best.unwrap_or(Self::Scalar));
+        }
+        match Self::available().find(|level| level.name().eq_ignore_ascii_case(setting)) {
+            Some(level) => Ok(level),
+            None => {
+                let names = Self::available().map(Self::name).collect::<Vec<_>>().join(", ");
+                bail!(Argument, "{SETTING} must be one of {names} on this machine, got {setting:?}")
+            }
+        }
+    }
+
+    /// The levels that this processor can run, slowest first.
+    pub fn available() -> impl DoubleEndedIterator<Item = Self> {
+        LEVELS.iter().map(|(level, _)| *level).filter(|level| match level {
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx2 => x86::has_avx2(),
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx512 => x86::has_avx2() && x86::has_avx512(),
+            _ => true,
+        })
+    }
+
+    fn name(self) -> &'static str {
+        LEVELS[self as usize].1
+    }
+
+    /// No emulator that the test suite can use has AVX-512, so those loops prove themselves
+    /// on the machine at hand before they become its default.
+    fn agrees_with_reference(self) -> bool {
+        self.name() != "avx512" || super::self_check::passes(self)
+    }
+
+    /// The loop of `B` for this level.
+    pub fn compile<B: Body>(self) -> Loop {
+        match self {
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx2 | Self::Avx512 => x86::with_avx2::<B>,
+            _ => B::run,
+        }
+    }
+
+    /// From `f32` to `float16` if `size` is 2, else to a format of 8 bits or fewer.
+    pub fn narrow_encoder(self, size: usize) -> Loop {
+        match (self, size) {
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            (Self::Avx2 | Self::Avx512, 2) => x86::encode_half,
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            (Self::Avx512, _) => x86::with_avx512::<EncodeByte>,
+            #[cfg(all(target_arch = "aarch64", not(miri)))]
+            (Self::Neon, 2) => neon::encode_half,
+            (_, 2) => EncodeHalf::run,
+            _ => self.compile::<EncodeByte>(),
+        }
+    }
+
+    /// The reverse of [`Level::narrow_encoder`].
+    pub fn narrow_decoder(self, size: usize) -> Loop {
+        match (self, size) {
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            (Self::Avx2 | Self::Avx512, 2) => x86::decode_half,
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            (Self::Avx512, _) => x86::with_avx512::<DecodeByte>,
+            #[cfg(all(target_arch = "aarch64", not(miri)))]
+            (Self::Neon, 2) => neon::decode_half,
+            (_, 2) => DecodeHalf::run,
+            _ => self.compile::<DecodeByte>(),
+        }
+    }
+
+    pub fn bfloat16_encoder(self) -> Loop {
+        match self {
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx512 => x86::with_avx512::<EncodeBfloat16>,
+            _ => self.compile::<EncodeBfloat16>(),
+        }
+    }
+
+    /// The kernels that rearrange bytes in registers, if this level has them.
+    pub fn block_kernels(self) -> Option<&'static BlockKernels> {
+        match self {
+            Self::Scalar | Self::Portable => None,
+            #[cfg(all(target_arch = "aarch64", not(miri)))]
+            Self::Neon => Some(&neon::BLOCK_KERNELS),
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx2 | Self::Avx512 => Some(&x86::BLOCK_KERNELS),
+        }
+    }
+}
+
+/// Asks for the cache line at any address, valid or not.
+#[inline(always)]
+pub(super) fn prefetch(_address: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    x86::prefetch(_address);
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    neon::prefetch(_address);
+}
