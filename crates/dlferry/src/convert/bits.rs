@@ -1,6 +1,6 @@
 //! Reads and writes values that need not start or end on a byte.
 
-use super::kernels::{Level, Params, elementwise};
+use super::kernels::{Level, Params};
 
 /// A bit in memory, counted from the lowest bit of the byte at `base`.
 #[derive(Clone, Copy)]
@@ -86,19 +86,7 @@ impl BitRow {
         let (packed, done) = (self.value(head).byte(), head + groups * group);
         // SAFETY: the groups and the values on either side of them are the row.
         unsafe {
-            if self.width == 4 {
-                let run = elementwise!(level, |x: u8| -> u16 {
-                    (u16::from(x) | u16::from(x) << 4) & 0x0f0f
-                });
-                run(&Params::None, packed, bytes.add(head), groups);
-            } else {
-                let run = elementwise!(level, |x: [u8; 3]| -> u32 {
-                    let x = u32::from_le_bytes([x[0], x[1], x[2], 0]);
-                    let x = x & 0xfff | x << 4 & 0x0fff_0000;
-                    x & 0x003f_003f | x << 2 & 0x3f00_3f00
-                });
-                run(&Params::None, packed, bytes.add(head), groups);
-            }
+            level.group_loops(self.width)[0](&Params::None, packed, bytes.add(head), groups);
             for index in (0..head).chain(done..self.len) {
                 bytes.add(index).write(self.value(index).read(self.width));
             }
@@ -114,17 +102,7 @@ impl BitRow {
         let (packed, done) = (self.value(head).byte(), head + groups * group);
         // SAFETY: the groups and the values on either side of them are the row.
         unsafe {
-            if self.width == 4 {
-                let run = elementwise!(level, |x: u16| -> u8 { (x & 0xf | x >> 4 & 0xf0) as u8 });
-                run(&Params::None, bytes.add(head), packed, groups);
-            } else {
-                let run = elementwise!(level, |x: u32| -> [u8; 3] {
-                    let x = x & 0x003f_003f | x >> 2 & 0x0fc0_0fc0;
-                    let [a, b, c, _] = (x & 0xfff | x >> 4 & 0xff_f000).to_le_bytes();
-                    [a, b, c]
-                });
-                run(&Params::None, bytes.add(head), packed, groups);
-            }
+            level.group_loops(self.width)[1](&Params::None, bytes.add(head), packed, groups);
             for index in (0..head).chain(done..self.len) {
                 self.value(index).write(self.width, *bytes.add(index));
             }

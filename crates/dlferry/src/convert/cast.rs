@@ -197,7 +197,8 @@ impl Cast {
             (DType::BFLOAT16, _) => stage!(self, |x: u16| -> u32 { u32::from(x) << 16 }),
             (DType::FLOAT8_E8M0FNU, _) => stage!(self, |x: u8| -> f32 { narrow::decode_scale(x) }),
             (_, Some(format)) => {
-                let run = self.level.narrow_decoder(from.itemsize());
+                let loops = self.level.float_loops();
+                let run = if from.bits() == 16 { loops.decode_half } else { loops.decode_byte };
                 self.push(run, Params::Narrow(Narrow::new(format, false)));
             }
         }
@@ -248,9 +249,10 @@ impl Cast {
                 })
             });
         }
+        let loops = self.level.float_loops();
         match to {
             _ if direct => {}
-            DType::BFLOAT16 => self.push(self.level.bfloat16_encoder(), Params::None),
+            DType::BFLOAT16 => self.push(loops.encode_bfloat16, Params::None),
             DType::FLOAT8_E8M0FNU if saturate => {
                 stage!(self, |x: f32| -> u8 { narrow::encode_scale(x, true) })
             }
@@ -258,7 +260,7 @@ impl Cast {
                 stage!(self, |x: f32| -> u8 { narrow::encode_scale(x, false) })
             }
             _ => {
-                let run = self.level.narrow_encoder(to.itemsize());
+                let run = if to.bits() == 16 { loops.encode_half } else { loops.encode_byte };
                 self.push(run, Params::Narrow(Narrow::new(format, saturate)));
             }
         }

@@ -5,12 +5,23 @@ use super::items::{ItemLoop, item_loop};
 use super::kernels::Level;
 use super::kernels::blocks::{BLOCK, CELLS, Shuffle, Term, Transposition};
 use super::prefetch::Ahead;
+use super::staging::Buffer;
+
+/// A shuffle with this many loads for each block is slower than two passes.
+const MANY_TERMS: usize = 7;
 
 /// A kernel with its tables.
 pub(super) enum Gather {
     Transpose(unsafe fn(&Transposition, Ends, &mut Ahead), Transposition),
     Shuffle(unsafe fn(&Shuffle, Ends, &mut Ahead), Shuffle),
-    Items { copy_row: ItemLoop, size: usize, row: Axis, cells: Vec<Offset> },
+    /// One kernel into a buffer, and another out of it.
+    Relay(Box<[Gather; 2]>, Buffer),
+    Items {
+        copy_row: ItemLoop,
+        size: usize,
+        row: Axis,
+        cells: Vec<Offset>,
+    },
 }
 
 impl Gather {
@@ -23,9 +34,22 @@ impl Gather {
                 return Self::Transpose(kernels.transpose[size.ilog2() as usize], plan);
             }
             if let Some(plan) = plan_shuffle(axes, size) {
+                if plan.terms.len() >= MANY_TERMS * plan.blocks.len()
+                    && let Some((first, onward, bytes)) = plan_short_transposition(axes, size)
+                {
+                    let first = Self::Transpose(kernels.transpose[size.ilog2() as usize], first);
+                    let both = Box::new([first, Self::by_items(&onward, size)]);
+                    return Self::Relay(both, Buffer::new(bytes));
+                }
                 return Self::Shuffle(kernels.shuffle, plan);
             }
         }
+        Self::by_items(axes, size)
+    }
+
+    fn by_items(axes: &[Axis], size: usize) -> Self {
+        let (run, axes) = split_run(axes, size, size);
+        let size = run * size;
         // A short row would spend its time in the call.
         let long = axes.iter().position(|axis| axis.len >= 8);
         let long = long.or_else(|| (0..axes.len()).max_by_key(|&index| axes[index].len));
@@ -37,13 +61,17 @@ impl Gather {
     /// # Safety
     /// Both sides must hold the planned items at `ends`, and be disjoint. The bytes between
     /// the source's items must be mapped.
-    pub unsafe fn run(&self, ends: Ends, ahead: &mut Ahead) {
+    pub unsafe fn run(&mut self, ends: Ends, ahead: &mut Ahead) {
         // SAFETY: the plans stay within those items and gaps, and came from a usable level.
         unsafe {
             match self {
                 Self::Transpose(kernel, plan) => kernel(plan, ends, ahead),
                 Self::Shuffle(kernel, plan) => kernel(plan, ends, ahead),
-                &Self::Items { copy_row, size, row, ref cells } => {
+                Self::Relay(both, buffer) => {
+                    both[0].run(Ends { dst: buffer.start(), ..ends }, ahead);
+                    both[1].run(Ends { src: buffer.start(), ..ends }, ahead);
+                }
+                &mut Self::Items { copy_row, size, row, ref cells } => {
                     let piece = (1024 / size).max(1);
                     for &cell in cells {
                         for done in (0..row.len).step_by(piece) {
@@ -91,6 +119,32 @@ fn plan_transposition(axes: &[Axis], size: usize) -> Option<Transposition> {
     })
 }
 
+/// For a first axis that falls short of a block: transposes into a buffer where it is padded to
+/// one. Also returns the axes from there to the destination, and the buffer's size.
+fn plan_short_transposition(axes: &[Axis], size: usize) -> Option<(Transposition, Axes, usize)> {
+    let (short, outer) = split_inner(axes);
+    let padded = BLOCK / size;
+    if !(MANY_TERMS..padded).contains(&short.len) {
+        return None;
+    }
+    let (mut inward, mut onward) = (Axes::new(), Axes::new());
+    inward.push(Axis { len: padded, src: 0, dst: size as isize });
+    onward.push(Axis { src: size as isize, ..short });
+    let mut bytes = BLOCK;
+    for &axis in outer {
+        inward.push(Axis { dst: bytes as isize, ..axis });
+        onward.push(Axis { src: bytes as isize, ..axis });
+        bytes *= axis.len;
+    }
+    let mut plan = plan_transposition(&inward, size)?;
+    // The padding repeats the last real row.
+    for (index, row) in plan.rows.iter_mut().enumerate() {
+        *row += short.offset((index % padded).min(short.len - 1)).src;
+    }
+    onward.simplify();
+    Some((plan, onward, bytes))
+}
+
 /// Takes a short contiguous piece of the destination as the pattern that repeats, and works
 /// out where its bytes come from. This covers channels, reversals, picks and repeats.
 fn plan_shuffle(axes: &[Axis], size: usize) -> Option<Shuffle> {
@@ -127,10 +181,14 @@ fn plan_shuffle(axes: &[Axis], size: usize) -> Option<Shuffle> {
         blocks.push((at as isize, terms.len() - before));
     }
 
-    let starts = windows(cut.len, steps).map(|step| cut.offset(step));
-    let mut cells = Vec::with_capacity(starts.len() * volume(outer) + CELLS);
-    for row in positions(outer) {
-        cells.extend(starts.clone().map(|start| row + start));
+    // The cells go in the source's order, so that neighbours share its cache lines.
+    let (near, far): (Vec<Axis>, Vec<Axis>) =
+        outer.iter().partition(|axis| axis.source_rank() < cut.source_rank());
+    let (near, mut cells) = (positions(&near), Vec::new());
+    for row in positions(&far) {
+        for step in windows(cut.len, steps) {
+            cells.extend(near.iter().map(|&cell| row + cut.offset(step) + cell));
+        }
     }
     cells.resize(cells.len().next_multiple_of(CELLS), *cells.last()?);
     Some(Shuffle { blocks, terms, cells: cells.as_chunks().0.to_vec() })

@@ -16,6 +16,7 @@ mod prefetch;
 pub(crate) mod scalar;
 mod self_check;
 mod side;
+mod staging;
 mod strided;
 #[cfg(test)]
 mod tests;

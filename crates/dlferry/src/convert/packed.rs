@@ -3,12 +3,14 @@
 //! Tile by tile, packed values get a byte each, the byte engine moves and casts them, and they
 //! are packed again.
 
-use super::axes::{Axes, Axis, Ends, Offset, split_inner, volume, walk};
+use std::mem::MaybeUninit;
+
+use super::axes::{Axes, Axis, Ends, Offset, split_inner, walk};
 use super::bits::{BitPtr, BitRow};
 use super::cast::Cast;
 use super::side::Place;
+use super::staging::{Buffer, redirect};
 use super::strided;
-use super::tiled::Buffer;
 use super::tiling::Tiling;
 
 const TILE_VALUES: usize = if cfg!(miri) { 32 } else { 128 << 10 };
@@ -22,22 +24,12 @@ struct Unpacked {
 }
 
 impl Unpacked {
-    /// Redirects one of the strides of each axis to a buffer laid out in `order`.
-    fn new(
-        width: usize,
-        tile: &mut [Axis],
-        order: impl Iterator<Item = usize>,
-        side: fn(&mut Axis) -> &mut isize,
-    ) -> Self {
-        let mut axes = Axes::new();
-        let mut count = 1;
-        for index in order {
-            let (len, stride) = (tile[index].len, side(&mut tile[index]));
-            axes.push(Axis { len, src: std::mem::replace(stride, count), dst: count });
-            count *= len as isize;
-        }
+    /// Points one side of `tile` into a new buffer.
+    fn new(width: usize, tile: &mut [Axis], side: fn(&mut Axis) -> &mut isize) -> Self {
+        let (count, mut axes) = redirect(tile, side, 1);
+        axes.iter_mut().for_each(|axis| (axis.src, axis.dst) = (axis.dst, axis.src));
         axes.simplify();
-        Self { width, buffer: Buffer::new(volume(&axes)), axes }
+        Self { width, axes, buffer: Buffer::new(count) }
     }
 
     fn for_each_row(&mut self, start: BitPtr, mut visit: impl FnMut(BitRow, *mut u8)) {
@@ -55,22 +47,56 @@ impl Unpacked {
 /// # Safety
 /// As for [`super::Conversion::copy`].
 pub(super) unsafe fn copy(axes: &[Axis], dst: Place, src: Place, cast: &Cast) {
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        if axes.len() <= 1 {
+            copy_row(split_inner(axes).0, dst, src, cast)
+        } else {
+            copy_tiles(axes, dst, src, cast)
+        }
+    }
+}
+
+/// One axis needs no plan, and goes through buffers on the stack.
+unsafe fn copy_row(axis: Axis, dst: Place, src: Place, cast: &Cast) {
+    const CHUNK: usize = 4096;
+    let mut buffers = [[MaybeUninit::<u8>::uninit(); CHUNK]; 2];
+    let [before, after] = buffers.each_mut().map(|buffer| buffer.as_mut_ptr().cast::<u8>());
+    for done in (0..axis.len).step_by(CHUNK) {
+        let (at, len) = (axis.offset(done), CHUNK.min(axis.len - done));
+        let (from, to) = (src.at(at.src).start, dst.at(at.dst).start);
+        let mut ends = Ends { src: from.byte(), dst: to.byte() };
+        let mut chunk = Axis { len, ..axis };
+        // SAFETY: the chunk is inside the caller's layouts, and fits either buffer.
+        unsafe {
+            if let Some(width) = src.packed_width {
+                BitRow { first: from, width, stride: axis.src, len }.unpack(before, cast.level());
+                (ends.src, chunk.src) = (before, 1);
+            }
+            if dst.packed_width.is_some() {
+                (ends.dst, chunk.dst) = (after, 1);
+            }
+            strided::copy(&[chunk], ends, cast, 0);
+            if let Some(width) = dst.packed_width {
+                BitRow { first: to, width, stride: axis.dst, len }.pack(after, cast.level());
+            }
+        }
+    }
+}
+
+unsafe fn copy_tiles(axes: &[Axis], dst: Place, src: Place, cast: &Cast) {
     let level = cast.level();
     let tiling = Tiling::new(axes, TILE_VALUES);
     let mut tile = tiling.tile.clone();
-    let source_order = tiling.source_order.iter().copied();
-    let mut before =
-        src.packed_width.map(|width| Unpacked::new(width, &mut tile, source_order, |a| &mut a.src));
-    let mut after = dst
-        .packed_width
-        .map(|width| Unpacked::new(width, &mut tile, 0..axes.len(), |a| &mut a.dst));
+    let mut before = src.packed_width.map(|width| Unpacked::new(width, &mut tile, |a| &mut a.src));
+    let mut after = dst.packed_width.map(|width| Unpacked::new(width, &mut tile, |a| &mut a.dst));
     let mut tile: Axes = tile.into_iter().collect();
     tile.simplify();
 
     tiling.for_each(&mut |at| {
         let (src, dst) = (src.at(at.src).start, dst.at(at.dst).start);
         let mut ends = Ends { src: src.byte(), dst: dst.byte() };
-        // SAFETY: the tile is inside the caller's layouts, and fits each buffer exactly.
+        // SAFETY: the tile is inside the caller's layouts, and fits each buffer.
         unsafe {
             if let Some(before) = &mut before {
                 before.for_each_row(src, |row, bytes| row.unpack(bytes, level));

@@ -7,9 +7,11 @@ use super::kernels::prefetch;
 
 /// The size of a cache line.
 pub(super) const LINE: usize = 64;
+/// The lines that are fetched together.
+const GROUP: usize = 4;
 
 /// An offset in each cache line that the source of `tile` touches, in address order.
-pub(super) fn source_lines(tile: &[Axis], item_size: usize) -> Vec<isize> {
+pub(super) fn source_lines(tile: &[Axis], item_size: usize) -> Vec<[isize; GROUP]> {
     let mut start = Offset::default();
     let mut axes = Axes::new();
     for &axis in tile.iter().filter(|axis| axis.src != 0) {
@@ -29,34 +31,38 @@ pub(super) fn source_lines(tile: &[Axis], item_size: usize) -> Vec<isize> {
         let inside = (0..span - 1).step_by(LINE).chain([span - 1]);
         lines.extend(inside.map(|offset| run.src + offset as isize));
     });
-    lines
+    lines.resize(lines.len().next_multiple_of(GROUP), start.src);
+    lines.as_chunks().0.to_vec()
 }
 
 /// Lines to fetch, at a pace set by the work done meanwhile.
 pub(super) struct Ahead<'a> {
     base: *const u8,
-    lines: &'a [isize],
-    /// Lines for each byte of work, and lines owed, both in units of 1 / [`Self::WHOLE`].
-    pace: usize,
-    owed: usize,
+    groups: std::slice::Iter<'a, [isize; GROUP]>,
+    /// The bytes of work from one group to the next, and those done since the last.
+    interval: usize,
+    done: usize,
 }
 
 impl<'a> Ahead<'a> {
-    const WHOLE: usize = 1 << 12;
-
-    /// Spreads `lines` after `base` over `work` bytes.
-    pub fn new(base: *const u8, lines: &'a [isize], work: usize) -> Self {
-        Self { base, lines, pace: (lines.len() * Self::WHOLE).div_ceil(work), owed: 0 }
+    /// Spreads the lines at `groups` after `base` over `work` bytes.
+    pub fn new(base: *const u8, groups: &'a [[isize; GROUP]], work: usize) -> Self {
+        let interval = work.checked_div(groups.len()).unwrap_or(usize::MAX);
+        Self { base, groups: groups.iter(), interval, done: 0 }
     }
 
     /// Fetches the share of `work` bytes.
     #[inline(always)]
     pub fn fetch(&mut self, work: usize) {
-        self.owed += work * self.pace;
-        let (now, later) = self.lines.split_at((self.owed / Self::WHOLE).min(self.lines.len()));
-        for &line in now {
-            prefetch(self.base.wrapping_offset(line));
+        self.done += work;
+        while self.done >= self.interval {
+            self.done -= self.interval;
+            match self.groups.next() {
+                Some(&group) => {
+                    group.iter().for_each(|&line| prefetch(self.base.wrapping_offset(line)))
+                }
+                None => self.interval = usize::MAX,
+            }
         }
-        (self.lines, self.owed) = (later, self.owed % Self::WHOLE);
     }
 }

@@ -4,16 +4,22 @@ use super::cast::Cast;
 use super::kernels::Level;
 use crate::DType;
 
-/// Enough for every byte, and for an unrolled loop, its remainder loop and its scalar tail.
-const COUNT: usize = 256 + 32 + 16 + 8 + 7;
+/// Enough for every byte, and for a tail that fills no vector.
+const COUNT: usize = 256 + 7;
 
 pub(super) fn passes(level: Level) -> bool {
     let mut codes = [0; COUNT * 4];
     codes.iter_mut().enumerate().for_each(|(index, code)| *code = index as u8);
-    let formats =
-        [DType::FLOAT8_E4M3FN, DType::FLOAT8_E5M2, DType::FLOAT8_E4M3FNUZ, DType::FLOAT4_E2M1FN];
+    let formats = [
+        DType::FLOAT16,
+        DType::FLOAT8_E4M3FN,
+        DType::FLOAT8_E5M2,
+        DType::FLOAT8_E4M3FNUZ,
+        DType::FLOAT4_E2M1FN,
+    ];
     // Each value of the widest 8-bit format, with extra bits that make ties and near ties.
-    let mut floats = convert(Level::Scalar, DType::FLOAT8_E5M2, DType::FLOAT32, &codes);
+    // It has just one NaN, which sends its vector down a slower route.
+    let mut floats = convert(Level::Scalar, DType::FLOAT8_E5M2FNUZ, DType::FLOAT32, &codes);
     for (index, float) in floats.as_chunks_mut::<4>().0.iter_mut().enumerate() {
         let extra = [0, 0x8_0000, 0x8_0001, 0x18_0000, 0x10_0000, 0x8000, 0x1_8000][index % 7];
         *float = (u32::from_ne_bytes(*float) | extra).to_ne_bytes();

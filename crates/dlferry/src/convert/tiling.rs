@@ -9,7 +9,7 @@ pub(super) struct Tiling<'a> {
     /// The same axes, cut to the lengths of one box. Some have length 1.
     pub tile: Vec<Axis>,
     /// The indices of the axes in the source's memory order.
-    pub source_order: Vec<usize>,
+    source_order: Vec<usize>,
 }
 
 impl<'a> Tiling<'a> {

@@ -118,8 +118,8 @@ pub(super) unsafe fn shuffle<P: Pair>(plan: &Shuffle, ends: Ends, ahead: &mut Ah
     for cells in &plan.cells {
         let [a, b, c, d] = [0, 1, 2, 3].map(|index| ends.at(cells[index]));
         let mut terms = plan.terms.as_slice();
+        ahead.fetch(CELLS * BLOCK * plan.blocks.len());
         for &(at, count) in &plan.blocks {
-            ahead.fetch(CELLS * BLOCK);
             // SAFETY: the counts add up to the number of terms, and the caller vouches for
             // the plan and for the processor.
             unsafe {

@@ -108,6 +108,37 @@ define_body!(EncodeHalf, |x: f32, Params::Narrow(format)| -> u16 { format.encode
 define_body!(DecodeHalf, |x: u16, Params::Narrow(format)| -> f32 { format.decode(x.into()) });
 define_body!(EncodeBfloat16, |x: f32| -> u16 { narrow::encode_bfloat16(x) });
 
+define_body!(UnpackFours, |x: u8| -> u16 { (u16::from(x) | u16::from(x) << 4) & 0x0f0f });
+define_body!(PackFours, |x: u16| -> u8 { (x & 0xf | x >> 4 & 0xf0) as u8 });
+define_body!(UnpackSixes, |x: [u8; 3]| -> u32 {
+    let x = u32::from_le_bytes([x[0], x[1], x[2], 0]);
+    let x = x & 0xfff | x << 4 & 0x0fff_0000;
+    x & 0x003f_003f | x << 2 & 0x3f00_3f00
+});
+define_body!(PackSixes, |x: u32| -> [u8; 3] {
+    let x = x & 0x003f_003f | x >> 2 & 0x0fc0_0fc0;
+    let [a, b, c, _] = (x & 0xfff | x >> 4 & 0xff_f000).to_le_bytes();
+    [a, b, c]
+});
+
+/// The casts from `f32` and back that are worth writing by hand. A byte holds any signed
+/// format of 8 bits or fewer.
+pub(super) struct FloatLoops {
+    pub encode_half: Loop,
+    pub decode_half: Loop,
+    pub encode_bfloat16: Loop,
+    pub encode_byte: Loop,
+    pub decode_byte: Loop,
+}
+
+const PORTABLE_FLOAT_LOOPS: FloatLoops = FloatLoops {
+    encode_half: EncodeHalf::run,
+    decode_half: DecodeHalf::run,
+    encode_bfloat16: EncodeBfloat16::run,
+    encode_byte: EncodeByte::run,
+    decode_byte: DecodeByte::run,
+};
+
 impl Level {
     /// The level that copies use. It is chosen without a lock, which a fork could leave held.
     #[inline]
@@ -167,39 +198,26 @@ impl Level {
         }
     }
 
-    /// From `f32` to `float16` if `size` is 2, else to a format of 8 bits or fewer.
-    pub fn narrow_encoder(self, size: usize) -> Loop {
-        match (self, size) {
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            (Self::Avx2 | Self::Avx512, 2) => x86::encode_half,
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            (Self::Avx512, _) => x86::with_avx512::<EncodeByte>,
-            #[cfg(all(target_arch = "aarch64", not(miri)))]
-            (Self::Neon, 2) => neon::encode_half,
-            (_, 2) => EncodeHalf::run,
-            _ => self.compile::<EncodeByte>(),
-        }
-    }
-
-    /// The reverse of [`Level::narrow_encoder`].
-    pub fn narrow_decoder(self, size: usize) -> Loop {
-        match (self, size) {
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            (Self::Avx2 | Self::Avx512, 2) => x86::decode_half,
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            (Self::Avx512, _) => x86::with_avx512::<DecodeByte>,
-            #[cfg(all(target_arch = "aarch64", not(miri)))]
-            (Self::Neon, 2) => neon::decode_half,
-            (_, 2) => DecodeHalf::run,
-            _ => self.compile::<DecodeByte>(),
-        }
-    }
-
-    pub fn bfloat16_encoder(self) -> Loop {
+    pub fn float_loops(self) -> &'static FloatLoops {
         match self {
+            Self::Scalar | Self::Portable => &PORTABLE_FLOAT_LOOPS,
+            #[cfg(all(target_arch = "aarch64", not(miri)))]
+            Self::Neon => &neon::FLOAT_LOOPS,
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx512 => x86::with_avx512::<EncodeBfloat16>,
-            _ => self.compile::<EncodeBfloat16>(),
+            Self::Avx2 => &x86::floats::avx2::FLOAT_LOOPS,
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx512 => &x86::floats::avx512::FLOAT_LOOPS,
+        }
+    }
+
+    /// The loops that unpack and pack groups of values that fill whole bytes: two values of
+    /// 4 bits, or else four of 6.
+    pub fn group_loops(self, width: usize) -> [Loop; 2] {
+        match self {
+            _ if width == 4 => [self.compile::<UnpackFours>(), self.compile::<PackFours>()],
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            Self::Avx2 | Self::Avx512 => [x86::unpack_sixes, x86::pack_sixes],
+            _ => [UnpackSixes::run, PackSixes::run],
         }
     }
 

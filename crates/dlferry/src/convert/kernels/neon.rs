@@ -4,11 +4,15 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::blocks::{self, BLOCK, BlockKernels, Pair};
-use super::{Body, DecodeHalf, EncodeHalf, Params};
+use super::{Body, DecodeHalf, EncodeHalf, FloatLoops, PORTABLE_FLOAT_LOOPS, Params};
 use crate::convert::prefetch::LINE;
 
+/// The compiler already builds the other loops from NEON.
+pub(super) static FLOAT_LOOPS: FloatLoops =
+    FloatLoops { encode_half, decode_half, ..PORTABLE_FLOAT_LOOPS };
+
 // The half-precision intrinsics need a newer compiler than this crate does.
-pub(super) unsafe fn encode_half(params: &Params, src: *const u8, dst: *mut u8, count: usize) {
+unsafe fn encode_half(params: &Params, src: *const u8, dst: *mut u8, count: usize) {
     let whole = count / 8 * 8;
     // SAFETY: the vectors and the tail together are the caller's `count` values.
     unsafe {
@@ -27,7 +31,7 @@ pub(super) unsafe fn encode_half(params: &Params, src: *const u8, dst: *mut u8, 
     }
 }
 
-pub(super) unsafe fn decode_half(params: &Params, src: *const u8, dst: *mut u8, count: usize) {
+unsafe fn decode_half(params: &Params, src: *const u8, dst: *mut u8, count: usize) {
     let whole = count / 8 * 8;
     // SAFETY: the vectors and the tail together are the caller's `count` values.
     unsafe {

@@ -1,59 +1,71 @@
-//! AVX2 with F16C, and AVX-512.
+//! AVX2 with F16C and FMA, and AVX-512.
+
+pub(super) mod floats;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::blocks::{self, BLOCK, BlockKernels, Pair, Shuffle, Transposition};
-use super::{Body, DecodeHalf, EncodeHalf, Params};
+use super::{Body, PackSixes, Params, UnpackSixes};
 use crate::convert::axes::Ends;
 use crate::convert::prefetch::{Ahead, LINE};
 
 pub(super) fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+    is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("f16c")
+        && is_x86_feature_detected!("fma")
 }
 
 pub(super) fn has_avx512() -> bool {
-    is_x86_feature_detected!("avx512f")
-        && is_x86_feature_detected!("avx512bw")
-        && is_x86_feature_detected!("avx512vl")
+    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2")]
 pub(super) unsafe fn with_avx2<B: Body>(params: &Params, src: *const u8, dst: *mut u8, n: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe { B::run(params, src, dst, n) }
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-pub(super) unsafe fn with_avx512<B: Body>(params: &Params, src: *const u8, dst: *mut u8, n: usize) {
-    // SAFETY: the caller's promise is the same.
-    unsafe { B::run(params, src, dst, n) }
-}
-
-#[target_feature(enable = "avx2,f16c")]
-pub(super) unsafe fn encode_half(params: &Params, src: *const u8, dst: *mut u8, count: usize) {
-    let whole = count / 8 * 8;
-    // SAFETY: the vectors and the tail together are the caller's `count` values.
+/// Spreads groups of four 6-bit values over four bytes.
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn unpack_sixes(params: &Params, src: *const u8, dst: *mut u8, groups: usize) {
+    let spread = _mm256_setr_epi8(
+        0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11, //
+        4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11, 12, 13, 14, 14, 15,
+    );
+    let whole = groups / 8 * 8;
+    // SAFETY: eight groups are 24 bytes in the source and 32 in the destination.
     unsafe {
-        for index in (0..whole).step_by(8) {
-            let floats = _mm256_loadu_ps(src.add(index * 4).cast());
-            let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats);
-            _mm_storeu_si128(dst.add(index * 2).cast(), halves);
+        for at in (0..whole).step_by(8) {
+            let packed = __m256i::load(src.add(at * 3), src.add(at * 3 + 8));
+            // Brings two values to the top of each 16-bit lane.
+            let pairs = _mm256_shuffle_epi8(packed, spread);
+            let pairs = _mm256_mullo_epi16(pairs, _mm256_set1_epi32(1 << 16 | 1 << 4));
+            let low = _mm256_and_si256(_mm256_srli_epi16::<4>(pairs), _mm256_set1_epi16(0x3f));
+            let high = _mm256_and_si256(_mm256_srli_epi16::<2>(pairs), _mm256_set1_epi16(0x3f00));
+            _mm256_storeu_si256(dst.add(at * 4).cast(), _mm256_or_si256(low, high));
         }
-        EncodeHalf::run(params, src.add(whole * 4), dst.add(whole * 2), count % 8);
+        UnpackSixes::run(params, src.add(whole * 3), dst.add(whole * 4), groups % 8);
     }
 }
 
-#[target_feature(enable = "avx2,f16c")]
-pub(super) unsafe fn decode_half(params: &Params, src: *const u8, dst: *mut u8, count: usize) {
-    let whole = count / 8 * 8;
-    // SAFETY: the vectors and the tail together are the caller's `count` values.
+/// The reverse of [`unpack_sixes`].
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn pack_sixes(params: &Params, src: *const u8, dst: *mut u8, groups: usize) {
+    let close = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
+    let whole = groups.saturating_sub(2) / 8 * 8;
+    // SAFETY: each round writes 4 bytes too many, into the two or more groups that follow it.
     unsafe {
-        for index in (0..whole).step_by(8) {
-            let floats = _mm256_cvtph_ps(_mm_loadu_si128(src.add(index * 2).cast()));
-            _mm256_storeu_ps(dst.add(index * 4).cast(), floats);
+        for at in (0..whole).step_by(8) {
+            let values = _mm256_loadu_si256(src.add(at * 4).cast());
+            let values = _mm256_and_si256(values, _mm256_set1_epi8(0x3f));
+            let pairs = _mm256_maddubs_epi16(values, _mm256_set1_epi16(64 << 8 | 1));
+            let fours = _mm256_madd_epi16(pairs, _mm256_set1_epi32(4096 << 16 | 1));
+            let packed = _mm256_shuffle_epi8(fours, _mm256_broadcastsi128_si256(close));
+            _mm_storeu_si128(dst.add(at * 3).cast(), _mm256_castsi256_si128(packed));
+            _mm_storeu_si128(dst.add(at * 3 + 12).cast(), _mm256_extracti128_si256::<1>(packed));
         }
-        DecodeHalf::run(params, src.add(whole * 2), dst.add(whole * 4), count % 8);
+        PackSixes::run(params, src.add(whole * 4), dst.add(whole * 3), groups - whole);
     }
 }
 
