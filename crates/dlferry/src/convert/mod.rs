@@ -34,8 +34,10 @@ pub use threads::{num_threads, set_num_threads};
 use crate::DType;
 use crate::error::{Result, bail};
 
+/// Shrinks the thresholds, so that small tensors take every route.
+const MINIATURE: bool = cfg!(any(test, miri));
 /// A thread is worth waking for this many bytes.
-const SHARE_BYTES: usize = if cfg!(miri) { 1 << 10 } else { 1 << 20 };
+const SHARE_BYTES: usize = if MINIATURE { 8 << 10 } else { 1 << 20 };
 
 /// What happens to each value on the way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

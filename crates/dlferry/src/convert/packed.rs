@@ -10,10 +10,10 @@ use super::bits::{BitPtr, BitRow};
 use super::cast::Cast;
 use super::side::Place;
 use super::staging::{Buffer, redirect};
-use super::strided;
 use super::tiling::Tiling;
+use super::{MINIATURE, strided};
 
-const TILE_VALUES: usize = if cfg!(miri) { 32 } else { 128 << 10 };
+const TILE_VALUES: usize = if MINIATURE { 512 } else { 128 << 10 };
 
 /// The rows of one side of a tile, and a buffer with a byte for each of their values.
 struct Unpacked {

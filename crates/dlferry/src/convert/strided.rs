@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use super::axes::{Axis, Ends, Offset, split_inner, split_run, volume, walk};
 use super::cast::Cast;
 use super::kernels::Level;
-use super::{items, tiled};
+use super::{MINIATURE, items, tiled};
 
 /// Below this many runs, planning tiles costs more than it saves.
-const FEW_RUNS: usize = if cfg!(miri) { 64 } else { 2048 };
+const FEW_RUNS: usize = if MINIATURE { 32 } else { 2048 };
 /// From this many bytes, a run keeps memory busy on its own.
 const LONG_RUN: usize = 4096;
 

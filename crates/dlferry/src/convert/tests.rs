@@ -145,7 +145,7 @@ fn numbers() -> Vec<DType> {
 fn shapes(limit: usize) -> impl Strategy<Value = Vec<usize>> {
     let len = prop_oneof![1..5usize, 1..20usize, 1..400usize, select(&[16, 32, 64, 128][..])];
     proptest::collection::vec(len, 0..8).prop_map(move |lens| {
-        let mut room = if cfg!(miri) { 400 } else { limit };
+        let mut room = if cfg!(miri) { 1000 } else { limit };
         let mut fit = |len: usize| {
             let len = len.min(room);
             room /= len;
@@ -166,11 +166,11 @@ fn config(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(config(150))]
+    #![proptest_config(config(100))]
 
     #[test]
     fn any_layouts_match_a_naive_loop(
-        shape in shapes(30_000),
+        shape in shapes(20_000),
         (bits, lanes) in select(&[
             (8, 1), (8, 1), (8, 1), (16, 1), (16, 1), (32, 1), (32, 1), (64, 1), (128, 1),
             (24, 1), (8, 5), (4, 1), (4, 2), (4, 3), (6, 1), (1, 1), (3, 1), (12, 1),
@@ -182,9 +182,25 @@ proptest! {
         check_copy(Buffer::random(rng, &shape, dtype, false), src)?;
     }
 
+    /// Channels, and strides that are powers of two, have routes of their own.
+    #[test]
+    fn images_match_a_naive_loop(
+        sides in [select(&[16, 31, 64, 512][..]), select(&[9, 16, 24][..])],
+        (channels, bits) in (1..18usize, select(&[8, 8, 16][..])),
+        turn in 0..3usize,
+        seed: [u8; 32],
+    ) {
+        let mut shape = [sides[1], if cfg!(miri) { 16 } else { sides[0] }, channels];
+        shape[0] = shape[0].min(40_000 / (shape[1] * channels));
+        shape.rotate_left(turn);
+        let (dtype, rng) = (DType::new(1, bits, 1)?, &mut rng(seed));
+        let src = Buffer::random(rng, &shape, dtype, true);
+        check_copy(Buffer::random(rng, &shape, dtype, false), src)?;
+    }
+
     #[test]
     fn any_casts_between_layouts_match_a_naive_loop(
-        shape in shapes(10_000),
+        shape in shapes(8_000),
         (from, to) in (select(numbers()), select(numbers())),
         lanes in select(&[(1, 1), (1, 1), (1, 1), (1, 1), (1, 2), (2, 1), (3, 3), (2, 4)][..]),
         seed: [u8; 32],
@@ -200,27 +216,6 @@ proptest! {
             Buffer::random(rng, &shape, dtype.with_lanes(own).unwrap(), is_source)
         };
         check_copy(buffer(to, lanes.1, false), buffer(from, lanes.0, true))?;
-    }
-}
-
-proptest! {
-    #![proptest_config(config(12))]
-
-    /// These are large enough for several tiles, streaming stores and threads.
-    #[test]
-    fn large_layouts_match_a_naive_loop(
-        (rows, columns, channels) in (300..400usize, 300..400usize, 3..5usize),
-        (from, to) in select(&[
-            (DType::UINT128, DType::UINT128),
-            (DType::UINT128, DType::UINT128),
-            (DType::UINT8, DType::UINT128),
-            (DType::INT64, DType::INT4),
-        ][..]),
-        seed: [u8; 32],
-    ) {
-        let shape = if cfg!(miri) { [9, 11, 3] } else { [rows, columns, channels] };
-        let rng = &mut rng(seed);
-        check_copy(Buffer::random(rng, &shape, to, false), Buffer::random(rng, &shape, from, true))?;
     }
 }
 

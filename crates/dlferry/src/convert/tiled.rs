@@ -3,6 +3,7 @@
 //! A tile is usually gathered into an outbox in the destination's order, and leaves it in whole
 //! runs, through the cast if there is one.
 
+use super::MINIATURE;
 use super::axes::{Axes, Axis, Ends, Offset, split_run, volume};
 use super::cast::Cast;
 use super::gather::Gather;
@@ -11,9 +12,9 @@ use super::staging::{Inbox, Outbox};
 use super::tiling::Tiling;
 
 /// The source bytes in a tile. With the next tile and the outbox, it fits in L2.
-const TILE_BYTES: usize = if cfg!(miri) { 256 } else { 128 << 10 };
+const TILE_BYTES: usize = if MINIATURE { 8 << 10 } else { 128 << 10 };
 /// A result of up to this many bytes is probably in the cache, and is wanted there.
-const CACHED_BYTES: usize = if cfg!(miri) { 512 } else { 4 << 20 };
+const CACHED_BYTES: usize = if MINIATURE { 4 << 10 } else { 4 << 20 };
 /// Rows that lie a multiple of this apart compete for a few sets of the L1 cache.
 const CONFLICTING_STRIDE: isize = 512;
 

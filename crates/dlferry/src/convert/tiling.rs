@@ -20,15 +20,14 @@ impl<'a> Tiling<'a> {
         source_order.sort_unstable_by_key(|&index| axes[index].source_rank());
         let orders = [&dst_order, &source_order];
 
-        // Doubles the shorter of the two runs until the box is full.
+        // Doubles the shorter of the two runs until the box is full. The destination's gets
+        // twice the length, because its edges cost more.
         let mut lens = vec![1; axes.len()];
         let mut stuck = [false; 2];
         while lens.iter().product::<usize>() * 3 < target * 2 {
             let runs = orders.map(|order| run(axes, &lens, order));
-            let Some(side) = (0..2).filter(|&side| !stuck[side]).min_by_key(|&side| runs[side].0)
-            else {
-                break;
-            };
+            let open = (0..2).filter(|&side| !stuck[side]);
+            let Some(side) = open.min_by_key(|&side| runs[side].0 << side) else { break };
             let Some(index) = runs[side].1 else { break };
             let others = lens.iter().product::<usize>() / lens[index];
             let longer = lengthen(axes[index].len, lens[index]);
