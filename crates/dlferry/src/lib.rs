@@ -12,6 +12,9 @@ mod dtype;
 mod element;
 mod error;
 mod layout;
+pub mod prelude;
+#[cfg(feature = "pyo3")]
+pub mod python;
 mod storage;
 mod sync;
 mod tensor;
@@ -37,4 +40,6 @@ pub use {dlferry_sys as sys, num_complex::Complex};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::element::dispatch::undispatched;
+    #[cfg(feature = "pyo3")]
+    pub use crate::python::package::*;
 }

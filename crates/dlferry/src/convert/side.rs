@@ -69,7 +69,7 @@ impl Side<'_> {
     fn steps(&self) -> (usize, isize, isize) {
         let (unit, item) = (self.unit_bits(), self.dtype.item_bits(self.packing));
         let parts =
-            if unit == self.dtype.bits().into() { 1 } else { self.dtype.bits() / unit as u8 };
+            if unit == usize::from(self.dtype.bits()) { 1 } else { self.dtype.bits() / unit as u8 };
         let units = usize::from(self.dtype.lanes()) * usize::from(parts);
         let (unit, item) = if self.is_packed() { (unit, item) } else { (unit / 8, item / 8) };
         (units, unit as isize, item as isize)

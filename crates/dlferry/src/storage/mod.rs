@@ -18,7 +18,7 @@ pub(crate) struct OwnerKind {
     /// Gives the memory back. Called once.
     pub release: unsafe fn(Context),
     /// Tells the owner that Rust wrote to the memory.
-    pub written: Option<unsafe fn(Context)>,
+    pub written: Option<unsafe fn(&Storage)>,
     /// Whether `release` can lead to the release of another storage.
     pub nests: bool,
 }
@@ -78,8 +78,13 @@ impl Storage {
     pub(crate) fn mark_written(&self) {
         if let Some(written) = self.kind.written {
             // SAFETY: promised to `Storage::new`; this handle keeps the owner alive.
-            unsafe { written(self.context) }
+            unsafe { written(self) }
         }
+    }
+
+    #[cfg(feature = "pyo3")]
+    pub(crate) fn context(&self) -> Context {
+        self.context
     }
 
     #[cold]

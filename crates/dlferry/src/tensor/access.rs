@@ -63,6 +63,12 @@ impl Tensor {
         Self { writability: Writability::ReadOnly, ..self }
     }
 
+    /// Pinned memory as the ordinary host memory that it also is.
+    #[cfg(feature = "pyo3")]
+    pub(crate) fn unpinned(self) -> Self {
+        if self.device.is_host() { Self { device: crate::Device::CPU, ..self } } else { self }
+    }
+
     /// Borrows the elements for access through [`Tensor::data_ptr`], which may be misaligned.
     /// Ending a borrow for writing tells the owner of the write, so take it last.
     ///

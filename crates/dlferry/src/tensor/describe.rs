@@ -6,6 +6,9 @@ use crate::layout::{Extent, Layout, row_major};
 use crate::storage::Storage;
 use crate::{DType, Device, Packing};
 
+/// Nothing is mapped below this. An address there is a null pointer that a slice has moved.
+const NULL_PAGE: usize = if cfg!(miri) { 1 } else { 4096 };
+
 /// What a producer says about its memory. None of it has been checked.
 #[derive(Clone, Copy)]
 pub(crate) struct Descriptor<'a> {
@@ -125,7 +128,7 @@ fn locate(place: Place, device: Device, extent: Extent) -> Result<Place> {
     if device.is_addressable() {
         let first =
             data.addr().checked_add(byte_offset).filter(|_| byte_offset <= isize::MAX as usize);
-        if !data.is_null() && first.is_some_and(|first| fits(first, 1)) {
+        if !data.is_null() && first.is_some_and(|first| fits(first, NULL_PAGE)) {
             return Ok(Place::at(data.wrapping_add(byte_offset)));
         }
     } else if !data.is_null() && fits(byte_offset, 0) {
@@ -136,7 +139,7 @@ fn locate(place: Place, device: Device, extent: Extent) -> Result<Place> {
 
 #[cold]
 fn misplaced(data: *mut u8, byte_offset: usize, len: usize) -> Result<Place> {
-    if data.is_null() {
+    if data.addr() < NULL_PAGE {
         bail!(
             Malformed,
             "the data pointer is null but the tensor has {len} elements; fake, meta and zero \
@@ -145,7 +148,7 @@ fn misplaced(data: *mut u8, byte_offset: usize, len: usize) -> Result<Place> {
     }
     bail!(
         Malformed,
-        "the tensor's addresses wrap around: data pointer {data:p}, byte_offset {byte_offset}"
+        "the tensor's addresses wrap around or reach null: data pointer {data:p}, byte_offset {byte_offset}"
     )
 }
 

@@ -1,0 +1,11 @@
+//! The names that most code needs: `use dlferry::prelude::*;`.
+
+#[cfg(feature = "pyo3")]
+pub use crate::python::{
+    AnyTensor, TensorMut, TensorMut1, TensorMut2, TensorMut3, TensorMut4, TensorRef, TensorRef1,
+    TensorRef2, TensorRef3, TensorRef4,
+};
+pub use crate::{
+    AnyRank, Bool, DType, Device, Element, Fixed, Real, Tensor, View, View1, View2, View3, View4,
+    ViewMut, ViewMut1, ViewMut2, ViewMut3, ViewMut4, dispatch,
+};

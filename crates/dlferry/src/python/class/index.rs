@@ -1,0 +1,89 @@
+//! Indices, shapes and axes as Python spells them.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyEllipsis, PySlice, PyTuple};
+
+use crate::Tensor;
+use crate::error::{bail, error};
+use crate::python::route::qualified_name;
+
+/// A sequence of integers, or a lone one.
+pub(super) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i128>> {
+    match object.try_iter() {
+        Ok(items) => items.map(|item| item?.extract()).collect(),
+        Err(_) => Ok(vec![object.extract()?]),
+    }
+}
+
+/// A position that counts from the end if it is negative.
+fn position(index: i128, length: usize) -> Option<usize> {
+    usize::try_from(if index < 0 { index + length as i128 } else { index })
+        .ok()
+        .filter(|at| *at < length)
+}
+
+pub(super) fn permute(tensor: &Tensor, axes: &[i128]) -> PyResult<Tensor> {
+    let ndim = tensor.ndim();
+    let known: Option<Vec<usize>> = axes.iter().map(|&axis| position(axis, ndim)).collect();
+    let unknown = || error!(Argument, "expected each axis of a {ndim}-D tensor once, got {axes:?}");
+    Ok(tensor.permute(known.ok_or_else(unknown)?)?)
+}
+
+/// NumPy's basic indexing: integers, slices, one `...` and `None`. The result is a view.
+pub(super) fn get(tensor: &Tensor, index: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    let items: Vec<_> = index
+        .cast::<PyTuple>()
+        .map_or_else(|_| vec![index.clone()], |items| items.iter().collect());
+    let ellipses = items.iter().filter(|item| item.is_instance_of::<PyEllipsis>()).count();
+    let consumed = items.iter().filter(|item| !item.is_none()).count() - ellipses;
+    if ellipses > 1 {
+        bail!(Index, "an index can have only one ellipsis");
+    }
+    let Some(skipped) = tensor.ndim().checked_sub(consumed) else {
+        bail!(Index, "too many indices for {tensor}: got {consumed}")
+    };
+    let (mut view, mut axis) = (tensor.clone(), 0);
+    for item in &items {
+        if item.is_instance_of::<PyEllipsis>() {
+            axis += skipped;
+        } else if item.is_none() {
+            let (before, after) = view.shape().split_at(axis);
+            view = view.reshape_view([before, &[1], after].concat())?;
+            axis += 1;
+        } else if let Ok(slice) = item.cast::<PySlice>() {
+            view = sliced(&view, axis, slice)?;
+            axis += 1;
+        } else {
+            let (index, length) = (integer(item)?, view.shape()[axis]);
+            let outside =
+                || error!(Index, "index {index} is out of bounds for an axis of length {length}");
+            view = view.select(axis, position(index, length).ok_or_else(outside)?)?;
+        }
+    }
+    Ok(view)
+}
+
+fn integer(item: &Bound<'_, PyAny>) -> PyResult<i128> {
+    // NumPy reads a boolean as a mask, so taking it as 0 or 1 would mislead.
+    match item.extract() {
+        Ok(index) if !item.is_instance_of::<PyBool>() => Ok(index),
+        _ => {
+            let got = qualified_name(&item.get_type());
+            bail!(Index, "expected integers, slices, ... and None in an index, got {got}")
+        }
+    }
+}
+
+fn sliced(tensor: &Tensor, axis: usize, slice: &Bound<'_, PySlice>) -> PyResult<Tensor> {
+    let length = tensor.shape()[axis];
+    let picked = slice.indices(length as isize)?;
+    let (first, step) = (picked.start as usize, picked.step.unsigned_abs());
+    let Some(reach) = picked.slicelength.checked_sub(1).map(|steps| steps * step) else {
+        return Ok(tensor.slice(axis, ..0)?);
+    };
+    Ok(if picked.step > 0 {
+        tensor.slice_step(axis, first..=first + reach, step)?
+    } else {
+        tensor.slice_step(axis, first - reach..=first, step)?.flip(axis)?
+    })
+}

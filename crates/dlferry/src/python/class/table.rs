@@ -1,0 +1,143 @@
+//! The exchange table that `Tensor` publishes.
+
+use std::ffi::{CString, c_int, c_void};
+use std::ptr::{NonNull, null_mut};
+
+use dlferry_sys::*;
+use pyo3::prelude::*;
+
+use super::PyTensor;
+use crate::dlpack::describe;
+use crate::error::{Result, bail, error};
+use crate::python::import::Import;
+use crate::python::runtime::static_capsule;
+use crate::{ErrorKind, Packing, Tensor};
+
+#[repr(transparent)]
+struct Table(DLPackExchangeAPI);
+
+// SAFETY: it is never written, and its one pointer is null.
+unsafe impl Sync for Table {}
+
+static TABLE: Table = Table(DLPackExchangeAPI {
+    header: DLPackExchangeAPIHeader { version: DLPackVersion::CURRENT, prev_api: null_mut() },
+    managed_tensor_allocator: Some(allocate),
+    managed_tensor_from_py_object_no_sync: Some(export),
+    managed_tensor_to_py_object_no_sync: Some(import),
+    dltensor_from_py_object_no_sync: Some(lend),
+    current_work_stream: Some(current_stream),
+});
+
+pub(super) fn capsule(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    static_capsule(py, &TABLE, EXCHANGE_API_CAPSULE_NAME)
+}
+
+/// Runs `work` for C, which holds the GIL without PyO3 knowing, and wants a status.
+fn status(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> c_int {
+    let run = |py: Python<'_>| match work(py) {
+        Ok(()) => 0,
+        Err(error) => {
+            error.restore(py);
+            -1
+        }
+    };
+    // SAFETY: these functions are only called attached.
+    unsafe { Python::attach_unchecked(run) }
+}
+
+/// # Safety
+/// `object` must be a live Python object.
+unsafe fn with_tensor(object: *mut c_void, work: impl FnOnce(&Tensor) -> PyResult<()>) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|py| {
+        work(&unsafe { Borrowed::from_ptr(py, object.cast()) }.cast::<PyTensor>()?.get().tensor)
+    })
+}
+
+unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorVersioned) -> c_int {
+    // SAFETY: the table's contract gives an object and a place for the result.
+    unsafe {
+        with_tensor(object, |tensor| {
+            out.write(tensor.clone().into_dlpack().into_raw().as_ptr());
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn lend(object: *mut c_void, out: *mut DLTensor) -> c_int {
+    // SAFETY: the table's contract gives an object and a place for the result, which may
+    // point into the object.
+    unsafe {
+        with_tensor(object, |tensor| {
+            if tensor.packing() == Packing::Padded {
+                bail!(Unsupported, "a borrowed DLTensor cannot say that its elements are padded");
+            }
+            out.write(tensor.dl_tensor());
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn import(
+    managed: *mut DLManagedTensorVersioned,
+    out: *mut *mut c_void,
+) -> c_int {
+    status(|py| {
+        let managed = NonNull::new(managed)
+            .ok_or_else(|| error!(Malformed, "expected a tensor, got null"))?;
+        // SAFETY: the table's contract gives us the tensor, and a place for the result.
+        unsafe {
+            let tensor = Import::managed(managed, None)?.into_tensor()?;
+            out.write(tensor.into_pyobject(py)?.into_ptr().cast());
+        }
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `prototype` must have a shape of `ndim` entries, or a null one.
+unsafe fn zeros_like(prototype: DLTensor) -> Result<Tensor> {
+    // SAFETY: the caller's promise. Only the dtype, shape and device mean anything.
+    let wanted = unsafe { describe(&DLTensor { strides: null_mut(), ..prototype }, Some(0)) }?;
+    if !wanted.device.is_cpu() {
+        bail!(Unsupported, "dlferry allocates on cpu only, not on {}", wanted.device);
+    }
+    let shape: Result<Vec<usize>, _> =
+        wanted.shape.iter().map(|&length| length.try_into()).collect();
+    let shape = shape
+        .map_err(|_| error!(Shape, "expected no negative dimension, got {:?}", wanted.shape))?;
+    Tensor::zeros(shape, wanted.dtype)
+}
+
+unsafe extern "C" fn allocate(
+    prototype: *mut DLTensor,
+    out: *mut *mut DLManagedTensorVersioned,
+    error_context: *mut c_void,
+    set_error: Option<DLPackSetError>,
+) -> c_int {
+    // SAFETY: the table's contract gives a prototype, a place for the result and a callback.
+    unsafe {
+        let error = match zeros_like(*prototype) {
+            Ok(tensor) => {
+                out.write(tensor.into_dlpack().into_raw().as_ptr());
+                return 0;
+            }
+            Err(error) => error,
+        };
+        out.write(null_mut());
+        let kind =
+            if error.kind() == ErrorKind::OutOfMemory { c"MemoryError" } else { c"ValueError" };
+        let message = CString::new(error.to_string()).unwrap_or_default();
+        if let Some(set_error) = set_error {
+            set_error(error_context, kind.as_ptr(), message.as_ptr());
+        }
+        -1
+    }
+}
+
+/// We launch no work of our own, so the default stream is the current one.
+unsafe extern "C" fn current_stream(_: DLDeviceType, _: i32, out: *mut *mut c_void) -> c_int {
+    // SAFETY: the table's contract gives a place for the result.
+    unsafe { out.write(null_mut()) };
+    0
+}

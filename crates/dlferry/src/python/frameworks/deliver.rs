@@ -1,0 +1,206 @@
+//! Carrying out a conversion.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use super::plan::{Obstacle, Plan, Request};
+use super::{Framework, numpy, torch};
+use crate::python::capsule;
+use crate::python::class::PyTensor;
+use crate::python::copy::detach_if_large;
+use crate::python::exchange::Exchange;
+use crate::python::route::{Route, kind_of};
+use crate::tensor::expect_host;
+use crate::{CopyMode, DType, Tensor};
+
+/// The kind of object that a conversion makes.
+#[derive(Clone)]
+pub(in crate::python) enum Target<'py> {
+    Framework(Framework),
+    /// A `pyarrow.Array`, for a tensor of one axis.
+    ArrowArray,
+    /// Another library's tensor, through its exchange table.
+    Table(Exchange),
+    /// Another library's array, through the `from_dlpack` of its array API namespace.
+    Namespace(Bound<'py, PyAny>),
+    Tensor,
+}
+
+impl<'py> Target<'py> {
+    #[inline]
+    pub(in crate::python) fn like(example: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let (py, kind) = (example.py(), kind_of(example)?);
+        Ok(match (kind.framework, kind.route) {
+            (Some(Framework::PyArrow), _)
+                if example.is_instance(&Framework::PyArrow.import(py)?.getattr("Array")?)? =>
+            {
+                Self::ArrowArray
+            }
+            (Some(framework), _) => Self::Framework(framework),
+            (None, Route::Table(table) | Route::Sibling(table)) => Self::Table(table),
+            (None, Route::Protocol) => {
+                match example.getattr_opt(intern!(py, "__array_namespace__"))? {
+                    Some(method) => Self::Namespace(method.call0()?),
+                    None => Self::Tensor,
+                }
+            }
+            _ => Self::Tensor,
+        })
+    }
+
+    pub(in crate::python) fn framework(&self) -> Option<Framework> {
+        match self {
+            Self::Framework(framework) => Some(*framework),
+            Self::ArrowArray => Some(Framework::PyArrow),
+            _ => None,
+        }
+    }
+
+    fn plan(&self, py: Python<'py>, tensor: &mut Tensor, request: &Request) -> PyResult<Plan> {
+        let is_column = matches!(self, Self::ArrowArray) && tensor.ndim() == 1;
+        let request = Request { contiguous: request.contiguous || is_column, ..*request };
+        let mut plan = Plan::new(py, tensor, self.framework(), &request)?;
+        // Nothing is known of another library, and some ignore the mark.
+        if matches!(self, Self::Table(_) | Self::Namespace(_))
+            && tensor.is_read_only()
+            && !tensor.is_empty()
+        {
+            plan.obstacle.get_or_insert(Obstacle::ReadOnly);
+        }
+        Ok(plan)
+    }
+
+    /// Why the conversion would copy, if it would.
+    pub(in crate::python) fn reason_to_copy(
+        &self,
+        py: Python<'py>,
+        tensor: &Tensor,
+        request: &Request,
+    ) -> PyResult<Option<String>> {
+        if let Some(framework) = self.framework() {
+            framework.import(py)?;
+            check_device(framework, tensor)?;
+        }
+        let plan = self.plan(py, &mut tensor.clone(), request)?;
+        Ok(reason(self.framework(), tensor, &plan))
+    }
+
+    pub(in crate::python) fn convert(
+        &self,
+        py: Python<'py>,
+        mut tensor: Tensor,
+        request: &Request,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if let Self::Framework(framework) = self {
+            return to_framework(py, tensor, *framework, request);
+        }
+        let plan = self.plan(py, &mut tensor, request)?;
+        let tensor = copy_as_planned(py, tensor, self.framework(), &plan, request)?;
+        match self {
+            Self::ArrowArray if tensor.ndim() == 1 => {
+                check_device(Framework::PyArrow, &tensor)?;
+                Framework::PyArrow
+                    .import(py)?
+                    .getattr("Array")?
+                    .call_method1("from_dlpack", (tensor.unpinned(),))
+            }
+            Self::ArrowArray => to_framework(py, tensor, Framework::PyArrow, &Request::default()),
+            Self::Table(table) => table.wrap(py, tensor.into_dlpack()),
+            Self::Namespace(namespace) => namespace.call_method1("from_dlpack", (tensor,)),
+            _ => tensor.into_pyobject(py),
+        }
+    }
+}
+
+/// Inlined, so that a framework known at compile time leaves only its own checks.
+#[inline(always)]
+pub(super) fn to_framework<'py>(
+    py: Python<'py>,
+    mut tensor: Tensor,
+    framework: Framework,
+    request: &Request,
+) -> PyResult<Bound<'py, PyAny>> {
+    if !tensor.device().is_cpu() {
+        check_device(framework, &tensor)?;
+        tensor = tensor.unpinned();
+    }
+    let plan = Plan::new(py, &mut tensor, Some(framework), request)?;
+    if plan.obstacle.is_some()
+        || request.copy == CopyMode::Always
+        || framework.accepts().copies_host.is_some()
+    {
+        // A missing framework is reported before the work of a copy, not after.
+        framework.import(py)?;
+        tensor = copy_as_planned(py, tensor, Some(framework), &plan, request)?;
+    }
+    match framework {
+        Framework::NumPy => numpy::export(py, tensor),
+        Framework::Torch => torch::export(py, tensor),
+        _ => export_by_protocol(py, tensor, framework),
+    }
+}
+
+fn check_device(framework: Framework, tensor: &Tensor) -> crate::Result<()> {
+    if framework.accepts().devices { Ok(()) } else { expect_host(&tensor.descriptor()) }
+}
+
+/// Why the framework's own import copies, if it does.
+fn own_copy(framework: Option<Framework>, tensor: &Tensor) -> Option<&'static str> {
+    framework?.accepts().copies_host.filter(|_| tensor.device().is_host() && !tensor.is_empty())
+}
+
+fn reason(framework: Option<Framework>, tensor: &Tensor, plan: &Plan) -> Option<String> {
+    let title = framework.map_or("the other library", |framework| framework.accepts().title);
+    plan.obstacle
+        .map(|obstacle| obstacle.reason(title))
+        .or_else(|| own_copy(framework, tensor).map(str::to_owned))
+}
+
+fn copy_as_planned(
+    py: Python<'_>,
+    tensor: Tensor,
+    framework: Option<Framework>,
+    plan: &Plan,
+    request: &Request,
+) -> PyResult<Tensor> {
+    if request.copy == CopyMode::Never {
+        request.copy.decide(&tensor, reason(framework, &tensor, plan).as_deref())?;
+    }
+    let is_forced = request.copy == CopyMode::Always && own_copy(framework, &tensor).is_none();
+    if plan.obstacle.is_none() && !is_forced {
+        return Ok(tensor);
+    }
+    Ok(detach_if_large(py, tensor.nbytes(), || plan.copy(&tensor, request.saturate))?)
+}
+
+fn export_by_protocol(
+    py: Python<'_>,
+    tensor: Tensor,
+    framework: Framework,
+) -> PyResult<Bound<'_, PyAny>> {
+    let (module, from_dlpack) = (framework.import(py)?, intern!(py, "from_dlpack"));
+    match framework {
+        Framework::PyArrow => {
+            module.getattr(intern!(py, "Tensor"))?.call_method1(from_dlpack, (tensor,))
+        }
+        Framework::TensorFlow => {
+            let capsule = capsule::legacy(py, tensor.into_dlpack_legacy(CopyMode::Never)?)?;
+            let dlpack =
+                module.getattr(intern!(py, "experimental"))?.getattr(intern!(py, "dlpack"))?;
+            dlpack.call_method1(from_dlpack, (capsule,))
+        }
+        // Its `from_dlpack` narrows `float64`, and its constructor does not if told.
+        Framework::Mlx if tensor.dtype() == DType::FLOAT64 => {
+            let dtype = [("dtype", module.getattr("float64")?)].into_py_dict(py)?;
+            module.call_method("array", (PyTensor::for_reader(py, tensor)?,), Some(&dtype))
+        }
+        Framework::CuPy if tensor.device().is_host() => {
+            module.call_method1("asarray", (numpy::export(py, tensor)?,))
+        }
+        Framework::Jax | Framework::Mlx => {
+            module.call_method1(from_dlpack, (PyTensor::for_reader(py, tensor)?,))
+        }
+        _ => module.call_method1(from_dlpack, (tensor,)),
+    }
+}

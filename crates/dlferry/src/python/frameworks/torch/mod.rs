@@ -1,0 +1,220 @@
+//! PyTorch, through its exchange table, with the checks that the table leaves out.
+
+mod keys;
+
+use pyo3::exceptions::{PyBufferError, PyRuntimeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyType};
+
+use super::Framework;
+use crate::Tensor;
+use crate::error::bail;
+use crate::python::exchange::Exchange;
+use crate::python::import::{Flaw, Import, Keeper};
+use crate::python::route::Route;
+use crate::python::runtime::{self, loaded_module};
+use crate::python::{capsule, owners};
+use keys::KeyReader;
+
+pub(in crate::python) struct Torch {
+    module: Py<PyModule>,
+    tensor_type: Py<PyAny>,
+    table: Option<Exchange>,
+    keys: Option<KeyReader>,
+    increment_version: Py<PyAny>,
+}
+
+static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+
+impl Torch {
+    /// Imports PyTorch.
+    #[inline]
+    fn get(py: Python<'_>) -> PyResult<&'static Self> {
+        if let Some(torch) = TORCH.get(py) {
+            return Ok(torch);
+        }
+        // Not under the cell's lock: probing makes tensors, and a mode may call us with them.
+        let _ = TORCH.set(py, Self::probe(py)?);
+        Self::get(py)
+    }
+
+    #[cold]
+    fn probe(py: Python<'_>) -> PyResult<Self> {
+        runtime::prepare(py)?;
+        let module = Framework::Torch.import(py)?;
+        let tensor_type = module.getattr("Tensor")?.cast_into::<PyType>()?;
+        let table = Exchange::published_by(&tensor_type)?;
+        Ok(Self {
+            table: table.filter(|table| table.0.dltensor_from_py_object_no_sync.is_some()),
+            keys: table.and_then(|_| KeyReader::calibrate(&module).ok().flatten()),
+            increment_version: py
+                .import("torch.autograd.graph")?
+                .getattr("increment_version")?
+                .unbind(),
+            tensor_type: tensor_type.into_any().unbind(),
+            module: module.unbind(),
+        })
+    }
+
+    /// PyTorch, if `object` is one of its tensors and one has been imported before.
+    pub(in crate::python) fn owning(object: &Bound<'_, PyAny>) -> Option<&'static Self> {
+        let py = object.py();
+        TORCH
+            .get(py)
+            .filter(|torch| object.is_instance(torch.tensor_type.bind(py)).unwrap_or(false))
+    }
+
+    /// The route for `torch.Tensor`, or a subclass.
+    pub(in crate::python) fn route_for(class: &Bound<'_, PyType>) -> PyResult<Option<Route>> {
+        let py = class.py();
+        let Some(module) = loaded_module(py, "torch")? else { return Ok(None) };
+        let Some(tensor) = module.getattr_opt("Tensor")? else { return Ok(None) };
+        if !class.mro().iter().any(|base| base.is(&tensor)) {
+            return Ok(None);
+        }
+        let torch = Self::get(py)?;
+        // The table would bypass whatever another subclass has changed.
+        let familiar =
+            class.is(&torch.tensor_type) || class.is(module.getattr("nn")?.getattr("Parameter")?);
+        Ok(Some(Route::Torch(torch, torch.table.filter(|_| familiar))))
+    }
+
+    /// # Safety
+    /// `table` must be the one in the route of `tensor`'s type.
+    #[inline]
+    pub(in crate::python) unsafe fn import<'a>(
+        &self,
+        tensor: &'a Bound<'_, PyAny>,
+        table: Option<Exchange>,
+        lasting: bool,
+    ) -> PyResult<Import<'a>> {
+        let py = tensor.py();
+        let Some(table) = table else { return self.import_plainly(tensor) };
+        self.check_grad(tensor)?;
+        // SAFETY: only `Tensor` and `Parameter` have the table in their route.
+        let is_plain = self.keys.as_ref().is_some_and(|keys| unsafe { keys.is_plain(tensor) });
+        let flaw = if is_plain { None } else { self.examine(tensor)? };
+        // `tensor.data = ...` and `set_` swap the storage, so the tensor does not pin it.
+        let keeper = if lasting {
+            let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+            Keeper::Storage(owners::of_object(storage, Some(tensor)))
+        } else {
+            Keeper::Torch
+        };
+        // SAFETY: as above; this is the last step, so no Python code runs after it.
+        let descriptor = unsafe { table.describe(tensor) }.map_err(|error| shorten(py, error))?;
+        if !descriptor.device.is_host() {
+            // The table does not synchronise, and `__dlpack__` does.
+            return self.import_plainly(tensor);
+        }
+        Ok(Import { descriptor, keeper, flaw })
+    }
+
+    /// Through `__dlpack__`, which does not check the negation bit and never allows grad.
+    #[cold]
+    fn import_plainly<'a>(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Import<'a>> {
+        let py = tensor.py();
+        // Some subclasses, such as `ReadOnlyTensorWrapper`, refuse every question.
+        let bare =
+            self.module.bind(py).getattr("_C")?.call_method0("DisableTorchFunctionSubclass")?;
+        bare.call_method0("__enter__")?;
+        let findings = self.check_grad(tensor).and_then(|grad| Ok((grad, self.examine(tensor)?)));
+        bare.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+        let (requires_grad, flaw) = findings?;
+        let mut exported =
+            if requires_grad { tensor.call_method0("detach")? } else { tensor.clone() };
+        if flaw == Some(Flaw::Conjugated) {
+            // Only for its description: `__dlpack__` refuses the tensor as it is.
+            exported = exported.call_method0("conj")?;
+        }
+        let capsule = capsule::request(&exported).map_err(|error| shorten(py, error))?;
+        Ok(Import { flaw, ..capsule::consume(&capsule, Some(tensor))? })
+    }
+
+    /// Refuses a tensor that autograd is recording. Says whether it requires grad.
+    #[inline]
+    fn check_grad(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let py = tensor.py();
+        let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+        if requires_grad
+            && self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?
+        {
+            bail!(
+                Unsupported,
+                "cannot share a tensor that requires grad, since autograd would lose track of it; \
+                 pass x.detach(), or call under torch.no_grad()"
+            );
+        }
+        Ok(requires_grad)
+    }
+
+    /// Finds the tensors whose memory does not hold their values. PyTorch exports several of
+    /// them without complaint.
+    #[cold]
+    fn examine(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Flaw>> {
+        let torch = self.module.bind(tensor.py());
+        let says = |method: &str| tensor.call_method0(method)?.is_truthy();
+        let has = |property: &str| tensor.getattr(property)?.is_truthy();
+        let layout = tensor.getattr("layout")?;
+        if has("is_nested")? {
+            bail!(Unsupported, "a nested tensor has no strides; pass x.to_padded_tensor(value)");
+        } else if !layout.is(torch.getattr("strided")?) {
+            bail!(Unsupported, "a tensor of layout {layout} has no strides; pass x.to_dense()");
+        } else if has("is_meta")? {
+            bail!(Unsupported, "a meta or fake tensor has no memory to share");
+        } else if says("_is_zerotensor")? {
+            bail!(Unsupported, "a zero tensor has no memory to share; pass x.clone()");
+        } else if torch.call_method1("_is_functional_tensor", (tensor,))?.is_truthy()? {
+            bail!(Unsupported, "a functionalized tensor has no memory to share; use a custom op");
+        }
+        let storage =
+            tensor.call_method0("untyped_storage").map_err(|error| shorten(tensor.py(), error))?;
+        if storage.getattr("device")?.getattr("type")?.eq("meta")? {
+            bail!(Unsupported, "a fake tensor has no memory to share; use a custom op");
+        }
+        if says("is_conj")? {
+            return Ok(Some(Flaw::Conjugated));
+        }
+        Ok(says("is_neg")?.then_some(Flaw::Negated))
+    }
+
+    /// Makes autograd notice a write, as it does after PyTorch's own in-place operations.
+    pub(in crate::python) fn bump_version(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop)
+    }
+}
+
+/// A row-major copy with any pending conjugation and negation applied.
+pub(in crate::python) fn resolved<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = tensor.py();
+    let row_major = Torch::get(py)?.module.bind(py).getattr("contiguous_format")?;
+    tensor.call_method("clone", (), Some(&[("memory_format", row_major)].into_py_dict(py)?))
+}
+
+/// PyTorch's refusals are `RuntimeError`s with a C++ trace of many lines.
+#[cold]
+fn shorten(py: Python<'_>, error: PyErr) -> PyErr {
+    if !error.is_instance_of::<PyRuntimeError>(py) {
+        return error;
+    }
+    let message = error.value(py).to_string();
+    PyBufferError::new_err(format!(
+        "PyTorch cannot share this tensor: {}",
+        message.lines().next().unwrap_or("")
+    ))
+}
+
+/// Shares a tensor that PyTorch accepts.
+#[inline]
+pub(super) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    let torch = Torch::get(py)?;
+    // The standard does not say who releases a tensor that the table refuses, and a capsule
+    // leaves no doubt. So the table gets only what every PyTorch that has one takes.
+    let is_certain = tensor.device().is_cpu() && tensor.dtype().code() <= dlferry_sys::kDLBool.0;
+    match torch.table {
+        Some(table) if is_certain => table.wrap(py, tensor.into_dlpack()),
+        _ => torch.module.bind(py).call_method1(intern!(py, "from_dlpack"), (tensor,)),
+    }
+}

@@ -1,0 +1,162 @@
+//! From any Python object to a description of its memory, and from there to a tensor.
+
+mod buffer;
+mod image;
+mod mend;
+mod protocol;
+
+use std::ptr::NonNull;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::class::PyTensor;
+use super::frameworks::numpy::{self, NumPy};
+use super::route::{Route, kind_of};
+use super::{capsule, owners, release_pending};
+use crate::dlpack::Raw;
+use crate::error::bail;
+use crate::storage::Storage;
+use crate::tensor::{Descriptor, Writability};
+use crate::{CopyMode, Tensor};
+pub(super) use mend::Flaw;
+
+/// What keeps imported memory alive.
+pub(super) enum Keeper {
+    /// The object that was imported.
+    Source,
+    /// The object that was imported, a PyTorch tensor, which must be told of writes.
+    Torch,
+    Storage(Storage),
+}
+
+/// An unchecked description, valid until Python code next runs, and its keeper.
+pub(super) struct Import<'a> {
+    pub descriptor: Descriptor<'a>,
+    pub keeper: Keeper,
+    /// Why the memory, read as described, would give wrong values.
+    pub flaw: Option<Flaw>,
+}
+
+impl<'a> Import<'a> {
+    /// # Safety
+    /// `managed` must be a live tensor, and ours to release.
+    pub(super) unsafe fn managed<M: Raw>(
+        managed: NonNull<M>,
+        watcher: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        // SAFETY: the caller's promise. The storage comes first, to release on every path.
+        unsafe {
+            let keeper = Keeper::Storage(owners::of_managed(managed, watcher));
+            Ok(Self { descriptor: M::describe(managed.as_ptr())?, keeper, flaw: None })
+        }
+    }
+
+    /// Describes `object` by the cheapest route that is right for its type.
+    ///
+    /// `lasting` asks for a keeper that needs nothing else held and survives `object` being
+    /// given other memory: always a [`Keeper::Storage`].
+    #[inline]
+    pub(super) fn of(object: &'a Bound<'_, PyAny>, lasting: bool) -> PyResult<Self> {
+        release_pending(object.py());
+        match kind_of(object)?.route {
+            // SAFETY: the route was chosen for this object's type.
+            Route::Torch(torch, table) => unsafe { torch.import(object, table, lasting) },
+            route => Self::by_other_route(object, route, lasting),
+        }
+    }
+
+    fn by_other_route(object: &'a Bound<'_, PyAny>, route: Route, lasting: bool) -> PyResult<Self> {
+        let py = object.py();
+        let mut import = match route {
+            Route::Own => {
+                let tensor = &object.cast::<PyTensor>()?.get().tensor;
+                let keeper = Keeper::Storage(tensor.storage().clone());
+                Self { descriptor: tensor.descriptor(), keeper, flaw: None }
+            }
+            // SAFETY: each route was chosen for this object's type.
+            Route::NumPy => unsafe { NumPy::import(object) }?,
+            // SAFETY: as above.
+            Route::Torch(torch, table) => unsafe { torch.import(object, table, lasting) }?,
+            // SAFETY: as above.
+            Route::Sibling(table) => unsafe { table.import(object, Some(object)) }?,
+            // SAFETY: as above.
+            Route::Table(table) => match unsafe { table.import(object, None) }? {
+                import if import.descriptor.device.is_host() => import,
+                // The table does not synchronise, and `__dlpack__` does.
+                _ => protocol::import(object, false)?,
+            },
+            Route::Masked => Self::of_temporary(&numpy::unmasked_data(object)?)?,
+            Route::Scalar => Self::of_temporary(&object.call_method0(intern!(py, "__array__"))?)?,
+            Route::Jax => match buffer::import(object) {
+                Ok(import) => import,
+                // bfloat16 and the like have no buffer format, nor has device memory.
+                Err(_) => protocol::import(object, true)?,
+            },
+            Route::Pil => image::import(object)?,
+            Route::Buffer => buffer::import(object)?,
+            Route::Capsule => capsule::consume(object, None)?,
+            Route::Protocol => protocol::import(object, kind_of(object)?.framework.is_some())?,
+        };
+        if matches!(route, Route::Jax | Route::Scalar) {
+            import.descriptor.writability = Writability::ReadOnly;
+        }
+        if lasting && matches!(import.keeper, Keeper::Source) {
+            import.keeper = Keeper::Storage(owners::of_object(object.clone(), None));
+        }
+        Ok(import)
+    }
+
+    /// Imports an array that only the result will keep alive.
+    fn of_temporary(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let import = match kind_of(array)?.route {
+            route @ (Route::NumPy | Route::Protocol) => Import::by_other_route(array, route, true)?,
+            _ => bail!(NotATensor, "expected NumPy to give a plain array"),
+        };
+        // SAFETY: the description points into what the lasting keeper holds.
+        Ok(unsafe { std::mem::transmute::<Import<'_>, Self>(import) })
+    }
+
+    /// Validates a lasting import. No Python code may have run since it was made.
+    pub(super) fn into_tensor(self) -> PyResult<Tensor> {
+        if let Some(flaw) = self.flaw {
+            return Err(flaw.refusal().into());
+        }
+        let (descriptor, storage) = self.into_parts()?;
+        // SAFETY: the producer's word.
+        Ok(unsafe { descriptor.into_tensor(storage) }?)
+    }
+
+    /// The description and the storage of a lasting import.
+    fn into_parts(self) -> PyResult<(Descriptor<'a>, Storage)> {
+        match self.keeper {
+            Keeper::Storage(storage) => Ok((self.descriptor, storage)),
+            _ => bail!(Unsupported, "this tensor cannot be kept beyond the call"),
+        }
+    }
+}
+
+/// Imports any tensor without a copy.
+pub(super) fn share(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    Import::of(object, true)?.into_tensor()
+}
+
+/// Imports any tensor, by a copy if its memory cannot be read as it is and `copy` allows.
+/// Returns the flaw that the copy mended. `CopyMode::Always` does not force one here.
+pub(super) fn share_or_mend(
+    object: &Bound<'_, PyAny>,
+    copy: CopyMode,
+) -> PyResult<(Tensor, Option<Flaw>)> {
+    let import = Import::of(object, true)?;
+    let flaw = import.flaw.or_else(|| Flaw::of_strides(&import.descriptor));
+    let (descriptor, storage) = import.into_parts()?;
+    // SAFETY: the producer's word, and no Python code has run since it was given.
+    let tensor = unsafe {
+        match flaw {
+            None => descriptor.into_tensor(storage)?,
+            Some(flaw) if copy == CopyMode::Never => return Err(flaw.refusal().into()),
+            Some(flaw) => flaw.mend(object, descriptor, storage)?,
+        }
+    };
+    Ok((tensor, flaw))
+}

@@ -1,0 +1,46 @@
+//! The plain protocol: `__dlpack__` and `__dlpack_device__`.
+
+use pyo3::exceptions::PyAttributeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::Import;
+use crate::error::bail;
+use crate::python::capsule;
+use crate::python::route::qualified_name;
+use crate::{Device, DeviceType};
+
+/// `__dlpack_device__` costs as much as a whole import, so a `trusted` framework is not asked.
+pub(super) fn import<'a>(object: &Bound<'_, PyAny>, trusted: bool) -> PyResult<Import<'a>> {
+    let py = object.py();
+    let claimed = if trusted { None } else { claimed_device(object)? };
+    let capsule = match capsule::request(object) {
+        Err(error)
+            if error.is_instance_of::<PyAttributeError>(py) && !object.hasattr("__dlpack__")? =>
+        {
+            let got = qualified_name(&object.get_type());
+            bail!(
+                NotATensor,
+                "expected a tensor (an object with __dlpack__ or a buffer), got {got}"
+            )
+        }
+        result => result?,
+    };
+    let import = capsule::consume(&capsule, None)?;
+    let actual = import.descriptor.device;
+    if let Some(claimed) =
+        claimed.filter(|claimed| *claimed != actual && !(claimed.is_host() && actual.is_host()))
+    {
+        bail!(Malformed, "__dlpack_device__ says {claimed}, but the capsule says {actual}");
+    }
+    // Dropping the capsule may run a destructor, but not change a tensor that is now ours.
+    Ok(import)
+}
+
+fn claimed_device(object: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
+    let Some(method) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else {
+        return Ok(None);
+    };
+    let (device_type, id) = method.call0()?.extract()?;
+    Ok(Some(Device::new(DeviceType::new(device_type), id)))
+}

@@ -1,0 +1,133 @@
+//! Which way in suits each Python type, decided once.
+
+use std::sync::OnceLock;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyType};
+
+use super::class::PyTensor;
+use super::exchange::Exchange;
+use super::frameworks::Framework;
+use super::frameworks::numpy::NumPy;
+use super::frameworks::torch::Torch;
+use super::runtime;
+
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    /// This extension's own `Tensor`.
+    Own,
+    /// Another extension's `Tensor`, through its exchange table.
+    Sibling(Exchange),
+    /// NumPy's own struct.
+    NumPy,
+    /// A masked array: a check of the mask, then its data.
+    Masked,
+    /// A NumPy scalar, whose buffer misstates dates as bytes: `__array__`.
+    Scalar,
+    /// `torch.Tensor` and `Parameter` with the exchange table, and any other without.
+    Torch(&'static Torch, Option<Exchange>),
+    /// The buffer protocol where that works, else `__dlpack__`.
+    Jax,
+    Pil,
+    /// A type's own exchange table.
+    Table(Exchange),
+    Buffer,
+    Capsule,
+    /// `__dlpack__`, if the object has it.
+    Protocol,
+}
+
+/// What is known about a type.
+#[derive(Clone, Copy)]
+pub(super) struct Kind {
+    pub route: Route,
+    pub framework: Option<Framework>,
+}
+
+/// The top-level packages of frameworks' array types.
+const PACKAGES: &[(&str, Framework)] = &[
+    ("jax", Framework::Jax),
+    ("jaxlib", Framework::Jax),
+    ("pyarrow", Framework::PyArrow),
+    ("tensorflow", Framework::TensorFlow),
+    ("mlx", Framework::Mlx),
+    ("cupy", Framework::CuPy),
+];
+
+const CACHE_SLOTS: usize = 256;
+const CACHE_PROBES: usize = 8;
+
+/// Open addressing with no removal. An entry holds its type, so that the address is never
+/// reused; a program that makes types without end just finds the cache full.
+static CACHE: [OnceLock<(Py<PyType>, Kind)>; CACHE_SLOTS] =
+    [const { OnceLock::new() }; CACHE_SLOTS];
+
+fn slots(
+    class: *mut ffi::PyTypeObject,
+) -> impl Iterator<Item = &'static OnceLock<(Py<PyType>, Kind)>> {
+    let first = class.addr().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
+    (0..CACHE_PROBES).map(move |probe| &CACHE[(first + probe) % CACHE_SLOTS])
+}
+
+#[inline]
+pub(super) fn kind_of(object: &Bound<'_, PyAny>) -> PyResult<Kind> {
+    let class = object.get_type_ptr();
+    match slots(class).map_while(OnceLock::get).find(|entry| entry.0.as_ptr() == class.cast()) {
+        Some((_, kind)) => Ok(*kind),
+        None => learn(object),
+    }
+}
+
+#[cold]
+fn learn(object: &Bound<'_, PyAny>) -> PyResult<Kind> {
+    runtime::prepare(object.py())?;
+    let class = object.get_type();
+    let kind = classify(object, &class)?;
+    if let Some(free) = slots(class.as_type_ptr()).find(|slot| slot.get().is_none()) {
+        // Losing a race for the slot only means classifying again.
+        let _ = free.set((class.unbind(), kind));
+    }
+    Ok(kind)
+}
+
+fn classify(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> PyResult<Kind> {
+    let plain = |route| Ok(Kind { route, framework: None });
+    if object.is_exact_instance_of::<PyTensor>() {
+        return plain(Route::Own);
+    }
+    if object.is_exact_instance_of::<PyCapsule>() {
+        return plain(Route::Capsule);
+    }
+    if let Some(route) = NumPy::route_for(class)? {
+        return Ok(Kind { route, framework: Some(Framework::NumPy) });
+    }
+    if let Some(route) = Torch::route_for(class)? {
+        return Ok(Kind { route, framework: Some(Framework::Torch) });
+    }
+    // The class comes first, then its bases.
+    let names: Vec<String> = class.mro().iter().map(|base| qualified_name(&base)).collect();
+    let framework = names.iter().find_map(|name| {
+        let package = name.split('.').next()?;
+        PACKAGES.iter().find(|(known, _)| *known == package).map(|(_, framework)| *framework)
+    });
+    let name = names.first().map_or("", String::as_str);
+    // SAFETY: a check on a live object.
+    let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+    let route = match Exchange::published_by(class)? {
+        Some(table) if name == "dlferry.Tensor" => Route::Sibling(table),
+        Some(table) => Route::Table(table),
+        None if has_buffer && name.starts_with("jaxlib.") && name.ends_with(".ArrayImpl") => {
+            Route::Jax
+        }
+        None if has_buffer && !class.hasattr("__dlpack__")? => Route::Buffer,
+        None if names.iter().any(|name| name == "PIL.Image.Image") => Route::Pil,
+        None => Route::Protocol,
+    };
+    Ok(Kind { route, framework })
+}
+
+pub(super) fn qualified_name(class: &Bound<'_, PyAny>) -> String {
+    let name = class.cast::<PyType>().ok().and_then(|class| class.fully_qualified_name().ok());
+    name.map_or_else(|| "an unnamed type".to_owned(), |name| name.to_string())
+}

@@ -1,0 +1,168 @@
+//! What this library needs from the interpreter once, and what the stable ABI of 3.11 lacks.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict, PyString, PyTuple};
+
+use super::release;
+use crate::borrow::table::{self, Table};
+
+/// The key, in the interpreter's private dictionary, and the name of the capsule through
+/// which every extension finds the one borrow table. It must never change.
+const BORROW_TABLE: &CStr = c"dlferry.borrow_table";
+
+static READY: AtomicBool = AtomicBool::new(false);
+/// `PyObject_VectorcallMethod`, if the interpreter exports it.
+static VECTORCALL_METHOD: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+/// `_PyThreadState_UncheckedGet`, on 3.11 only.
+static RUNNING_THREAD: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+
+/// Must run before any tensor crosses to or from Python.
+#[inline]
+pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
+    if READY.load(Ordering::Acquire) { Ok(()) } else { prepare_now(py) }
+}
+
+/// Threads may race through here, since every step can be repeated.
+#[cold]
+fn prepare_now(py: Python<'_>) -> PyResult<()> {
+    VECTORCALL_METHOD.store(symbol(c"PyObject_VectorcallMethod"), Ordering::Relaxed);
+    if !has_thread_local_state() {
+        RUNNING_THREAD.store(symbol(c"_PyThreadState_UncheckedGet"), Ordering::Relaxed);
+    }
+    share_borrow_table(py)?;
+    release::prepare(py)?;
+    READY.store(true, Ordering::Release);
+    Ok(())
+}
+
+fn share_borrow_table(py: Python<'_>) -> PyResult<()> {
+    // SAFETY: we are attached; the dictionary is borrowed, and may be null with no exception.
+    let shared = unsafe {
+        Bound::from_borrowed_ptr_or_opt(
+            py,
+            ffi::PyInterpreterState_GetDict(ffi::PyInterpreterState_Get()),
+        )
+    };
+    let shared = shared.ok_or_else(|| PyRuntimeError::new_err("the interpreter has no state"))?;
+    let own = static_capsule(py, &table::OWN, BORROW_TABLE)?;
+    let first = shared.call_method1("setdefault", (BORROW_TABLE.to_string_lossy(), own))?;
+    let host = first.cast::<PyCapsule>()?.pointer_checked(Some(BORROW_TABLE))?;
+    // SAFETY: a capsule of this name holds a static table, and extensions are never unloaded.
+    table::join(unsafe { host.cast::<Table>().as_ref() });
+    Ok(())
+}
+
+/// A capsule that points to a static value.
+pub(super) fn static_capsule<'py, T>(
+    py: Python<'py>,
+    value: &'static T,
+    name: &'static CStr,
+) -> PyResult<Bound<'py, PyAny>> {
+    let pointer = NonNull::from(value).as_ptr().cast();
+    // SAFETY: we are attached, and the value and the name outlive the capsule.
+    unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(pointer, name.as_ptr(), None)) }
+}
+
+/// A module, if the program has imported it. This never imports one.
+pub(super) fn loaded_module<'py>(
+    py: Python<'py>,
+    name: &str,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    // SAFETY: we are attached; the result is a new reference, or null.
+    let module = unsafe {
+        Bound::from_owned_ptr_or_opt(py, ffi::PyImport_GetModule(PyString::new(py, name).as_ptr()))
+    };
+    match module {
+        Some(module) => Ok(Some(module).filter(|module| !module.is_none())),
+        None => PyErr::take(py).map_or(Ok(None), Err),
+    }
+}
+
+/// Before 3.12 the "current" thread state is that of whichever thread holds the GIL.
+fn has_thread_local_state() -> bool {
+    // SAFETY: a constant that the interpreter exports.
+    unsafe { ffi::Py_Version >= 0x030c_0000 }
+}
+
+/// Whether this thread may use Python right now. PyO3's own count cannot tell, because
+/// frameworks call deleters from outside PyO3, and release the GIL within calls that it made.
+/// `false` is always a safe answer.
+pub(super) fn is_attached() -> bool {
+    // SAFETY: each of these may be called at any time, and the pointer has this type.
+    unsafe {
+        if ffi::Py_IsInitialized() == 0 {
+            return false;
+        }
+        if has_thread_local_state() {
+            return !ffi::PyThreadState_GetDict().is_null();
+        }
+        let running: Option<unsafe extern "C" fn() -> *mut ffi::PyThreadState> =
+            std::mem::transmute(RUNNING_THREAD.load(Ordering::Relaxed));
+        let ours = ffi::PyGILState_GetThisThreadState();
+        !ours.is_null() && running.is_some_and(|running| running() == ours)
+    }
+}
+
+/// `object.name(keyword=value)`, where `keywords` holds that one name, without the
+/// dictionary and the bound method that an ordinary call makes.
+pub(super) fn call_with_keyword<'py>(
+    object: &Bound<'py, PyAny>,
+    name: &Bound<'py, PyString>,
+    keywords: &Bound<'py, PyTuple>,
+    value: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    type Object = *mut ffi::PyObject;
+    // SAFETY: the pointer is null or that function.
+    let vectorcall: Option<unsafe extern "C" fn(Object, *const Object, usize, Object) -> Object> =
+        unsafe { std::mem::transmute(VECTORCALL_METHOD.load(Ordering::Relaxed)) };
+    let Some(vectorcall) = vectorcall.filter(|_| keywords.len() == 1) else {
+        let named = PyDict::new(object.py());
+        named.set_item(keywords.get_item(0)?, value)?;
+        return object.call_method(name, (), Some(&named));
+    };
+    let arguments = [object.as_ptr(), value.as_ptr()];
+    // SAFETY: we are attached, and there is the receiver and one value for the one keyword.
+    unsafe {
+        let result = vectorcall(name.as_ptr(), arguments.as_ptr(), 1, keywords.as_ptr());
+        Bound::from_owned_ptr_or_err(object.py(), result)
+    }
+}
+
+/// A function of the running interpreter, or null. Linking to it would break `abi3` builds.
+#[cfg(unix)]
+fn symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: a look-up with a valid name.
+    unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
+}
+
+#[cfg(windows)]
+fn symbol(name: &CStr) -> *mut c_void {
+    use std::ffi::c_char;
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        fn GetModuleHandleExA(flags: u32, address: *const c_char, module: *mut *mut c_void) -> i32;
+        fn GetProcAddress(module: *mut c_void, name: *const c_char) -> *mut c_void;
+    }
+    const FROM_ADDRESS_WITHOUT_A_REFERENCE: u32 = 0x4 | 0x2;
+    let mut python = ptr::null_mut();
+    // SAFETY: look-ups with a valid name, in the library that holds `None`.
+    unsafe {
+        if GetModuleHandleExA(FROM_ADDRESS_WITHOUT_A_REFERENCE, ffi::Py_None().cast(), &mut python)
+            == 0
+        {
+            return ptr::null_mut();
+        }
+        GetProcAddress(python, name.as_ptr())
+    }
+}
+
+#[cfg(not(any(unix, windows)))]
+fn symbol(_name: &CStr) -> *mut c_void {
+    ptr::null_mut()
+}

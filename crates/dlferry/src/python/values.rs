@@ -1,0 +1,96 @@
+//! Errors, dtypes and devices as Python values.
+
+use std::convert::Infallible;
+use std::error::Error as _;
+
+use pyo3::exceptions::*;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyType};
+
+use super::route::qualified_name;
+use crate::{DType, Device, Error, ErrorKind};
+
+impl From<Error> for PyErr {
+    #[cold]
+    fn from(error: Error) -> Self {
+        use ErrorKind::*;
+        let message = error.to_string();
+        match error.kind() {
+            DType | Rank | Device | NotATensor => PyTypeError::new_err(message),
+            Shape | Argument | Data => PyValueError::new_err(message),
+            Index => PyIndexError::new_err(message),
+            Layout | ReadOnly | Borrowed | Malformed | Unsupported | CopyNeeded => {
+                PyBufferError::new_err(message)
+            }
+            OutOfMemory => PyMemoryError::new_err(message),
+            Driver => PyRuntimeError::new_err(message),
+            // PyO3 picks the subclass of `OSError` from the kind.
+            Io => match error.source().and_then(|source| source.downcast_ref::<std::io::Error>()) {
+                Some(io) => std::io::Error::new(io.kind(), message).into(),
+                None => PyOSError::new_err(message),
+            },
+        }
+    }
+}
+
+/// Takes a name, or the dtype object or scalar type of any framework.
+impl FromPyObject<'_, '_> for DType {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if let Ok(name) = object.cast::<PyString>() {
+            return Ok(name.to_cow()?.parse()?);
+        }
+        let py = object.py();
+        // `numpy.float32` is a class, `numpy.dtype` and TensorFlow's have a name, and those
+        // of PyTorch and MLX print as one.
+        let name = match object.cast::<PyType>() {
+            Ok(class) => class.name()?,
+            Err(_) => object
+                .getattr_opt(intern!(py, "name"))?
+                .map_or_else(|| object.str(), |name| name.str())?,
+        };
+        let class = qualified_name(&object.get_type());
+        let name = match (&*name.to_cow()?, class.starts_with("pyarrow.")) {
+            ("halffloat", true) => "float16".to_owned(),
+            ("float", true) => "float32".to_owned(),
+            (name, _) => name.to_owned(),
+        };
+        let is_native = object
+            .getattr_opt(intern!(py, "isnative"))?
+            .is_none_or(|is| is.is_truthy().unwrap_or(true));
+        match name.parse::<Self>() {
+            Ok(dtype) if is_native && name == name.trim() => Ok(dtype),
+            _ => Err(PyTypeError::new_err(format!(
+                "expected a dtype, or a name such as \"float32\", that DLPack has; got {}",
+                object.repr()?
+            ))),
+        }
+    }
+}
+
+/// Takes a string such as `"cuda:0"`, or an object that prints as one, as PyTorch's does.
+impl FromPyObject<'_, '_> for Device {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Ok(object.str()?.to_cow()?.parse()?)
+    }
+}
+
+macro_rules! into_string {
+    ($($name:ident)*) => {$(
+        /// Gives its name.
+        impl<'py> IntoPyObject<'py> for $name {
+            type Target = PyString;
+            type Output = Bound<'py, PyString>;
+            type Error = Infallible;
+
+            fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Infallible> {
+                Ok(PyString::new(py, &self.to_string()))
+            }
+        }
+    )*};
+}
+into_string!(DType Device);
