@@ -1,0 +1,85 @@
+"""The jobs of `dlferry matrix`: one array from one library to another, by one route."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from . import dtypes, frameworks
+from .descriptor import try_export
+from .library import SHAPE, Library, Unavailable
+from .verdict import UsageError, describe
+
+ROUTES = ("direct", "dlferry")
+# Sub-byte and vector types have no one spelling to compare a result with.
+DTYPES = [name for name, (_, bits, lanes) in dtypes.DTYPES.items() if bits >= 8 and lanes == 1]
+_CONVERT_TARGETS = ("numpy", "torch", "jax", "pyarrow", "tensorflow", "mlx", "cupy")
+
+
+def _converter(target: str) -> Callable[[Any], Any] | None:
+    dlferry: Any = import_module("dlferry")
+    if target == "dlferry":
+        return lambda array: dlferry.from_dlpack(array)
+    return (lambda array: dlferry.convert(array, target)) if target in _CONVERT_TARGETS else None
+
+
+def _address(array: Any) -> int | None:
+    # NumPy holds dtypes that it cannot export.
+    if interface := getattr(array, "__array_interface__", None):
+        return int(interface["data"][0])
+    export = try_export(array)
+    return export.fields.address if export else None
+
+
+def _difference(target: Library, result: Any, dtype: str, data: bytes) -> str | None:
+    values = target.tobytes(result)
+    if export := try_export(result):
+        arrived, shape = dtypes.name_of(export.fields.dtype), export.fields.shape
+    else:
+        arrived, shape = getattr(getattr(result, "dtype", None), "name", dtype), SHAPE
+    if arrived != dtype:
+        return f"{dtype} became {arrived}"
+    if shape != SHAPE:
+        return f"shape {SHAPE} became {shape}"
+    return None if values == data else "the values are wrong"
+
+
+def _exchange(
+    source: Library, target: Library, dtype: str, carry: Callable[[Any], Any]
+) -> dict[str, Any]:
+    try:
+        array, data = source.make(dtype)
+    except Unavailable:
+        return {"outcome": None}
+    try:
+        result = carry(array)
+        difference = _difference(target, result, dtype, data)
+    except BaseException as error:  # A Rust panic is not an Exception.
+        return {"outcome": "refused", "detail": describe(error)}
+    if difference:
+        return {"outcome": "wrong", "detail": difference}
+    address = _address(result)
+    shared = address is not None and address == _address(array)
+    return {"outcome": "shared" if shared else "copied", "detail": ""}
+
+
+def prepare(names: list[str]) -> tuple[dict[str, Any], dict[str, Callable[[], dict[str, Any]]]]:
+    """What the worker reports when it is ready, and its jobs by name."""
+    libraries, broken = {}, {}
+    for name in names:
+        try:
+            libraries[name] = frameworks.load(name)
+        except UsageError as error:
+            broken[name] = str(error)
+    listed: dict[str, dict[str, str]] = {}
+    jobs: dict[str, Callable[[], dict[str, Any]]] = {}
+    for source, target in itertools.permutations(libraries, 2):
+        carriers = (libraries[target].adapter.from_dlpack, _converter(target))
+        for dtype, (route, carry) in itertools.product(DTYPES, zip(ROUTES, carriers, strict=True)):
+            if carry is not None:
+                job = f"{source} to {target}, {dtype}, {route}"
+                listed[job] = {"source": source, "target": target, "dtype": dtype, "route": route}
+                jobs[job] = partial(_exchange, libraries[source], libraries[target], dtype, carry)
+    versions = {name: library.version for name, library in libraries.items()}
+    return {"versions": versions, "broken": broken, "jobs": listed}, jobs
