@@ -1,7 +1,97 @@
-//! Copies.
+//! Copies, new tensors and the number of threads.
 
+use dlferry::__private::{detach_if_large, import_for_reading};
+use dlferry::{DType, MAX_RANK, Tensor};
+use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 
-pub(crate) fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+/// Copies `src` into `dst`, whatever their frameworks, layouts and dtypes. The shapes must be
+/// equal, and the two may overlap. `saturate` clamps values that overflow.
+///
+/// >>> import dlferry, numpy as np
+/// >>> dst = np.zeros(3, "uint8")
+/// >>> dlferry.copyto(dst, np.array([-1, 7, 300]), saturate=True)
+/// >>> dst.tolist()
+/// [0, 7, 255]
+#[pyfunction]
+#[pyo3(signature = (dst, src, *, saturate=false))]
+fn copyto(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, saturate: bool) -> PyResult<()> {
+    let (target, source) = (&dst.extract::<Tensor>()?, &import_for_reading(src)?);
+    let copy = || match saturate {
+        true => target.copy_from_saturating(source),
+        false => target.copy_from(source),
+    };
+    Ok(detach_if_large(dst.py(), target.nbytes().max(source.nbytes()), copy)?)
+}
+
+/// Returns a new row-major tensor whose values are unspecified.
+///
+/// >>> import dlferry
+/// >>> dlferry.empty((2, 3), "bfloat16").nbytes
+/// 12
+#[pyfunction]
+fn empty(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
+    // Safe Rust may read any tensor, so none is left uninitialised. Fresh pages are zero anyway.
+    zeros(shape, dtype)
+}
+
+/// Returns a new row-major tensor with all bits zero.
+///
+/// >>> import dlferry
+/// >>> dlferry.zeros(2, "int8").tolist()
+/// [0, 0]
+#[pyfunction]
+fn zeros(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
+    let length = |length: &Bound<'_, PyAny>| match length.extract::<usize>() {
+        Err(error) if error.is_instance_of::<PyOverflowError>(shape.py()) => {
+            Err(PyValueError::new_err(format!("expected lengths from 0 to 2**63, got {shape}")))
+        }
+        other => other,
+    };
+    let lengths = match shape.try_iter() {
+        // One more than the limit is enough to be refused, even if the iterator is endless.
+        Ok(items) => items.take(MAX_RANK + 1).map(|item| length(&item?)).collect::<PyResult<_>>()?,
+        Err(_) => vec![length(shape)?],
+    };
+    Ok(Tensor::zeros(lengths, dtype)?)
+}
+
+/// Joins arrays of one dtype and shape, from any frameworks, along a new first axis.
+///
+/// >>> import dlferry, numpy as np
+/// >>> dlferry.stack([np.arange(2), np.arange(2)[::-1]]).tolist()
+/// [[0, 1], [1, 0]]
+#[pyfunction]
+fn stack(tensors: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    // The iterator may run any code, so it finishes before the first import.
+    let objects = tensors.try_iter()?.collect::<PyResult<Vec<_>>>()?;
+    let parts = objects.iter().map(import_for_reading).collect::<PyResult<Vec<_>>>()?;
+    let bytes = parts.first().map_or(0, Tensor::nbytes).saturating_mul(parts.len());
+    Ok(detach_if_large(tensors.py(), bytes, || Tensor::stack(&parts))?)
+}
+
+/// Sets the most threads that one large copy uses, up to 256. The default is one for each core,
+/// up to 8.
+#[pyfunction]
+fn set_num_threads(n: i128) -> PyResult<()> {
+    if n < 1 {
+        return Err(PyValueError::new_err(format!("expected at least 1 thread, got {n}")));
+    }
+    dlferry::set_num_threads(n.try_into().unwrap_or(usize::MAX));
     Ok(())
+}
+
+/// Returns the most threads that one large copy uses.
+#[pyfunction]
+fn get_num_threads() -> usize {
+    dlferry::num_threads()
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(copyto, module)?)?;
+    module.add_function(wrap_pyfunction!(empty, module)?)?;
+    module.add_function(wrap_pyfunction!(zeros, module)?)?;
+    module.add_function(wrap_pyfunction!(stack, module)?)?;
+    module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
+    module.add_function(wrap_pyfunction!(get_num_threads, module)?)
 }

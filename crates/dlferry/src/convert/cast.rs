@@ -92,17 +92,6 @@ impl Cast {
         }
     }
 
-    /// Makes an identity reverse the bytes of each number in a lane of `dtype`.
-    pub fn set_byte_swap(&mut self, dtype: DType) {
-        self.parts = if dtype.is_complex() { 2 } else { 1 };
-        if self.src_size > self.parts {
-            let size = self.src_size / self.parts;
-            select_type!(size, T in {2 => u16, 4 => u32, 8 => u64, _ => u128}, {
-                stage!(self, |x: T| -> T { x.swap_bytes() })
-            });
-        }
-    }
-
     pub fn is_identity(&self) -> bool {
         self.len == 0
     }

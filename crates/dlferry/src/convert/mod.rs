@@ -46,9 +46,6 @@ pub(crate) enum Mode {
     Cast,
     /// Casts, clamping what the target cannot hold.
     Saturate,
-    /// Keeps the dtype, and reverses the bytes of each number.
-    #[cfg_attr(not(test), allow(dead_code, reason = "only some features meet foreign bytes"))]
-    SwapBytes,
 }
 
 /// A conversion between two dtypes that is known to be possible.
@@ -63,7 +60,7 @@ impl Conversion {
     /// If there is no such cast, or the kernel setting is invalid.
     #[inline]
     pub(crate) fn new(from: DType, to: DType, mode: Mode) -> Result<Self> {
-        if from != to || mode == Mode::SwapBytes {
+        if from != to {
             check_cast(from, to)?;
         }
         Ok(Self { mode, level: Level::current()? })
@@ -86,9 +83,7 @@ impl Conversion {
         let (mut to, mut from) = (dst.place().at(start.dst), src.place().at(start.src));
 
         let mut cast = Cast::identity(src.unit_size(), self.level);
-        if self.mode == Mode::SwapBytes {
-            cast.set_byte_swap(src.dtype);
-        } else if src.dtype.lane() != dst.dtype.lane() {
+        if src.dtype.lane() != dst.dtype.lane() {
             cast.set_dtypes(src.dtype.lane(), dst.dtype.lane(), self.mode == Mode::Saturate);
         } else if from.packed_width.is_some() {
             regroup_as_bytes(&mut axes, &mut to, &mut from);

@@ -274,20 +274,6 @@ fn every_cast_matches_the_reference() {
 }
 
 #[test]
-fn bytes_are_swapped_in_each_number() {
-    let sizes = [(DType::UINT8, 1), (DType::FLOAT16, 2), (DType::COMPLEX64, 4), (DType::INT64, 8)];
-    for ((dtype, size), level) in
-        sizes.iter().flat_map(|&s| Level::available().map(move |l| (s, l)))
-    {
-        let mut src = Buffer::row((0..=255).collect(), dtype);
-        let mut dst = src.clone();
-        dst.copy_from(&mut src, Mode::SwapBytes, level);
-        src.bytes.chunks_mut(size).for_each(<[u8]>::reverse);
-        assert_eq!(dst.bytes, src.bytes, "{dtype}, {level:?}");
-    }
-}
-
-#[test]
 fn the_setting_names_a_level() {
     assert_eq!(Level::choose("portable").unwrap(), Level::Portable);
     assert_eq!(Some(Level::choose("").unwrap()), Level::available().next_back());

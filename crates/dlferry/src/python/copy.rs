@@ -1,9 +1,12 @@
 //! Copies asked for from Python.
 
+use pyo3::ffi;
 use pyo3::marker::Ungil;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use crate::error::error;
+use crate::tensor::expect_host;
 use crate::{DType, Tensor};
 
 /// Below this, releasing the interpreter and waiting to get it back costs more than the copy.
@@ -20,7 +23,8 @@ pub fn detach_if_large<R: Ungil>(
 }
 
 pub(super) fn contiguous(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
-    Ok(detach_if_large(py, tensor.nbytes(), || tensor.contiguous())?)
+    let bytes = if tensor.is_contiguous() { 0 } else { tensor.nbytes() };
+    Ok(detach_if_large(py, bytes, || tensor.contiguous())?)
 }
 
 pub(super) fn astype(
@@ -30,9 +34,23 @@ pub(super) fn astype(
     saturate: bool,
 ) -> PyResult<Tensor> {
     let cast = || if saturate { tensor.cast_saturating(dtype) } else { tensor.cast(dtype) };
-    Ok(detach_if_large(py, tensor.nbytes(), cast)?)
+    let bytes = tensor.nbytes().max(tensor.len().saturating_mul(dtype.itemsize()));
+    Ok(detach_if_large(py, bytes, cast)?)
 }
 
+/// Copies straight into the new object.
 pub(super) fn tobytes<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyBytes>> {
-    Ok(PyBytes::new(py, &detach_if_large(py, tensor.nbytes(), || tensor.to_bytes())?))
+    expect_host(&tensor.descriptor())?;
+    let len = tensor.packed_nbytes();
+    // SAFETY: given no contents, CPython allocates `len` bytes that are ours to fill until the
+    // object is shared. `write_bytes` sets them all, or else the object is dropped.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as ffi::Py_ssize_t);
+        let object = Bound::from_owned_ptr_or_err(py, object)
+            .map_err(|_| error!(OutOfMemory, "cannot allocate {len} bytes"))?;
+        let start = ffi::PyBytes_AsString(object.as_ptr());
+        let bytes = std::slice::from_raw_parts_mut(start.cast(), len);
+        detach_if_large(py, len, || tensor.write_bytes(bytes))?;
+        Ok(object.cast_into_unchecked())
+    }
 }

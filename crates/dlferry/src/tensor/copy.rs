@@ -148,12 +148,6 @@ impl Tensor {
         Ok(())
     }
 
-    /// A copy in fresh memory with the bytes of each number reversed.
-    #[allow(dead_code, reason = "only some features meet big-endian data")]
-    pub(crate) fn byte_swapped(&self) -> Result<Self> {
-        self.converted(self.dtype, self.packing, Mode::SwapBytes)
-    }
-
     /// The value at `index`, whatever the dtype. For a dtype of several lanes, the index ends
     /// with one more number: the lane. To read many values, use a [view](Self::read).
     ///

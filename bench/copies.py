@@ -1,0 +1,250 @@
+"""Times copies and casts beside memcpy, NumPy with ml_dtypes, PyTorch and NumKong."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numkong
+import numpy as np
+import torch
+from timing import (
+    Target,
+    argument_parser,
+    best_times,
+    describe_machine,
+    print_table,
+    print_targets,
+    write_json,
+)
+
+import dlferry
+
+Call = Callable[[], object]
+Times = dict[str, float]
+
+FLOAT8 = [name for name in dir(ml_dtypes) if name.startswith("float8_")]
+SUB_BYTE = ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
+NUMKONG_NAMES = {
+    "float32": "float32",
+    "float16": "float16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float6_e2m3fn": "e2m3",
+    "float6_e3m2fn": "e3m2",
+}
+PEERS = ["NumPy", "PyTorch", "NumKong"]
+MIB = 1 << 20
+
+
+@dataclass
+class Case:
+    """A copy of `source` into a row-major array of `dtype`, in at most `limit` x memcpy."""
+
+    name: str
+    source: Any
+    dtype: str
+    limit: float
+
+
+def values(shape: list[int], dtype: str) -> Any:
+    """Normally distributed values, or random bytes for integers; positive for scales."""
+    rng = np.random.default_rng(0)
+    if dtype == "uint8":
+        return rng.integers(0, 256, shape, np.uint8)
+    block = rng.standard_normal(min(math.prod(shape), 1 << 16), np.float32)
+    block = np.abs(block) if dtype == "float8_e8m0fnu" else block
+    return np.resize(block.astype(dtype), shape)
+
+
+def layouts() -> Iterator[Case]:
+    images = values([32, 512, 512, 3], "uint8")
+    sources = {
+        "float32 4096 x 4096, transposed": values([4096, 4096], "float32").T,
+        "float32 4000 x 3000, transposed": values([4000, 3000], "float32").T,
+        "float16 4096 x 4096, transposed": values([4096, 4096], "float16").T,
+        "uint8 32 x 512 x 512 x 3, NHWC to NCHW": images.transpose(0, 3, 1, 2),
+        "the same, BGR to RGB": images[..., ::-1],
+        "float32 32 x 64 x 56 x 56, NCHW to NHWC": np.moveaxis(
+            values([32, 64, 56, 56], "float32"), 1, 3
+        ),
+    }
+    for name, source in sources.items():
+        yield Case(name, source, source.dtype.name, 2)
+    yield Case("uint8 NHWC to float32 NCHW", images.transpose(0, 3, 1, 2), "float32", 2)
+
+
+def random_layouts(count: int, seed: int) -> Iterator[Case]:
+    """Permutations, flips and channel picks whose results have 16 to 32 MiB."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        dtype = rng.choice(["uint8", "uint8", "float16", "float32", "float64", "complex128"])
+        left = rng.randrange(16 * MIB, 32 * MIB) / np.dtype(dtype).itemsize
+        shape = []
+        for axes_left in range(rng.randint(2, 6), 1, -1):
+            even = math.ceil(left ** (1 / axes_left))
+            choices = [rng.randint(2, 4), 1 << even.bit_length(), rng.randint(2, 2 * even)]
+            shape.append(rng.choice(choices))
+            left /= shape[-1]
+        shape.append(math.ceil(left))
+        rng.shuffle(shape)
+        name = f"{dtype} {shape}"
+        if rng.random() < 1 / 6:
+            channels = rng.randint(2, 4)
+            source = values([*shape, channels], dtype)[..., 1]
+            name += f", 1 of {channels} channels"
+        else:
+            source = values(shape, dtype)
+        if rng.random() < 1 / 3:
+            axis = rng.randrange(len(shape))
+            source = np.flip(source, axis)
+            name += f", flip {axis}"
+        order = rng.sample(range(len(shape)), len(shape))
+        yield Case(f"{name}, to {order}", source.transpose(order), dtype, 3)
+
+
+def casts(count: int) -> Iterator[Case]:
+    for dtype in ["float16", "bfloat16", *FLOAT8, *SUB_BYTE]:
+        limit = 2 if dtype in SUB_BYTE else 1.25
+        narrow = values([count], dtype)
+        wide = values([count], "float32")
+        yield Case(f"float32 to {dtype}", np.abs(wide) if "e8m0" in dtype else wide, dtype, limit)
+        yield Case(f"{dtype} to float32", narrow, "float32", limit)
+
+
+def as_torch(array: Any) -> torch.Tensor | None:
+    dtype = getattr(torch, array.dtype.name, None)
+    if dtype is None or min(array.strides) < 0:
+        return None
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def as_ours(array: Any) -> Any:
+    """The array itself, or a packed tensor of its values if they are narrower than a byte."""
+    if array.dtype.name not in SUB_BYTE:
+        return array
+    return dlferry.from_dlpack(array.astype("float32")).astype(array.dtype.name)
+
+
+def as_numkong(array: Any) -> Any:
+    name = NUMKONG_NAMES[array.dtype.name]
+    return numkong.astype(array.astype("float32"), name)
+
+
+def contenders(case: Case, peers: bool) -> dict[str, Call]:
+    """A call for each library that can do the copy into an existing buffer."""
+    source, target = case.source, np.ones(case.source.shape, case.dtype)
+    calls: dict[str, Call] = {"dlferry": partial(dlferry.copyto, as_ours(target), as_ours(source))}
+    if not peers:
+        return calls
+    calls["NumPy"] = partial(np.copyto, target, source, casting="unsafe")
+    if source.dtype == target.dtype:
+        calls["NumPy"] = partial(np.copyto, target, source)
+    torch_source, torch_target = as_torch(source), as_torch(target)
+    if torch_source is not None and torch_target is not None:
+        calls["PyTorch"] = partial(torch_target.copy_, torch_source)
+    if source.ndim == 1 and {source.dtype.name, case.dtype} <= NUMKONG_NAMES.keys():
+        name = NUMKONG_NAMES[case.dtype]
+        calls["NumKong"] = partial(numkong.astype, as_numkong(source), name, out=as_numkong(target))
+    return calls
+
+
+def memcpy(case: Case) -> Call:
+    """Copies as many bytes as the larger side has; a channel pick reads all of its channels."""
+    source = case.source
+    span = 1 + sum(abs(step) * (n - 1) for n, step in zip(source.shape, source.strides, strict=True))
+    size = max(span, source.size * np.dtype(case.dtype).itemsize)
+    return partial(np.copyto, np.ones(size, np.uint8), np.ones(size, np.uint8))
+
+
+def on_two_threads(call: Call) -> None:
+    dlferry.set_num_threads(2)
+    call()
+    dlferry.set_num_threads(1)
+
+
+def time_large(case: Case, rounds: int, peers: bool) -> Times:
+    calls = contenders(case, peers)
+    # The slowest peers take a tenth of a second, and are far from any limit.
+    slow = best_times({"NumPy": calls.pop("NumPy")}, 1, 0) if peers else {}
+    calls["memcpy"] = memcpy(case)
+    if peers:
+        calls["2 threads"] = partial(on_two_threads, calls["dlferry"])
+        calls["fresh"] = partial(dlferry.from_dlpack(as_ours(case.source)).astype, case.dtype)
+    return best_times(calls, rounds, 0) | slow
+
+
+def report_large(title: str, cases: Iterator[Case], rounds: int) -> list[Target]:
+    columns = ["dlferry", "2 threads", "fresh", *PEERS]
+    rows, targets = [], []
+    for case in cases:
+        times = time_large(case, rounds, peers=True)
+        ratios = (f"{times[c] / times['memcpy']:.2f}" if c in times else "-" for c in columns)
+        rows.append([case.name, f"{times['memcpy'] / 1e6:.1f}", *ratios])
+        targets.append(Target(case.name, times["dlferry"], times["memcpy"], case.limit))
+    print_table([f"{title}, x memcpy", "memcpy, ms", *columns], rows)
+    return targets
+
+
+def report_random(cases: Iterator[Case], rounds: int) -> Target:
+    targets = []
+    for case in cases:
+        times = time_large(case, rounds, peers=False)
+        targets.append(Target(case.name, times["dlferry"], times["memcpy"], case.limit))
+    targets.sort(key=lambda target: -target.ratio)
+    rows = [[target.name, f"{target.ratio:.2f}"] for target in targets[:5]]
+    rows.append([f"median of {len(targets)}", f"{targets[len(targets) // 2].ratio:.2f}"])
+    print_table(["The slowest random layouts", "x memcpy"], rows)
+    worst = targets[0]
+    return Target("the worst random layout", worst.ours, worst.theirs, worst.limit)
+
+
+def report_small(rounds: int) -> list[Target]:
+    square = values([4, 4], "float32")
+    copies = [Case("4 x 4", square, "float32", 1), Case("4 x 4, transposed", square.T, "float32", 1)]
+    rows, targets = [], []
+    for case in [*casts(4096), *copies]:
+        times = best_times(contenders(case, peers=True), rounds)
+        rows.append([case.name, *(f"{times[c]:.0f}" if c in times else "-" for c in ["dlferry", *PEERS])])
+        ours = times.pop("dlferry")
+        theirs = min(times.values()) if case.source.ndim == 1 else times["NumPy"]
+        targets.append(Target(f"{case.name}, in cache", ours, theirs, 1))
+    print_table(["4,096 values or 4 x 4, ns", "dlferry", *PEERS], rows)
+    return targets
+
+
+def report_scaling(rounds: int) -> None:
+    rows = []
+    for dtype in ["float32", "float8_e4m3fn"]:
+        cases = [Case("", values([n, 3000], "float32").T, dtype, 0) for n in [3000, 30000]]
+        calls = {case.source.size: contenders(case, peers=False)["dlferry"] for case in cases}
+        small, large = best_times(calls, rounds, 0).values()
+        rows.append([f"float32, transposed, to {dtype}", f"{large / small:.1f}"])
+    print_table(["From 34 MiB to ten times that", "x time"], rows)
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, rounds=9)
+    parser.add_argument("--seed", type=int, default=0, help="of the random layouts")
+    arguments = parser.parse_args()
+    rounds = arguments.rounds
+    dlferry.set_num_threads(1)
+    torch.set_num_threads(1)
+    print(describe_machine("numpy", "ml_dtypes", "torch", "numkong"))
+
+    targets = report_large("Layouts", layouts(), rounds)
+    targets.append(report_random(random_layouts(60, arguments.seed), rounds))
+    targets += report_large("2^24 values", casts(1 << 24), rounds)
+    targets += report_small(10 * rounds)
+    report_scaling(rounds)
+    in_microseconds = [Target(t.name, t.ours / 1e3, t.theirs / 1e3, t.limit) for t in targets]
+    print_targets(in_microseconds, "µs", 2)
+    write_json(arguments.json, {"targets": targets})
+
+
+if __name__ == "__main__":
+    main()
