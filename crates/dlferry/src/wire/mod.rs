@@ -1,1 +1,27 @@
 //! Tensors beyond the process.
+
+#[cfg(all(target_endian = "big", any(feature = "rlmesh", feature = "safetensors")))]
+compile_error!("the features rlmesh and safetensors support little-endian targets only");
+
+#[cfg(any(feature = "rlmesh", feature = "safetensors"))]
+mod incoming;
+#[cfg(any(feature = "rlmesh", feature = "safetensors"))]
+mod outgoing;
+#[cfg(feature = "rlmesh")]
+pub mod rlmesh;
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
+#[cfg(all(feature = "shared-memory", unix))]
+pub mod shared;
+
+/// For this crate's Python package. No promise of stability covers it.
+#[doc(hidden)]
+pub mod __wire {
+    #[cfg(all(feature = "shared-memory", unix))]
+    pub use super::shared::{
+        handle::{describe, rebuild},
+        segment::Segment,
+    };
+    #[cfg(any(feature = "rlmesh", feature = "safetensors"))]
+    pub use super::{incoming::typed, outgoing::Message};
+}

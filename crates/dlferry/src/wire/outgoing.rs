@@ -1,0 +1,76 @@
+//! A message that is laid out first and written afterwards, so that elements are copied once.
+
+use std::mem::MaybeUninit;
+
+use crate::Tensor;
+use crate::borrow::Access;
+use crate::error::{Result, error};
+
+/// A sequence of tensors, each standing for its row-major, packed bytes.
+#[derive(Default)]
+pub struct Message {
+    parts: Vec<Tensor>,
+    nbytes: usize,
+}
+
+impl Message {
+    /// Appends a tensor, and fails now if it cannot be read.
+    pub(super) fn push(&mut self, tensor: Tensor) -> Result<()> {
+        drop(tensor.borrow(Access::Read)?);
+        let total = self.nbytes.checked_add(tensor.packed_nbytes());
+        self.nbytes = total.filter(|total| isize::try_from(*total).is_ok()).ok_or_else(|| {
+            error!(Shape, "the size in bytes of the message overflows with {tensor}")
+        })?;
+        self.parts.push(tensor);
+        Ok(())
+    }
+
+    pub(super) fn push_bytes(&mut self, bytes: Vec<u8>) -> Result<()> {
+        self.push(Tensor::from_vec([bytes.len()], bytes)?)
+    }
+
+    #[cfg(feature = "safetensors")]
+    pub(super) fn parts(&self) -> &[Tensor] {
+        &self.parts
+    }
+
+    /// The length of the whole message.
+    pub fn nbytes(&self) -> usize {
+        self.nbytes
+    }
+
+    /// Sets every byte of newly allocated memory.
+    ///
+    /// # Panics
+    /// If the memory's length is not [`nbytes`](Self::nbytes).
+    pub fn fill(&self, mut fresh: &mut [MaybeUninit<u8>]) -> Result<()> {
+        assert_eq!(fresh.len(), self.nbytes);
+        advise_huge_pages(fresh);
+        for part in &self.parts {
+            let (slot, rest) = fresh.split_at_mut(part.packed_nbytes());
+            part.write_bytes(slot)?;
+            fresh = rest;
+        }
+        Ok(())
+    }
+
+    pub(super) fn to_vec(&self) -> Result<Vec<u8>> {
+        let (mut bytes, len) = (Vec::new(), self.nbytes);
+        let failed = |_| error!(OutOfMemory, "cannot allocate {len} bytes");
+        bytes.try_reserve_exact(len).map_err(failed)?;
+        self.fill(&mut bytes.spare_capacity_mut()[..len])?;
+        // SAFETY: `fill` has set them all.
+        unsafe { bytes.set_len(len) };
+        Ok(bytes)
+    }
+}
+
+/// Page faults would otherwise cost more than the copy.
+fn advise_huge_pages(_fresh: &mut [MaybeUninit<u8>]) {
+    #[cfg(all(target_os = "linux", not(miri)))]
+    if _fresh.len() >= 4 << 20 {
+        let pages = _fresh.split_at_mut(_fresh.as_ptr().align_offset(4096)).1;
+        // SAFETY: advice changes no contents, and a refusal is harmless.
+        unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_HUGEPAGE) };
+    }
+}

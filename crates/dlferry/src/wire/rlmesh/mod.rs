@@ -1,0 +1,117 @@
+//! Tensors on the wire of rlmesh 0.1.0, whose protobuf package is `rlmesh.spaces.v1`.
+//!
+//! A *leaf* is a tensor's elements, row-major and little-endian. Nothing on this wire describes
+//! itself, so decoding takes the [`Spec`] that the handshake sent.
+//!
+//! ```
+//! use dlferry::Tensor;
+//! use dlferry::rlmesh::{self, Numbering, Spec};
+//!
+//! let frame = Tensor::from_fn([2, 3], |[i, j]| (3 * i + j) as f32)?;
+//! let handshake = Spec::of(&frame)?.encode(Numbering::V0_1_0)?;
+//! let message = rlmesh::encode_value([&frame])?;
+//!
+//! let spec = Spec::decode(&handshake, Numbering::V0_1_0)?;
+//! assert_eq!(rlmesh::decode_value(message, &[spec])?, [frame]);
+//! # Ok::<(), dlferry::Error>(())
+//! ```
+//!
+//! Encoding takes any layout, and copies once. It fails for a dtype that has no [`DataType`],
+//! and for a tensor that is on a device or borrowed for writing.
+//!
+//! Decoded tensors are read-only. They share the input if it is aligned for their dtype, and
+//! copy it otherwise. Invalid input is an [`ErrorKind::Data`](crate::ErrorKind::Data) error.
+
+#![forbid(unsafe_code)]
+
+mod data_type;
+mod proto;
+mod spec;
+
+use std::borrow::Borrow;
+
+#[doc(no_inline)]
+pub use bytes::Bytes;
+pub use data_type::{DataType, Numbering};
+pub use spec::Spec;
+
+use super::incoming::typed;
+use super::outgoing::Message;
+use crate::error::{Error, Result, bail};
+use crate::{DType, Packing, Tensor};
+
+/// Encodes one tensor.
+pub fn encode_leaf(tensor: &Tensor) -> Result<Bytes> {
+    encode_batch([tensor])
+}
+
+/// Decodes one tensor, from exactly the bytes that `spec` needs.
+pub fn decode_leaf(leaf: Bytes, spec: &Spec) -> Result<Tensor> {
+    decode(leaf, spec.shape(), spec.data_type().try_into()?)
+}
+
+/// Encodes tensors of one dtype and shape, one after another. The result is the leaf of their
+/// stack, so a batch that is already one tensor goes to [`encode_leaf`].
+pub fn encode_batch(members: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Result<Bytes> {
+    Ok(Message::rlmesh_batch(members)?.to_vec()?.into())
+}
+
+/// Decodes `count` members as one tensor with a new first axis. [`Tensor::unstack`] gives a view
+/// of each.
+pub fn decode_batch(batch: Bytes, spec: &Spec, count: usize) -> Result<Tensor> {
+    decode(batch, &[&[count], spec.shape()].concat(), spec.data_type().try_into()?)
+}
+
+/// Encodes a `SpaceValue` message with a leaf for each tensor.
+pub fn encode_value(leaves: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Result<Bytes> {
+    Ok(Message::rlmesh_value(leaves)?.to_vec()?.into())
+}
+
+/// Decodes a `SpaceValue` message that has a leaf for each spec. The spec of a batched leaf has
+/// the number of members as its first axis.
+pub fn decode_value(message: Bytes, specs: &[Spec]) -> Result<Vec<Tensor>> {
+    let proto::SpaceValue { leaves } = proto::decode("SpaceValue", message)?;
+    if leaves.len() != specs.len() {
+        bail!(Data, "expected a SpaceValue of {} leaves, got {}", specs.len(), leaves.len());
+    }
+    let decode = |(index, (leaf, spec))| {
+        decode_leaf(leaf, spec)
+            .map_err(|error| Error::new(error.kind(), format_args!("leaf {index}: {error}")))
+    };
+    leaves.into_iter().zip(specs).enumerate().map(decode).collect()
+}
+
+fn decode(bytes: Bytes, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    typed(&bytes.into(), shape, dtype, Packing::Packed)
+}
+
+impl Message {
+    /// The layout of [`encode_batch`].
+    pub fn rlmesh_batch(members: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Result<Self> {
+        let (mut message, mut first) = (Self::default(), None);
+        for (index, member) in members.into_iter().enumerate() {
+            let member = member.borrow();
+            DataType::try_from(member.dtype())?;
+            let first: &Tensor = first.get_or_insert_with(|| member.clone());
+            if member.dtype() != first.dtype() {
+                bail!(DType, "a batch has one dtype, got {first} and, at {index}, {member}");
+            } else if member.shape() != first.shape() {
+                bail!(Shape, "a batch has one shape, got {first} and, at {index}, {member}");
+            }
+            message.push(member.clone())?;
+        }
+        Ok(message)
+    }
+
+    /// The layout of [`encode_value`].
+    pub fn rlmesh_value(leaves: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Result<Self> {
+        let mut message = Self::default();
+        for leaf in leaves {
+            let leaf = leaf.borrow();
+            DataType::try_from(leaf.dtype())?;
+            message.push_bytes(proto::leaf_prefix(leaf.nbytes()))?;
+            message.push(leaf.clone())?;
+        }
+        Ok(message)
+    }
+}

@@ -1,0 +1,30 @@
+//! Files that are mistaken for safetensors.
+
+/// Signatures of at most 8 bytes, since a stream has given no more when its length is refused.
+const SIGNATURES: &[(&[u8], &str)] = &[
+    (b"version ", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
+    (b"\x93NUMPY", "a NumPy .npy file; read it with numpy.load"),
+    (
+        b"PK\x03\x04",
+        "a zip archive, such as a PyTorch checkpoint or a NumPy .npz file; read it with \
+         torch.load or numpy.load",
+    ),
+    (b"\x80\x02", PICKLE),
+    (b"\x80\x03", PICKLE),
+    (b"\x80\x04", PICKLE),
+    (b"\x80\x05", PICKLE),
+    (b"GGUF", "a GGUF file"),
+    (b"\x89HDF", "an HDF5 file"),
+    (b"\x1f\x8b\x08", "gzip data; decompress it first"),
+    (b"<!DOCTYP", HTML),
+    (b"<!doctyp", HTML),
+    (b"<html", HTML),
+];
+
+const PICKLE: &str = "a Python pickle, such as an old PyTorch checkpoint";
+const HTML: &str = "an HTML page; download the raw file instead";
+
+/// What input that starts with these bytes is, and the remedy.
+pub(super) fn identify(start: &[u8]) -> Option<&'static str> {
+    SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)).map(|row| row.1)
+}

@@ -1,0 +1,132 @@
+//! Reads a header, and checks it against the bytes that follow.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::json::{Entry, Json};
+use super::{Contents, dtypes, foreign};
+use crate::error::{Error, Result, bail, error};
+use crate::wire::incoming::measure;
+use crate::{DType, Packing, Tensor};
+
+/// The bytes that give the header's length.
+pub(super) const PREFIX: usize = 8;
+/// The limit of the format's reference implementation.
+pub(super) const MAX_HEADER: usize = 100_000_000;
+pub(super) const METADATA: &str = "__metadata__";
+
+/// A header whose tensors cover `data_len` bytes, each byte once.
+pub(super) struct Header {
+    entries: Vec<(String, DType, Entry)>,
+    metadata: BTreeMap<String, String>,
+    pub data_len: usize,
+}
+
+impl Header {
+    /// The length of the header, from the first bytes of the input: [`PREFIX`] of them, if it
+    /// has that many.
+    pub(super) fn declared_len(start: &[u8]) -> Result<usize> {
+        let len = start.first_chunk().copied().map(usize::from_le_bytes);
+        if let Some(len) = len.filter(|len| *len <= MAX_HEADER) {
+            return Ok(len);
+        }
+        match (foreign::identify(start), len) {
+            (Some(what), _) => bail!(Data, "expected safetensors, got {what}"),
+            (None, Some(len)) => bail!(
+                Data,
+                "not safetensors, or corrupt: the header claims {len} bytes, and the limit is \
+                 {MAX_HEADER}"
+            ),
+            (None, None) => Err(truncated("header's length", PREFIX, start.len())),
+        }
+    }
+
+    /// The header of a complete message, and its length.
+    pub(super) fn of_whole(bytes: &[u8]) -> Result<(Self, usize)> {
+        let len = Self::declared_len(bytes)?;
+        let rest = &bytes[PREFIX..];
+        let header = Self::parse(&rest[..len.min(rest.len())], len)?;
+        header.expect_data(rest.len() - len)?;
+        Ok((header, len))
+    }
+
+    /// `text` is what the input held of the `len` bytes that it declared.
+    pub(super) fn parse(text: &[u8], len: usize) -> Result<Self> {
+        if text.len() < len {
+            return Err(truncated("header", len, text.len()));
+        }
+        let Json { entries, metadata } = serde_json::from_slice(text)
+            .map_err(|cause| error!(Data, "invalid safetensors header: {cause}"))?;
+        let data_len = covered(&entries)?;
+        let checked = entries.into_iter().map(|(name, entry)| match check(&entry) {
+            Ok(dtype) => Ok((name, dtype, entry)),
+            Err(error) => Err(about(&name, error)),
+        });
+        Ok(Self { entries: checked.collect::<Result<_>>()?, metadata, data_len })
+    }
+
+    /// Checks the number of bytes that follow the header.
+    pub(super) fn expect_data(&self, got: usize) -> Result<()> {
+        let expected = self.data_len;
+        if got < expected {
+            return Err(truncated("data", expected, got));
+        } else if got > expected {
+            bail!(Data, "the safetensors header describes {expected} bytes of data, got {got}");
+        }
+        Ok(())
+    }
+
+    /// `data` is the bytes that follow the header.
+    pub(super) fn into_contents(self, data: &Tensor) -> Result<Contents> {
+        let tensors = self.entries.into_iter().map(|(name, dtype, entry)| {
+            let [start, end] = entry.offsets;
+            let bytes = data.slice(0, start..end)?.into_read_only();
+            Ok((name, bytes.reinterpret(entry.shape, dtype)?))
+        });
+        Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata: self.metadata })
+    }
+}
+
+fn check(entry: &Entry) -> Result<DType> {
+    let Entry { dtype, shape, offsets: [start, end] } = entry;
+    let Some(dtype) = dtypes::from_name(dtype) else {
+        bail!(Data, "unknown safetensors dtype {dtype:?}");
+    };
+    let extent = measure(shape, dtype, Packing::Packed)?;
+    if !(extent.len % 8 * dtype.item_bits(Packing::Packed)).is_multiple_of(8) {
+        bail!(Data, "{dtype}{shape:?} ends within a byte, which safetensors does not allow");
+    } else if extent.span != end - start {
+        let (size, got) = (extent.span, end - start);
+        bail!(Data, "{dtype}{shape:?} takes {size} bytes, but its data_offsets span {got}");
+    }
+    Ok(dtype)
+}
+
+/// The number of bytes that the entries cover, if they do so once each under distinct names.
+fn covered(entries: &[(String, Entry)]) -> Result<usize> {
+    let mut names = BTreeSet::new();
+    if let Some((name, _)) = entries.iter().find(|(name, _)| !names.insert(name)) {
+        bail!(Data, "invalid safetensors header: two tensors are named {name:?}");
+    }
+    let mut ranges: Vec<_> = entries.iter().map(|(name, entry)| (entry.offsets, name)).collect();
+    ranges.sort_unstable_by_key(|range| range.0);
+    ranges.into_iter().try_fold(0, |reached, (offsets @ [start, end], name)| {
+        let fault = match start {
+            _ if start > end => "run backwards",
+            _ if start < reached => "overlap another tensor's",
+            _ if start > reached => "leave a gap before them",
+            _ => return Ok(end),
+        };
+        Err(about(name, error!(Data, "its data_offsets {offsets:?} {fault}")))
+    })
+}
+
+fn truncated(part: &str, expected: usize, got: usize) -> Error {
+    error!(Data, "truncated safetensors: expected {expected} bytes for the {part}, got {got}")
+}
+
+/// Names the tensor that an error is about.
+pub(super) fn about(name: &str, error: Error) -> Error {
+    Error::new(error.kind(), format_args!("tensor {name:?}: {error}"))
+}

@@ -1,0 +1,90 @@
+//! Messages on readers and writers.
+
+use std::borrow::Borrow;
+use std::io::{BufWriter, Read, Write};
+
+use super::Contents;
+use super::header::{Header, PREFIX};
+use crate::borrow::Access;
+use crate::error::{Result, error};
+use crate::wire::outgoing::Message;
+use crate::{DType, Packing, Tensor};
+
+/// The most that is gathered from a strided tensor at a time.
+const PIECE: usize = 4 << 20;
+
+/// Writes one message, with about 4 MiB of extra memory for any layout, and flushes it.
+pub fn write(
+    writer: impl Write,
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+    metadata: &[(&str, &str)],
+) -> Result<()> {
+    write_message(writer, &Message::safetensors(tensors, metadata)?)?.realigned()
+}
+
+pub(super) fn write_message(writer: impl Write, message: &Message) -> Result<()> {
+    let mut writer = BufWriter::with_capacity(64 << 10, writer);
+    let mut scratch = Vec::new();
+    for part in message.parts() {
+        // Held across the pieces, so that they all come from one state of the tensor.
+        let _borrow = part.borrow(Access::Read)?;
+        write_pieces(&mut writer, part, &mut scratch)?;
+    }
+    Ok(writer.flush()?)
+}
+
+fn write_pieces(writer: &mut dyn Write, tensor: &Tensor, scratch: &mut Vec<u8>) -> Result<()> {
+    let nbytes = tensor.packed_nbytes();
+    if tensor.is_contiguous() && tensor.packing() == Packing::Packed {
+        let bytes = tensor.reinterpret([nbytes], DType::UINT8)?.read::<u8>()?;
+        return Ok(writer.write_all(bytes.as_slice().unwrap_or_default())?);
+    }
+    if nbytes > PIECE {
+        let rows = tensor.shape()[0];
+        if rows == 1 {
+            return write_pieces(writer, &tensor.select(0, 0)?, scratch);
+        }
+        let step = (PIECE / nbytes.div_ceil(rows)).max(1).next_multiple_of(whole_rows(tensor));
+        if step < rows {
+            return (0..rows).step_by(step).try_for_each(|start| {
+                write_pieces(writer, &tensor.slice(0, start..rows.min(start + step))?, scratch)
+            });
+        }
+    }
+    scratch.clear();
+    scratch
+        .try_reserve_exact(nbytes)
+        .map_err(|_| error!(OutOfMemory, "cannot allocate {nbytes} bytes to write {tensor}"))?;
+    tensor.write_bytes(&mut scratch.spare_capacity_mut()[..nbytes])?;
+    // SAFETY: `write_bytes` has set them all.
+    unsafe { scratch.set_len(nbytes) };
+    Ok(writer.write_all(scratch)?)
+}
+
+/// The fewest rows that span whole bytes, both in the tensor and in the output.
+fn whole_rows(tensor: &Tensor) -> usize {
+    let row_bits = tensor.len() / tensor.shape()[0] % 8 * tensor.dtype().item_bits(Packing::Packed);
+    let stride_bits = tensor.strides()[0].unsigned_abs() % 8 * tensor.item_bits();
+    8 >> (row_bits | stride_bits | 8).trailing_zeros()
+}
+
+/// Reads one message into fresh memory, and nothing past its end, so that messages can follow
+/// one another. Memory grows only as bytes arrive.
+pub fn read(mut reader: impl Read) -> Result<Contents> {
+    let header = read_header(&mut reader)?.0;
+    let data = read_up_to(&mut reader, header.data_len)?;
+    header.expect_data(data.len())?;
+    header.into_contents(&Tensor::from_vec([data.len()], data)?)?.realigned()
+}
+
+/// The header, and the bytes that were read for it.
+pub(super) fn read_header(reader: &mut dyn Read) -> Result<(Header, usize)> {
+    let len = Header::declared_len(&read_up_to(reader, PREFIX)?)?;
+    Ok((Header::parse(&read_up_to(reader, len)?, len)?, PREFIX + len))
+}
+
+fn read_up_to(reader: &mut dyn Read, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader.take(len as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

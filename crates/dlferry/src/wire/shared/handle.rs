@@ -1,0 +1,52 @@
+//! Where a tensor lies in its segment, as bytes that mean the same in every process.
+//!
+//! They are little-endian 64-bit words: the dtype and flags, the offset in bytes of the first
+//! element, the shape, and the strides.
+
+use super::segment::Segment;
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::{DType, Packing, RawParts, Tensor};
+
+/// The segment that holds `tensor`, and the description that [`rebuild`] takes.
+pub fn describe(tensor: &Tensor) -> Option<(Segment, Vec<u8>)> {
+    let segment = Segment::holding(tensor)?;
+    let (code, bits, lanes) = tensor.dtype().parts();
+    let [lanes_low, lanes_high] = lanes.to_le_bytes();
+    let (padded, writable) = (tensor.packing() == Packing::Padded, !tensor.is_read_only());
+    let mut bytes = vec![code, bits, lanes_low, lanes_high, padded.into(), writable.into(), 0, 0];
+    bytes.extend((tensor.data_ptr().addr() - segment.start().addr()).to_le_bytes());
+    bytes.extend(tensor.shape().iter().flat_map(|length| length.to_le_bytes()));
+    bytes.extend(tensor.strides().iter().flat_map(|stride| stride.to_le_bytes()));
+    Some((segment, bytes))
+}
+
+/// The tensor that [`describe`] saw, if it lies within `segment`.
+pub fn rebuild(segment: &Segment, description: &[u8]) -> Result<Tensor> {
+    locate(segment, description).map_err(|error| {
+        Error::new(ErrorKind::Data, format_args!("invalid handle to a shared tensor: {error}"))
+    })
+}
+
+fn locate(segment: &Segment, description: &[u8]) -> Result<Tensor> {
+    let ([[code, bits, lanes @ .., padded, writable, 0, 0], offset, axes @ ..], []) =
+        description.as_chunks::<8>()
+    else {
+        bail!(Data, "its {} bytes describe no tensor", description.len());
+    };
+    let dtype = DType::new(*code, *bits, u16::from_le_bytes(*lanes))?;
+    let (shape, strides) = axes.split_at(axes.len() / 2);
+    let shape: Vec<_> = shape.iter().copied().map(usize::from_le_bytes).collect();
+    let strides: Vec<_> = strides.iter().copied().map(isize::from_le_bytes).collect();
+    let parts = RawParts::new(segment.start().cast(), dtype, &shape)
+        .strides(&strides)
+        .byte_offset(usize::from_le_bytes(*offset))
+        .packing(if *padded == 0 { Packing::Packed } else { Packing::Padded })
+        .writable(*writable != 0);
+    // SAFETY: the segment keeps its writable mapping alive, and a tensor that reaches outside
+    // it is dropped unread.
+    let tensor = unsafe { Tensor::from_raw_parts(parts, segment.clone()) }?;
+    if !segment.contains(&tensor) {
+        bail!(Data, "{tensor} with strides {strides:?} reaches outside its memory");
+    }
+    Ok(tensor)
+}

@@ -1,0 +1,233 @@
+//! safetensors in memory, on streams and in files.
+
+#![cfg(feature = "safetensors")]
+
+use std::io::{self, Write};
+
+use dlferry::safetensors::{self, from_bytes, to_bytes};
+use dlferry::{DType, ErrorKind, Packing, Tensor};
+use proptest::prelude::*;
+
+fn noise(shape: &[usize], dtype: DType) -> Tensor {
+    let nbytes = dtype.nbytes(shape.iter().product(), Packing::Packed).unwrap();
+    let bytes = Tensor::from_fn([nbytes], |[i]| ((i * 2_654_435_761) >> 13) as u8).unwrap();
+    bytes.reinterpret(shape, dtype).unwrap()
+}
+
+fn message(header: &str, data: &[u8]) -> Vec<u8> {
+    [&header.len().to_le_bytes(), header.as_bytes(), data].concat()
+}
+
+/// Records what it is given, and the largest single write.
+#[derive(Default)]
+struct Sink {
+    bytes: Vec<u8>,
+    largest: usize,
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.largest = self.largest.max(bytes.len());
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn each_dtype_makes_the_round_trip_or_is_refused_by_name() {
+    let mut stored = 0;
+    for &dtype in DType::ALL {
+        let tensor = noise(&[4, 6], dtype).permute([1, 0]).unwrap();
+        let mut sink = Sink::default();
+        match safetensors::write(&mut sink, [("x", &tensor)], &[]) {
+            Ok(()) => {
+                assert_eq!(from_bytes(sink.bytes).unwrap().get("x").unwrap(), &tensor);
+                stored += 1;
+            }
+            Err(error) => {
+                assert!(error.to_string().contains(&format!("no dtype {dtype};")), "{error}");
+                assert_eq!((error.kind(), sink.bytes.len()), (ErrorKind::DType, 0));
+            }
+        }
+    }
+    assert_eq!(stored, 22);
+}
+
+#[test]
+fn tensors_share_the_message_in_their_order_and_aligned() {
+    let tensors = [
+        ("z", noise(&[3], DType::UINT8)),
+        ("quote\"é", noise(&[], DType::FLOAT64)),
+        ("empty", noise(&[0, 2], DType::INT32)),
+        ("a", noise(&[16], DType::FLOAT32)),
+    ];
+    let bytes = to_bytes(tensors.clone(), &[("k", "v\n")]).unwrap();
+    let range = bytes.as_ptr_range();
+    let contents = from_bytes(bytes).unwrap();
+    assert_eq!(contents.tensors, tensors.map(|(name, tensor)| (name.to_owned(), tensor)));
+    assert_eq!(contents.metadata["k"], "v\n");
+    for (_, tensor) in contents.tensors.iter().filter(|(_, tensor)| !tensor.is_empty()) {
+        assert!(range.contains(&tensor.data_ptr().cast_const()) && tensor.is_read_only());
+    }
+    assert_eq!((contents.get("a").unwrap().data_ptr().addr() - range.start.addr()) % 64, 0);
+    assert_eq!(contents.get("b").unwrap_err().kind(), ErrorKind::Argument);
+}
+
+#[test]
+fn misaligned_data_is_shared_as_it_lies_or_read_aligned() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let header = r#"{"first":{"dtype":"U8","shape":[1],"data_offsets":[0,1],"new":[{}]},
+                     "x":{"dtype":"F64","shape":[1],"data_offsets":[1,9]}}"#;
+    for padding in 0..8 {
+        let data = [&[0][..], &2.5f64.to_le_bytes()].concat();
+        let bytes = message(&format!("{header}{:padding$}", ""), &data);
+        std::fs::write(&file, &bytes).unwrap();
+        for contents in [safetensors::read(&bytes[..]), safetensors::load(&file)] {
+            assert_eq!(contents.unwrap().get("x").unwrap().read::<f64>().unwrap()[[0]], 2.5);
+        }
+        let address = bytes.as_ptr_range().end.addr() - 8;
+        let (_, x) = from_bytes(bytes).unwrap().tensors.remove(1);
+        assert_eq!((x.data_ptr().addr(), x.to_vec::<f64>().unwrap()), (address, vec![2.5]));
+    }
+}
+
+#[test]
+fn fp4_pairs_and_padding_are_stored_packed() {
+    let values = noise(&[3, 4], DType::FLOAT4_E2M1FN);
+    let pairs = values.reinterpret([3, 2], "float4_e2m1fn_x2".parse().unwrap()).unwrap();
+    let expected = to_bytes([("x", &values)], &[]).unwrap();
+    assert_eq!(to_bytes([("x", pairs)], &[]).unwrap(), expected);
+    assert_eq!(
+        to_bytes([("x", values.repacked(Packing::Padded).unwrap())], &[]).unwrap(),
+        expected
+    );
+    let error = to_bytes([("x", noise(&[3], DType::FLOAT4_E2M1FN))], &[]).unwrap_err();
+    assert!(error.to_string().contains("ends within"), "{error}");
+}
+
+#[test]
+fn large_strided_tensors_are_streamed_in_pieces() {
+    let odd_rows = noise(&[1, 3], DType::FLOAT4_E2M1FN).broadcast([3_000_002, 3]).unwrap();
+    for tensor in [
+        noise(&[1100, 1000], DType::FLOAT32).permute([1, 0]).unwrap(),
+        noise(&[1000], DType::INT64).broadcast([2, 1, 600, 1000]).unwrap().flip(3).unwrap(),
+        odd_rows,
+    ] {
+        let mut sink = Sink::default();
+        safetensors::write(&mut sink, [("x", &tensor)], &[]).unwrap();
+        assert!(sink.largest < tensor.nbytes() && sink.largest <= 4 << 20, "{}", sink.largest);
+        assert!(sink.bytes.ends_with(&tensor.to_bytes().unwrap()));
+    }
+}
+
+#[test]
+fn unwritable_input_is_refused() {
+    let x = noise(&[2], DType::UINT8);
+    let kind = |tensors: &[(&str, Tensor)]| to_bytes(tensors.to_vec(), &[]).unwrap_err().kind();
+    assert_eq!(kind(&[("a", x.clone()), ("a", x.clone())]), ErrorKind::Argument);
+    assert_eq!(kind(&[("__metadata__", x.clone())]), ErrorKind::Argument);
+    let huge = x.broadcast([1 << 61, 2]).unwrap();
+    assert_eq!(kind(&[("a", huge.clone())]), ErrorKind::OutOfMemory);
+    assert_eq!(kind(&["a", "b", "c", "d", "e"].map(|name| (name, huge.clone()))), ErrorKind::Shape);
+    let _writing = x.write::<u8>().unwrap();
+    assert_eq!(kind(&[("a", x.clone())]), ErrorKind::Borrowed);
+}
+
+#[test]
+fn bad_input_is_named() {
+    let entry = |dtype: &str, shape: &str, offsets: &str| {
+        format!(r#"{{"dtype":"{dtype}","shape":[{shape}],"data_offsets":[{offsets}]}}"#)
+    };
+    let one = |dtype, shape: &str, offsets| {
+        message(&format!(r#"{{"x":{}}}"#, entry(dtype, shape, offsets)), &[0; 4])
+    };
+    let two = |name, offsets| {
+        let (first, second) = (entry("U8", "2", "0,2"), entry("U8", "2", offsets));
+        message(&format!(r#"{{"x":{first},"{name}":{second}}}"#), &[0; 4])
+    };
+    let cases = [
+        (vec![], "truncated"),
+        (u64::MAX.to_le_bytes().to_vec(), "the limit is 100000000"),
+        (99_000_000u64.to_le_bytes().to_vec(), "expected 99000000 bytes for the header, got 0"),
+        (message("[]", &[]), "expected an object of tensors"),
+        (message(r#"{"x":{}}"#, &[]), "missing field"),
+        (message(r#"{"__metadata__":{"a":1}}"#, &[]), "expected a string"),
+        (one("F33", "1", "0,4"), r#"tensor "x": unknown safetensors dtype "F33""#),
+        (one("F32", "-1", "0,4"), "negative"),
+        (one("F32", "1e30", "0,4"), "overflows"),
+        (one("F32", "4294967296,4294967296", "0,4"), "overflows"),
+        (one("F32", &["1"; 65].join(","), "0,4"), "at most 64 axes"),
+        (one("F32", "2", "0,4"), "takes 8 bytes"),
+        (one("F32", "1", "4,0"), "backwards"),
+        (one("F4", "7", "0,4"), "within a byte"),
+        (one("U8", "1000000000000", "0,1000000000000"), "truncated"),
+        (two("x", "2,4"), "two tensors are named"),
+        (two("y", "1,3"), "overlap"),
+        (two("y", "3,5"), "gap"),
+        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "Git LFS pointer"),
+    ];
+    for (bytes, cause) in cases {
+        for result in [safetensors::read(&bytes[..]), from_bytes(bytes.clone())] {
+            let error = result.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Data, "{error}");
+            assert!(error.to_string().contains(cause), "{error} lacks {cause}");
+        }
+    }
+    let error = from_bytes(one("U8", "3", "0,3")).unwrap_err();
+    assert!(error.to_string().contains("3 bytes of data, got 4"), "{error}");
+}
+
+#[test]
+fn messages_follow_one_another_on_a_stream() {
+    let (first, second) = (noise(&[5], DType::INT16), noise(&[2, 2], DType::FLOAT64));
+    let mut stream = Vec::new();
+    safetensors::write(&mut stream, [("x", &first)], &[]).unwrap();
+    safetensors::write(&mut stream, [("x", &second)], &[]).unwrap();
+    let mut rest = &stream[..];
+    assert_eq!(safetensors::read(&mut rest).unwrap().tensors[0].1, first);
+    assert_eq!(safetensors::read(&mut rest).unwrap().tensors[0].1, second);
+}
+
+#[test]
+fn a_mapped_file_outlives_its_replacement() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.safetensors");
+    let (old, new) = (noise(&[2000], DType::FLOAT32), noise(&[3], DType::UINT8));
+    safetensors::save(&path, [("x", &old)], &[]).unwrap();
+    // SAFETY: the file is only ever replaced.
+    let mapped = unsafe { safetensors::map(&path) }.unwrap();
+    assert_eq!(mapped, safetensors::load(&path).unwrap());
+
+    safetensors::save(&path, [("x", &new)], &[]).unwrap();
+    assert_eq!(mapped.get("x").unwrap(), &old);
+    assert_eq!(safetensors::load(&path).unwrap().get("x").unwrap(), &new);
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
+
+    std::fs::write(&path, to_bytes([("x", &old)], &[]).unwrap().split_at(200).0).unwrap();
+    let error = safetensors::load(&path).unwrap_err().to_string();
+    assert!(error.contains("x.safetensors: truncated"), "{error}");
+    assert_eq!(safetensors::load(folder.path().join("none")).unwrap_err().kind(), ErrorKind::Io);
+}
+
+proptest! {
+    #[test]
+    fn damage_gives_an_error_or_tensors_within_the_input(
+        edits in prop::collection::vec((0usize..160, prop::sample::select(b"0189-,[]{}\"\xff".as_slice())), 1..4),
+    ) {
+        let tensors = [("a", noise(&[2, 3], DType::FLOAT32)), ("b", noise(&[8], DType::UINT8))];
+        let mut bytes = to_bytes(tensors, &[]).unwrap();
+        for (index, byte) in edits {
+            bytes[index] = byte;
+        }
+        match from_bytes(bytes) {
+            Ok(contents) => {
+                let sizes = contents.tensors.iter().map(|(_, x)| x.to_bytes().unwrap().len());
+                prop_assert_eq!(sizes.sum::<usize>(), 32);
+            }
+            Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Data),
+        }
+    }
+}
