@@ -1,16 +1,20 @@
 //! Pickling, copying and sharing a `Tensor`.
+//!
+//! Each extension has its own copy of the class, which a pickle cannot name and which knows no
+//! shared memory. So those two jobs go to the `dlferry` package.
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::PyImportError;
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::Tensor;
 
 pub(super) fn reduce<'py>(
-    _py: Python<'py>,
-    _tensor: &Tensor,
-    _protocol: u32,
+    py: Python<'py>,
+    tensor: &Tensor,
+    protocol: u32,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Err(PyTypeError::new_err("cannot pickle a Tensor; convert it to a framework's array first"))
+    package(py, "pickling")?.call_method1(intern!(py, "reduce"), (tensor.clone(), protocol))
 }
 
 pub(super) fn copy(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
@@ -21,6 +25,19 @@ pub(super) fn deepcopy(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
     copy(py, tensor)
 }
 
-pub(super) fn share(_py: Python<'_>, _tensor: &Tensor) -> PyResult<Tensor> {
-    Err(PyTypeError::new_err("this build has no shared memory"))
+pub(super) fn share(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
+    package(py, "sharing")?.call_method1(intern!(py, "share"), (tensor.clone(),))?.extract()
+}
+
+fn package<'py>(py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyModule>> {
+    py.import(intern!(py, "dlferry._pickle")).map_err(|cause| {
+        if !cause.is_instance_of::<PyImportError>(py) {
+            return cause;
+        }
+        let error = PyImportError::new_err(format!(
+            "{job} a Tensor needs the dlferry package; run `pip install dlferry`"
+        ));
+        error.set_cause(py, Some(cause));
+        error
+    })
 }

@@ -1,0 +1,53 @@
+//! A tensor as the parts of its pickled state, and back.
+
+use dlferry::__wire::typed;
+use dlferry::{DType, Packing, Tensor};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use super::buffers;
+
+type DTypeParts = (u8, u8, u16);
+
+pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(flatten, module)?)?;
+    module.add_function(wrap_pyfunction!(unflatten, module)?)
+}
+
+/// The dtype, whether it is padded, and the row-major bytes: the tensor's own if possible.
+#[pyfunction]
+fn flatten(py: Python<'_>, tensor: Tensor) -> PyResult<(DTypeParts, bool, Tensor)> {
+    let (dtype, padded) = (tensor.dtype(), tensor.packing() == Packing::Padded);
+    // The spare bits of a last byte are no part of the tensor, and a copy clears them.
+    let spare_bits = dtype.is_subbyte() && !padded && !tensor.len().is_multiple_of(8);
+    let dense = if tensor.is_contiguous() && tensor.device().is_host() && !spare_bits {
+        tensor
+    } else {
+        let copy = buffers::copying(py, tensor.nbytes(), || tensor.copy())?;
+        if tensor.is_read_only() { copy.into_read_only() } else { copy }
+    };
+    let bytes = dense.reinterpret([dense.nbytes()], DType::UINT8)?;
+    // Fails if Rust is writing to them.
+    drop(bytes.read::<u8>()?);
+    Ok((dtype.parts(), padded, bytes))
+}
+
+#[pyfunction]
+fn unflatten(
+    data: &Bound<'_, PyAny>,
+    dtype: &Bound<'_, PyAny>,
+    shape: Vec<Bound<'_, PyAny>>,
+    padded: bool,
+    copy: bool,
+) -> PyResult<Tensor> {
+    let parts = dtype.extract::<DTypeParts>().ok();
+    let Some(dtype) = parts.and_then(|(code, bits, lanes)| DType::new(code, bits, lanes).ok())
+    else {
+        return Err(PyValueError::new_err(format!(
+            "a pickled Tensor has the invalid dtype {dtype}"
+        )));
+    };
+    let packing = if padded { Packing::Padded } else { Packing::Packed };
+    let tensor = typed(&buffers::flat(data)?, &buffers::lengths(&shape)?, dtype, packing)?;
+    Ok(if copy { buffers::copying(data.py(), tensor.nbytes(), || tensor.copy())? } else { tensor })
+}

@@ -1,0 +1,67 @@
+//! Shared memory, and the handles that `dlferry._shared` sends.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+
+use dlferry::{__wire, Tensor};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use super::buffers;
+
+pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(share, module)?)?;
+    module.add_function(wrap_pyfunction!(is_shared, module)?)?;
+    module.add_class::<Segment>()
+}
+
+#[pyfunction]
+fn share(py: Python<'_>, tensor: Tensor) -> PyResult<Tensor> {
+    Ok(buffers::copying(py, tensor.nbytes(), || tensor.share())?)
+}
+
+#[pyfunction]
+fn is_shared(tensor: Tensor) -> bool {
+    tensor.is_shared()
+}
+
+/// One allocation of shared memory.
+#[pyclass(frozen, weakref, module = "dlferry._wire_native")]
+struct Segment(__wire::Segment);
+
+#[pymethods]
+impl Segment {
+    #[getter]
+    fn id(&self) -> u128 {
+        self.0.id()
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+
+    #[staticmethod]
+    fn describe(tensor: Tensor) -> PyResult<(Self, Vec<u8>)> {
+        let handle = __wire::describe(&tensor).map(|(segment, view)| (Self(segment), view));
+        handle.ok_or_else(|| PyValueError::new_err(format!("{tensor} is not in shared memory")))
+    }
+
+    fn rebuild(&self, view: &[u8]) -> PyResult<Tensor> {
+        Ok(__wire::rebuild(&self.0, view)?)
+    }
+
+    #[staticmethod]
+    fn find(id: u128) -> Option<Self> {
+        __wire::Segment::find(id).map(Self)
+    }
+
+    /// Keeps a duplicate of `fd`, which closes on `exec` as those from `multiprocessing` do not.
+    #[staticmethod]
+    fn attach(id: u128, fd: u32) -> PyResult<Self> {
+        // SAFETY: the caller has the descriptor open. Other processes are foreign code, which
+        // the safety contract forbids to touch memory that Rust has borrowed.
+        unsafe {
+            let fd = BorrowedFd::borrow_raw(fd.try_into()?).try_clone_to_owned()?;
+            Ok(Self(__wire::Segment::attach(id, fd)?))
+        }
+    }
+}
