@@ -16,7 +16,7 @@ install = PATH="$(abspath $(VENV))/bin:$$PATH" \
 
 .DEFAULT_GOAL := test
 .NOTPARALLEL:
-.PHONY: env package example demo test test-rust test-python test-full bench lint clean
+.PHONY: env package example demo test test-rust test-python test-full ci bench lint clean
 
 env: $(VENV)/.dev
 
@@ -39,14 +39,20 @@ demo: example
 
 test:: test-rust test-python
 
+# Each area adds its features, so that the crate is compiled once for them all.
+TEST_FEATURES = half
+
 test-rust:: env
-	cargo test --workspace --exclude dlferry-py --features dlferry/half
+	cargo test --workspace --exclude dlferry-py --features "$(addprefix dlferry/,$(TEST_FEATURES))"
 
 test-python: env package example
 	$(call install,./tests/extension)
 	$(PY) -m pytest -q
 
 test-full:: test
+
+# What is too heavy for `make test`, but runs on every change.
+ci:: env
 
 bench:: env package example
 

@@ -4,9 +4,7 @@ WIRE_FEATURES := rlmesh safetensors shared-memory
 
 .PHONY: bench-wire example-ray example-resnet resnet test-dask test-ray test-resnet wire-env
 
-test-rust:: env
-	cargo test -p dlferry --features "$(WIRE_FEATURES)" --test 'wire_*'
-	cargo test -p dlferry --features "$(WIRE_FEATURES)" --doc wire
+TEST_FEATURES += $(WIRE_FEATURES)
 
 lint:: env
 	for feature in $(WIRE_FEATURES); do \

@@ -19,7 +19,7 @@ pub fn write(
     tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     metadata: &[(&str, &str)],
 ) -> Result<()> {
-    write_message(writer, &Message::safetensors(tensors, metadata)?)?.realigned()
+    write_message(writer, &Message::safetensors(tensors, metadata)?)
 }
 
 pub(super) fn write_message(writer: impl Write, message: &Message) -> Result<()> {
