@@ -135,6 +135,7 @@ def test_values_agree_with_protobuf():
         ({"shape": [2, -1]}, "negative"),
         ({"shape": [2**40, 2**40]}, "overflows"),
         ({"shape": [1] * 65}, "64 axes"),
+        ({"shape": [1] * 100_000}, "64 axes, got a shape of 100004 bytes"),
         ({"dtype": 13}, "unknown dtype number 13"),
         ({"dtype": 0}, "unspecified"),
         ({"box": None}, "no known kind"),

@@ -17,10 +17,14 @@ from support.forge import Forged
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
-@pytest.mark.parametrize("scenario", sharing.SCENARIOS)
-def test_between_processes(scenario, method):
+def test_between_processes(method):
     # In a process of its own, since forking this one would copy the frameworks' threads.
-    subprocess.run([sys.executable, sharing.__file__, scenario, method], check=True, timeout=120)
+    subprocess.run([sys.executable, sharing.__file__, method], check=True, timeout=120)
+
+
+def test_between_processes_as_on_macos(monkeypatch):
+    monkeypatch.setenv("WITHOUT_COURIER", "1")
+    test_between_processes("spawn")
 
 
 def test_share_copies_once():
@@ -68,7 +72,7 @@ def test_nothing_is_left_when_every_process_is_killed(tmp_path):
         return {path for folder in (Path("/dev/shm"), tmp_path) for path in folder.glob("*")}
 
     before = names()
-    command = [sys.executable, sharing.__file__, "hold", "spawn"]
+    command = [sys.executable, sharing.__file__, "spawn", "hold"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, env=environment, start_new_session=True
@@ -76,4 +80,6 @@ def test_nothing_is_left_when_every_process_is_killed(tmp_path):
         links = parent.stdout.readline()
         os.killpg(parent.pid, signal.SIGKILL)
     # Memory that no name links to is freed with its last descriptor.
-    assert links == b"0\n" and names() <= before
+    assert links == b"0\n"
+    # Elsewhere `multiprocessing` passes the descriptor, and leaves its own socket.
+    assert all(sys.platform != "linux" and "pymp" in path.name for path in names() - before)

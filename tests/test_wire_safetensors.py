@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import gzip
 import io
 import json
 import os
@@ -241,6 +242,7 @@ BAD_FILES = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
     r"NumPy \.npy": written_by(np.save, np.ones(3)),
     "PyTorch checkpoint": written_by(lambda file, x: torch.save(x, file), torch.ones(3)),
+    "gzip": gzip.compress(message({}), mtime=0),
     "pickle": pickle.dumps({"x": 1}),
     "truncated": b"",
     "limit is 100000000": struct.pack("<Q", 100_000_001) + b"{}",

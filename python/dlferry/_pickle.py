@@ -4,6 +4,7 @@ Stored pickles name `dlferry._pickle.unpickle`, and extensions built on any rele
 call `reduce` and `share` here. None of the three may move or change its arguments.
 """
 
+import os
 from collections.abc import Callable
 from pickle import PickleBuffer
 from typing import Any
@@ -16,7 +17,7 @@ VERSION = 1
 def reduce(tensor: object, protocol: int) -> tuple[Callable[[Any], Tensor], tuple[object]]:
     """`Tensor.__reduce_ex__`."""
     own = from_dlpack(tensor)
-    if not _wire_native.is_shared(own):
+    if os.name != "posix" or not _wire_native.is_shared(own):
         return unpickle, (state_of(own, protocol),)
     from dlferry._shared import SharedState
 
@@ -25,6 +26,8 @@ def reduce(tensor: object, protocol: int) -> tuple[Callable[[Any], Tensor], tupl
 
 def share(tensor: object) -> Tensor:
     """`Tensor.share`."""
+    if os.name != "posix":
+        raise NotImplementedError("shared memory needs Linux or macOS; pickle carries the values")
     # A pickler sees only the reducers that were registered before it was made.
     import dlferry._shared  # noqa: F401
 

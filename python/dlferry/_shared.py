@@ -1,14 +1,19 @@
 """Sends shared tensors through `multiprocessing` as handles."""
 
 import os
+import sys
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dlferry import Tensor
+from dlferry._courier import Ticket
 from dlferry._pickle import state_of
 from dlferry._wire_native import Segment
+
+HAS_COURIER = sys.platform == "linux"
 
 Reduction = tuple[Callable[..., object], tuple[object, ...]]
 
@@ -41,12 +46,14 @@ def _rebuild(segment: Segment, view: bytes) -> Tensor:
 
 
 def _reduce_segment(segment: Segment) -> Reduction:
-    return _attach, (segment.id, DupFd(segment.fileno()))
+    # A process that is being started inherits the descriptor. One that runs has to fetch it.
+    by_courier = HAS_COURIER and get_spawning_popen() is None
+    return _attach, (segment.id, Ticket(segment) if by_courier else DupFd(segment.fileno()))
 
 
 def _attach(segment_id: int, duplicate: Any) -> Segment:
     try:
-        # Fetched even for a known segment, since only this makes the sender close its duplicate.
+        # Fetched even for a known segment, since only this makes the sender let go of it.
         fd = duplicate.detach()
     except (FileNotFoundError, ConnectionError, EOFError) as error:
         if known := Segment.find(segment_id):

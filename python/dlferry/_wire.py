@@ -14,8 +14,12 @@ Metadata = dict[str, str]
 def dumps(tensors: Mapping[str, object], metadata: Mapping[str, str] | None = None) -> bytes:
     """Encodes arrays of any framework and layout, and optional text, as safetensors.
 
-    Raises:
-        TypeError: A value is no tensor on the CPU, or has a dtype that the format lacks.
+    Raises TypeError for a value that is no tensor on the CPU, or has a dtype that the format lacks.
+
+    >>> import dlferry, numpy as np
+    >>> message = dlferry.dumps({"x": np.arange(3)[::-1]})
+    >>> dlferry.loads(message)["x"].tolist()
+    [2, 1, 0]
     """
     return _wire_native.dumps(_named(tensors), _text(metadata))
 
@@ -26,6 +30,12 @@ def save(
     """Streams what `dumps` returns to a file, and replaces any old one atomically.
 
     After a failure or a crash the old file is whole, and tensors loaded from it stay valid.
+
+    >>> import dlferry, numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dlferry.save(f"{folder}/x.safetensors", {"x": np.ones(2)})
+    ...     dlferry.load(f"{folder}/x.safetensors")["x"].tolist()
+    [1.0, 1.0]
     """
     _wire_native.save(os.fsdecode(path), _named(tensors), _text(metadata))
 
@@ -38,10 +48,12 @@ def loads(buffer: object, *, with_metadata: bool = False) -> Tensors | tuple[Ten
     """Decodes safetensors from any contiguous buffer, as read-only tensors that share it.
 
     Nothing is copied, even if it lies misaligned. With `with_metadata`, the result is
-    `(tensors, metadata)`.
+    `(tensors, metadata)`. Raises ValueError for bytes that are truncated, corrupt or of another
+    format.
 
-    Raises:
-        ValueError: The bytes are truncated, corrupt or of another format.
+    >>> import dlferry
+    >>> dlferry.loads(dlferry.dumps({}, {"epoch": "7"}), with_metadata=True)
+    ({}, {'epoch': '7'})
     """
     tensors, metadata = _wire_native.loads(buffer)
     return (tensors, metadata) if with_metadata else tensors

@@ -8,6 +8,14 @@ read-only tensors, which share it if it is aligned for their dtype. Bad bytes ra
 
 rlmesh has numbered its dtypes in two ways, and a message cannot tell which. So `numbering` names
 a release: "0.1.0" (also for rc.2 and later), or "0.1.0-beta.3" (also for rc.1).
+
+>>> import numpy as np
+>>> from dlferry import rlmesh
+>>> handshake = rlmesh.Spec((2,), "uint8", low=0, high=255).encode("0.1.0")
+>>> message = rlmesh.encode_value([np.uint8([3, 4])])
+>>> [leaf] = rlmesh.decode_value(message, [rlmesh.Spec.decode(handshake, "0.1.0")])
+>>> leaf.tolist()
+[3, 4]
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Scenarios for shared tensors. Usage: sharing.py SCENARIO START_METHOD"""
+"""Scenarios for shared tensors. Usage: sharing.py START_METHOD [hold]"""
 
 import gc
 import multiprocessing
@@ -10,6 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import dlferry
 import numpy as np
+from dlferry._wire_native import Segment
 
 
 def negate(*tensors):
@@ -91,6 +92,15 @@ def round_trips_through_a_pool(context):
         assert (descriptors() < before + 8).all()
 
 
+def expect_refusal(handle):
+    try:
+        pickle.loads(handle)
+    except ConnectionError as error:
+        assert "once, on the same machine, while its sender is alive" in str(error)
+    else:
+        raise AssertionError("a spent handle was received")
+
+
 def send_and_exit(connection, x):
     for tensor in (x, matrix()):
         connection.send_bytes(ForkingPickler.dumps(tensor))
@@ -99,38 +109,58 @@ def send_and_exit(connection, x):
 def a_sender_that_has_exited(context):
     here, there = context.Pipe()
     x = matrix()
+    # A forked child must not rely on what its parent set up for sending.
+    pickle.loads(ForkingPickler.dumps(x))
     process = context.Process(target=send_and_exit, args=(there, x))
     process.start()
     finish(process)
     assert pickle.loads(here.recv_bytes()).data_ptr == x.data_ptr
-    try:
-        pickle.loads(here.recv_bytes())
-    except ConnectionError as error:
-        assert "while its sender is alive" in str(error)
-    else:
-        raise AssertionError("the memory of a process that has exited was received")
+    expect_refusal(here.recv_bytes())
 
 
-def report_and_wait(x, connection):
-    segment, _ = dlferry._wire_native.Segment.describe(x)
+def a_handle_is_received_once(context):
+    here, there = context.Pipe()
+    process = context.Process(target=receive_twice, args=(there,))
+    process.start()
+    here.send_bytes(ForkingPickler.dumps(matrix()))
+    finish(process)
+
+
+def receive_twice(connection):
+    handle = connection.recv_bytes()
+    assert pickle.loads(handle).tolist()[0] == [1, 2, 3]
+    expect_refusal(handle)
+
+
+def report_and_wait(connection):
+    segment, _ = Segment.describe(connection.recv())
     print(os.fstat(segment.fileno()).st_nlink, flush=True)
     connection.recv()
 
 
 def hold(context):
     """Prints how many names the memory has, once two processes hold it, and waits."""
-    _here, there = context.Pipe()
-    process = context.Process(target=report_and_wait, args=(matrix(), there))
+    here, there = context.Pipe()
+    process = context.Process(target=report_and_wait, args=(there,))
     process.start()
+    here.send(x := matrix())
     process.join()
+    del x
 
 
 SCENARIOS = [
-    "views_as_arguments",
-    "writes_in_both_directions",
-    "round_trips_through_a_pool",
-    "a_sender_that_has_exited",
+    views_as_arguments,
+    writes_in_both_directions,
+    round_trips_through_a_pool,
+    a_sender_that_has_exited,
+    a_handle_is_received_once,
 ]
 
+if os.environ.get("WITHOUT_COURIER"):
+    import dlferry._shared
+
+    dlferry._shared.HAS_COURIER = False
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]](multiprocessing.get_context(sys.argv[2]))
+    for scenario in [hold] if sys.argv[2:] == ["hold"] else SCENARIOS:
+        scenario(multiprocessing.get_context(sys.argv[1]))

@@ -1,39 +1,16 @@
 //! Python's buffers as input, and its `bytes` as output.
 
-use std::mem::MaybeUninit;
-
+use dlferry::__private::new_bytes;
 use dlferry::__wire::Message;
 use dlferry::{DType, Error, ErrorKind, Result, Tensor};
 use pyo3::exceptions::PyValueError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 
-/// Below this many bytes, taking the interpreter back can cost more than the work.
-const WORTH_DETACHING: usize = 256 << 10;
-
-/// Runs a copy of `nbytes`, and lets other threads run meanwhile if it is long.
-pub(super) fn copying<T: Send>(
-    py: Python<'_>,
-    nbytes: usize,
-    work: impl Send + FnOnce() -> T,
-) -> T {
-    if nbytes < WORTH_DETACHING { work() } else { py.detach(work) }
-}
-
-/// Writes a message straight into a new `bytes`. PyO3 would zero it first.
+/// Writes a message straight into a new `bytes`.
 pub(super) fn to_bytes<'py>(py: Python<'py>, message: &Message) -> PyResult<Bound<'py, PyBytes>> {
-    let len = message.nbytes();
-    // SAFETY: the new object has room for `len` bytes, which fits an `isize`. Nobody sees it
-    // until they are all set.
-    unsafe {
-        let bytes = ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as isize);
-        let bytes = Bound::from_owned_ptr_or_err(py, bytes)?.cast_into_unchecked::<PyBytes>();
-        let start = ffi::PyBytes_AsString(bytes.as_ptr()).cast::<MaybeUninit<u8>>();
-        let fresh = std::slice::from_raw_parts_mut(start, len);
-        copying(py, len, || message.fill(fresh))?;
-        Ok(bytes)
-    }
+    // SAFETY: `fill` sets every byte, or fails.
+    unsafe { new_bytes(py, message.nbytes(), |fresh| message.fill(fresh)) }
 }
 
 /// The bytes of any contiguous buffer, as a flat `uint8` tensor that shares them.

@@ -1,5 +1,6 @@
 //! A tensor as the parts of its pickled state, and back.
 
+use dlferry::__private::detach_if_large;
 use dlferry::__wire::typed;
 use dlferry::{DType, Packing, Tensor};
 use pyo3::exceptions::PyValueError;
@@ -23,7 +24,7 @@ fn flatten(py: Python<'_>, tensor: Tensor) -> PyResult<(DTypeParts, bool, Tensor
     let dense = if tensor.is_contiguous() && tensor.device().is_host() && !spare_bits {
         tensor
     } else {
-        let copy = buffers::copying(py, tensor.nbytes(), || tensor.copy())?;
+        let copy = detach_if_large(py, tensor.nbytes(), || tensor.copy())?;
         if tensor.is_read_only() { copy.into_read_only() } else { copy }
     };
     let bytes = dense.reinterpret([dense.nbytes()], DType::UINT8)?;
@@ -49,5 +50,5 @@ fn unflatten(
     };
     let packing = if padded { Packing::Padded } else { Packing::Packed };
     let tensor = typed(&buffers::flat(data)?, &buffers::lengths(&shape)?, dtype, packing)?;
-    Ok(if copy { buffers::copying(data.py(), tensor.nbytes(), || tensor.copy())? } else { tensor })
+    Ok(if copy { detach_if_large(data.py(), tensor.nbytes(), || tensor.copy())? } else { tensor })
 }

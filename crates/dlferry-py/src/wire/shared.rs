@@ -2,11 +2,10 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use dlferry::__private::detach_if_large;
 use dlferry::{__wire, Tensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-
-use super::buffers;
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(share, module)?)?;
@@ -16,7 +15,7 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyfunction]
 fn share(py: Python<'_>, tensor: Tensor) -> PyResult<Tensor> {
-    Ok(buffers::copying(py, tensor.nbytes(), || tensor.share())?)
+    Ok(detach_if_large(py, tensor.nbytes(), || tensor.share())?)
 }
 
 #[pyfunction]

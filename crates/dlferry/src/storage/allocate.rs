@@ -53,7 +53,7 @@ impl Storage {
 /// Page faults dominate the first write to a large buffer, and huge pages take far fewer.
 #[cfg(all(target_os = "linux", not(miri)))]
 #[inline]
-fn advise_huge_pages(data: *mut u8, bytes: usize) {
+pub(crate) fn advise_huge_pages(data: *mut u8, bytes: usize) {
     const WORTHWHILE: usize = 4 << 20;
     const PAGE: usize = 4096;
     if bytes >= WORTHWHILE {
@@ -64,4 +64,4 @@ fn advise_huge_pages(data: *mut u8, bytes: usize) {
 }
 
 #[cfg(not(all(target_os = "linux", not(miri))))]
-fn advise_huge_pages(_data: *mut u8, _bytes: usize) {}
+pub(crate) fn advise_huge_pages(_data: *mut u8, _bytes: usize) {}

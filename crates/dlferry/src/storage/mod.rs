@@ -8,6 +8,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 
+#[cfg(any(feature = "pyo3", feature = "rlmesh", feature = "safetensors"))]
+pub(crate) use allocate::advise_huge_pages;
 pub(crate) use allocate::{ALIGNMENT, Fill};
 
 /// Two words that mean something to one kind of owner.

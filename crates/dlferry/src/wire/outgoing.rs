@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use crate::Tensor;
 use crate::borrow::Access;
 use crate::error::{Result, error};
+use crate::storage::advise_huge_pages;
 
 /// A sequence of tensors, each standing for its row-major, packed bytes.
 #[derive(Default)]
@@ -45,7 +46,6 @@ impl Message {
     /// If the memory's length is not [`nbytes`](Self::nbytes).
     pub fn fill(&self, mut fresh: &mut [MaybeUninit<u8>]) -> Result<()> {
         assert_eq!(fresh.len(), self.nbytes);
-        advise_huge_pages(fresh);
         for part in &self.parts {
             let (slot, rest) = fresh.split_at_mut(part.packed_nbytes());
             part.write_bytes(slot)?;
@@ -58,19 +58,10 @@ impl Message {
         let (mut bytes, len) = (Vec::new(), self.nbytes);
         let failed = |_| error!(OutOfMemory, "cannot allocate {len} bytes");
         bytes.try_reserve_exact(len).map_err(failed)?;
+        advise_huge_pages(bytes.as_mut_ptr(), len);
         self.fill(&mut bytes.spare_capacity_mut()[..len])?;
         // SAFETY: `fill` has set them all.
         unsafe { bytes.set_len(len) };
         Ok(bytes)
-    }
-}
-
-/// Page faults would otherwise cost more than the copy.
-fn advise_huge_pages(_fresh: &mut [MaybeUninit<u8>]) {
-    #[cfg(all(target_os = "linux", not(miri)))]
-    if _fresh.len() >= 4 << 20 {
-        let pages = _fresh.split_at_mut(_fresh.as_ptr().align_offset(4096)).1;
-        // SAFETY: advice changes no contents, and a refusal is harmless.
-        unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_HUGEPAGE) };
     }
 }

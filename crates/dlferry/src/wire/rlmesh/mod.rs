@@ -70,10 +70,11 @@ pub fn encode_value(leaves: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Re
 /// Decodes a `SpaceValue` message that has a leaf for each spec. The spec of a batched leaf has
 /// the number of members as its first axis.
 pub fn decode_value(message: Bytes, specs: &[Spec]) -> Result<Vec<Tensor>> {
-    let proto::SpaceValue { leaves } = proto::decode("SpaceValue", message)?;
-    if leaves.len() != specs.len() {
-        bail!(Data, "expected a SpaceValue of {} leaves, got {}", specs.len(), leaves.len());
+    let (count, _) = proto::survey("SpaceValue", &message)?;
+    if count != specs.len() {
+        bail!(Data, "expected a SpaceValue of {} leaves, got {count}", specs.len());
     }
+    let proto::SpaceValue { leaves } = proto::decode("SpaceValue", message)?;
     let decode = |(index, (leaf, spec))| {
         decode_leaf(leaf, spec)
             .map_err(|error| Error::new(error.kind(), format_args!("leaf {index}: {error}")))

@@ -1,9 +1,10 @@
 //! The parts of rlmesh's protobuf messages that concern tensors.
 
 use bytes::{Buf, Bytes};
-use prost::{Message, Oneof};
+use prost::encoding::{DecodeContext, decode_key, skip_field};
+use prost::{DecodeError, Message, Oneof};
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
 #[derive(Message)]
 pub(super) struct SpaceValue {
@@ -79,7 +80,26 @@ pub(super) struct Interval {
 }
 
 pub(super) fn decode<M: Message + Default>(name: &str, bytes: impl Buf) -> Result<M> {
-    M::decode(bytes).map_err(|cause| error!(Data, "truncated or corrupt {name}: {cause}"))
+    M::decode(bytes).map_err(|cause| corrupt(name, cause))
+}
+
+/// How often field 1 occurs, and the bytes that it takes. It is the repeated field of both
+/// messages, and decoded it can take 16 times the memory of the input, so it is checked first.
+pub(super) fn survey(name: &str, mut bytes: &[u8]) -> Result<(usize, usize)> {
+    let (mut count, mut nbytes) = (0, 0);
+    while let before @ 1.. = bytes.len() {
+        let (tag, wire_type) = decode_key(&mut bytes).map_err(|cause| corrupt(name, cause))?;
+        skip_field(wire_type, tag, &mut bytes, DecodeContext::default())
+            .map_err(|cause| corrupt(name, cause))?;
+        if tag == 1 {
+            (count, nbytes) = (count + 1, nbytes + before - bytes.len());
+        }
+    }
+    Ok((count, nbytes))
+}
+
+fn corrupt(name: &str, cause: DecodeError) -> Error {
+    error!(Data, "truncated or corrupt {name}: {cause}")
 }
 
 /// What precedes `len` bytes of [`SpaceValue::leaves`]. Encoding the message whole would copy

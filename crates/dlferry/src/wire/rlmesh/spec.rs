@@ -93,6 +93,12 @@ impl Spec {
     /// # Errors
     /// If it is invalid, or describes another kind of space than a box.
     pub fn decode(message: &[u8], numbering: Numbering) -> Result<Self> {
+        // No encoding of an axis takes more: a key, a length and a value of 10 bytes each.
+        const AXIS_BYTES: usize = 30;
+        let (_, nbytes) = proto::survey("SpaceSpec", message)?;
+        if nbytes > MAX_RANK * AXIS_BYTES {
+            bail!(Data, "a tensor has at most {MAX_RANK} axes, got a shape of {nbytes} bytes");
+        }
         let message = proto::decode("SpaceSpec", message)?;
         Self::from_message(message, numbering)
             .map_err(|error| Error::new(ErrorKind::Data, format_args!("in a SpaceSpec: {error}")))

@@ -1,5 +1,7 @@
 //! Files that are mistaken for safetensors.
 
+use crate::error::{Result, bail};
+
 /// Signatures of at most 8 bytes, since a stream has given no more when its length is refused.
 const SIGNATURES: &[(&[u8], &str)] = &[
     (b"version ", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
@@ -24,7 +26,10 @@ const SIGNATURES: &[(&[u8], &str)] = &[
 const PICKLE: &str = "a Python pickle, such as an old PyTorch checkpoint";
 const HTML: &str = "an HTML page; download the raw file instead";
 
-/// What input that starts with these bytes is, and the remedy.
-pub(super) fn identify(start: &[u8]) -> Option<&'static str> {
-    SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)).map(|row| row.1)
+/// Says what input that starts with these bytes is, and the remedy, if that is known.
+pub(super) fn refuse(start: &[u8]) -> Result<()> {
+    match SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)) {
+        Some((_, what)) => bail!(Data, "expected safetensors, got {what}"),
+        None => Ok(()),
+    }
 }

@@ -31,14 +31,14 @@ impl Header {
         if let Some(len) = len.filter(|len| *len <= MAX_HEADER) {
             return Ok(len);
         }
-        match (foreign::identify(start), len) {
-            (Some(what), _) => bail!(Data, "expected safetensors, got {what}"),
-            (None, Some(len)) => bail!(
+        foreign::refuse(start)?;
+        match len {
+            Some(len) => bail!(
                 Data,
                 "not safetensors, or corrupt: the header claims {len} bytes, and the limit is \
                  {MAX_HEADER}"
             ),
-            (None, None) => Err(truncated("header's length", PREFIX, start.len())),
+            None => Err(truncated("header's length", PREFIX, start.len())),
         }
     }
 
@@ -53,6 +53,10 @@ impl Header {
 
     /// `text` is what the input held of the `len` bytes that it declared.
     pub(super) fn parse(text: &[u8], len: usize) -> Result<Self> {
+        // The signatures of zip and gzip can also be read as a length within the limit.
+        if text.len() > PREFIX && !text.trim_ascii_start().starts_with(b"{") {
+            foreign::refuse(&len.to_le_bytes())?;
+        }
         if text.len() < len {
             return Err(truncated("header", len, text.len()));
         }
