@@ -9,9 +9,14 @@ pub struct Rejected<T>(Box<(Error, T)>);
 
 impl<T> Rejected<T> {
     #[cold]
-    #[allow(dead_code, reason = "unused without an adapter")]
     pub(crate) fn new(error: Error, input: T) -> Self {
         Self(Box::new((error, input)))
+    }
+
+    #[cfg(feature = "image")]
+    pub(crate) fn map<U>(self, wrap: impl FnOnce(T) -> U) -> Rejected<U> {
+        let (error, input) = *self.0;
+        Rejected::new(error, wrap(input))
     }
 
     /// What went wrong.

@@ -106,6 +106,16 @@ impl Tensor {
         unsafe { descriptor.into_tensor(storage) }
     }
 
+    /// The same tensor, writable and kept alive by `storage`, whose memory starts at `buffer`.
+    ///
+    /// # Safety
+    /// Every element must lie in that memory, and nothing else may reach it.
+    #[inline(always)]
+    pub(crate) unsafe fn rehomed(self, storage: Storage, buffer: *mut u8) -> Self {
+        let place = Place::at(buffer.with_addr(self.place.data.addr()));
+        Self { place, storage, writability: Writability::Writable, ..self }
+    }
+
     /// Drops the read-only mark, without a copy.
     ///
     /// This is the opt-in for writing to a tensor from a legacy capsule, which cannot say

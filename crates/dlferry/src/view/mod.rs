@@ -16,6 +16,7 @@ pub(crate) use forward::{forward_reads, forward_writes};
 pub use guard::{ReadGuard, WriteGuard};
 pub use iter::{Iter, IterMut};
 pub use rank::{AnyRank, Fixed, IndexFor, OuterRank, Rank};
+pub(crate) use raw::RawView;
 pub use shared::View;
 
 use crate::error::{Result, bail};

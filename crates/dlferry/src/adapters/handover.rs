@@ -1,0 +1,75 @@
+//! Moves memory between other crates' owners or views and ours.
+
+use std::ptr::NonNull;
+
+use super::Rejected;
+use super::checks::expect_typed;
+use crate::error::{Result, error};
+use crate::storage::{OwnerKind, Storage};
+use crate::view::RawView;
+use crate::{Element, Rank, RawParts, Tensor};
+
+/// Takes over the vector inside `input`, as a writable tensor. `input` is taken apart only once
+/// its description has passed, so that a failure can return it.
+///
+/// # Safety
+/// `describe` must tell the truth about the elements in the vector that `into_vec` gives up.
+#[inline(always)]
+pub(super) unsafe fn adopt_vec<I, T: Copy + Send>(
+    input: I,
+    describe: impl FnOnce(&I) -> Result<Unowned>,
+    into_vec: impl FnOnce(I) -> Vec<T>,
+) -> Result<Tensor, Rejected<I>> {
+    match describe(&input) {
+        Ok(Unowned(tensor)) => {
+            let (storage, buffer) = Storage::from_vec(into_vec(input));
+            // SAFETY: the caller's promise; nothing else can reach the vector now.
+            Ok(unsafe { tensor.rehomed(storage, buffer.cast()) })
+        }
+        Err(error) => Err(Rejected::new(error, input)),
+    }
+}
+
+/// A valid description of memory that nothing keeps alive yet.
+pub(super) struct Unowned(Tensor);
+
+impl Unowned {
+    #[inline(always)]
+    pub(super) fn new(parts: RawParts<'_>) -> Result<Self> {
+        const NOBODY: OwnerKind = OwnerKind { release: |_| (), written: None, nests: false };
+        // SAFETY: releasing does nothing, and the tensor is not read until it has an owner.
+        unsafe { Tensor::from_storage(parts, Storage::new([std::ptr::null_mut(); 2], &NOBODY)) }
+            .map(Self)
+    }
+}
+
+/// # Safety
+/// Each index within `shape` must lead from `first` to an aligned `T` in one allocation, the
+/// lengths that are not 0 must have a product that fits an `isize`, and their number must be one
+/// that `R` allows. For `AnyRank`, the slices must outlive the result.
+#[inline]
+pub(super) unsafe fn raw_view<T, R: Rank>(
+    first: *const T,
+    shape: &[usize],
+    strides: &[isize],
+) -> RawView<T, R> {
+    let first = NonNull::new(first.cast_mut()).filter(|_| !shape.contains(&0));
+    // SAFETY: the caller's promise.
+    unsafe { RawView::new(first.unwrap_or(NonNull::dangling()), R::from_slices(shape, strides)) }
+}
+
+/// The elements in row-major order, copied in one pass whatever their strides and alignment.
+pub(super) fn copy_to_vec<T: Element>(tensor: &Tensor) -> Result<Vec<T>> {
+    expect_typed::<T>(tensor, None)?;
+    let (mut values, len) = (Vec::<T>::new(), tensor.len());
+    values.try_reserve_exact(len).map_err(|_| error!(OutOfMemory, "cannot copy {tensor}"))?;
+    // SAFETY: the bytes of the capacity just reserved. `write_bytes` sets all or fails, and any
+    // bytes are a valid `T`.
+    unsafe {
+        let bytes =
+            std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len * size_of::<T>());
+        tensor.write_bytes(bytes)?;
+        values.set_len(len);
+    }
+    Ok(values)
+}

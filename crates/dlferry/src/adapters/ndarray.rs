@@ -1,0 +1,208 @@
+//! ndarray's arrays as tensors, and its views as ours and back.
+
+use ::ndarray::{
+    ArcArray, Array, ArrayBase, ArrayView, ArrayViewMut, Axis, Data, DataMut, Dim, Dimension,
+    IxDyn, RawData, ShapeBuilder, StrideShape,
+};
+
+use super::Rejected;
+use super::checks::expect_typed;
+use super::handover::{Unowned, adopt_vec, copy_to_vec, raw_view};
+use crate::element::checked_dtype;
+use crate::error::{Result, error};
+use crate::{AsView, DType, Element, Fixed, Rank, RawParts, Tensor, View, ViewMut};
+
+/// Takes over the array's memory, writable, with its strides. It fails beyond 64 axes.
+///
+/// ```
+/// use dlferry::Tensor;
+/// use ndarray::{ArrayView2, array};
+///
+/// let tensor = Tensor::try_from(array![[1, 2, 3], [4, 5, 6]])?.flip(1)?;
+/// let guard = tensor.read_fixed::<i32, 2>()?;
+/// assert_eq!(ArrayView2::from(guard.view()), array![[3, 2, 1], [6, 5, 4]]);
+/// # Ok::<(), dlferry::Error>(())
+/// ```
+impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
+    type Error = Rejected<Array<T, D>>;
+
+    #[inline]
+    fn try_from(array: Array<T, D>) -> Result<Self, Self::Error> {
+        // SAFETY: `T`'s own dtype.
+        unsafe { adopt(array, checked_dtype::<T>()) }
+    }
+}
+
+/// Takes over a mask's memory as a writable `bool` tensor.
+impl<D: Dimension> TryFrom<Array<bool, D>> for Tensor {
+    type Error = Rejected<Array<bool, D>>;
+
+    #[inline]
+    fn try_from(array: Array<bool, D>) -> Result<Self, Self::Error> {
+        // SAFETY: a `bool` is one initialised byte, and is never read as a `bool` again.
+        unsafe { adopt(array, DType::BOOL) }
+    }
+}
+
+/// Shares the array's memory, read-only. Its clones copy before they write, as they always do.
+impl<T: Element, D: Dimension + 'static> TryFrom<ArcArray<T, D>> for Tensor {
+    type Error = Rejected<ArcArray<T, D>>;
+
+    fn try_from(array: ArcArray<T, D>) -> Result<Self, Self::Error> {
+        // SAFETY: the clone keeps the elements alive, in place and unwritten.
+        unsafe { Self::from_raw_parts(parts(&array, checked_dtype::<T>()), array.clone()) }
+            .map_err(|error| Rejected::new(error, array))
+    }
+}
+
+#[inline(always)]
+fn parts<S: RawData, D: Dimension>(array: &ArrayBase<S, D>, dtype: DType) -> RawParts<'_> {
+    RawParts::new(array.as_ptr().cast_mut().cast(), dtype, array.shape()).strides(array.strides())
+}
+
+/// # Safety
+/// A `T` must be laid out as an element of `dtype`.
+#[inline(always)]
+#[allow(deprecated, reason = "its successor is missing from ndarray 0.15")]
+unsafe fn adopt<T: Copy + Send, D: Dimension>(
+    array: Array<T, D>,
+    dtype: DType,
+) -> Result<Tensor, Rejected<Array<T, D>>> {
+    // SAFETY: an owned array's elements lie in its vector.
+    unsafe { adopt_vec(array, |array| Unowned::new(parts(array, dtype)), Array::into_raw_vec) }
+}
+
+impl Tensor {
+    /// Copies a host tensor into a row-major ndarray array. To share memory instead, convert a
+    /// [view](Self::read).
+    ///
+    /// # Errors
+    /// If the dtype is not `T`, the rank is not `D`'s, or the tensor cannot be [copied](Self::copy).
+    pub fn copy_to_ndarray<T: Element, D: Dimension>(&self) -> Result<Array<T, D>> {
+        expect_typed::<T>(self, D::NDIM)?;
+        Array::from_shape_vec(dimension::<D>(self.shape()), copy_to_vec(self)?)
+            .map_err(|refusal| error!(Shape, "ndarray cannot hold {self}: {refusal}"))
+    }
+}
+
+#[inline]
+fn dimension<D: Dimension>(lengths: &[usize]) -> D {
+    let mut dimension = D::zeros(lengths.len());
+    dimension.slice_mut().copy_from_slice(lengths);
+    dimension
+}
+
+/// Builds an ndarray view of a view's elements. ndarray's constructors take no negative stride,
+/// so `build` starts from the lowest address, and those axes are inverted afterwards.
+#[inline(always)]
+fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
+    view: View<'_, T, R>,
+    build: impl FnOnce(StrideShape<D>, *mut T) -> ArrayBase<S, D>,
+) -> ArrayBase<S, D> {
+    let (shape, strides) = (view.shape(), view.strides());
+    let (shape, strides) = (shape.as_ref(), strides.as_ref());
+    let mut lowest = view.as_ptr().cast_mut();
+    if view.is_empty() {
+        return build(dimension::<D>(shape).into(), lowest);
+    }
+    let mut steps = D::zeros(shape.len());
+    let used = || shape.iter().zip(strides).enumerate().filter(|(_, (length, _))| **length > 1);
+    for (axis, (&length, &stride)) in used() {
+        steps[axis] = stride.unsigned_abs();
+        lowest = lowest.wrapping_offset(stride.min(0) * (length as isize - 1));
+    }
+    let mut array = build(dimension::<D>(shape).strides(steps), lowest);
+    for (axis, _) in used().filter(|(_, (_, stride))| **stride < 0) {
+        array.invert_axis(Axis(axis));
+    }
+    array
+}
+
+macro_rules! views_out {
+    ($([$($generics:tt)*] $rank:ty => $dimension:ty;)*) => {$(
+        /// The same elements, with any strides.
+        impl<'a, T: Element, $($generics)*> From<View<'a, T, $rank>> for ArrayView<'a, T, $dimension>
+        where
+            $dimension: Dimension,
+        {
+            #[inline]
+            fn from(view: View<'a, T, $rank>) -> Self {
+                // SAFETY: the view's own elements, which may be read for `'a`.
+                rebuild(view, |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
+            }
+        }
+
+        /// The same elements, with any strides.
+        impl<'a, T: Element, $($generics)*> From<ViewMut<'a, T, $rank>>
+            for ArrayViewMut<'a, T, $dimension>
+        where
+            $dimension: Dimension,
+        {
+            #[inline]
+            fn from(view: ViewMut<'a, T, $rank>) -> Self {
+                // SAFETY: the view's own elements, whose exclusive access passes to the result.
+                rebuild(view.view(), |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
+            }
+        }
+    )*};
+}
+
+views_out! {
+    [const N: usize] Fixed<N> => Dim<[usize; N]>;
+    [R: Rank] R => IxDyn;
+}
+
+/// The same elements, with any strides.
+impl<'a, T: Element, const N: usize> From<ArrayView<'a, T, Dim<[usize; N]>>>
+    for View<'a, T, Fixed<N>>
+where
+    Dim<[usize; N]>: Dimension,
+{
+    #[inline]
+    fn from(array: ArrayView<'a, T, Dim<[usize; N]>>) -> Self {
+        // SAFETY: ndarray's invariants, for elements that may be read for `'a`.
+        unsafe { Self::new(raw_view(array.as_ptr(), array.shape(), array.strides())) }
+    }
+}
+
+/// The same elements, with any strides.
+impl<'a, T: Element, const N: usize> From<ArrayViewMut<'a, T, Dim<[usize; N]>>>
+    for ViewMut<'a, T, Fixed<N>>
+where
+    Dim<[usize; N]>: Dimension,
+{
+    #[inline]
+    fn from(mut array: ArrayViewMut<'a, T, Dim<[usize; N]>>) -> Self {
+        // SAFETY: ndarray's invariants, for distinct elements that are ours for `'a`.
+        unsafe { Self::new(raw_view(array.as_mut_ptr(), array.shape(), array.strides())) }
+    }
+}
+
+/// Borrows an array or view of any rank.
+impl<'a, T: Element, S: Data<Elem = T>, D: Dimension> From<&'a ArrayBase<S, D>> for View<'a, T> {
+    #[inline]
+    fn from(array: &'a ArrayBase<S, D>) -> Self {
+        // SAFETY: ndarray's invariants; the elements and the axes are borrowed for `'a`.
+        unsafe { Self::new(raw_view(array.as_ptr(), array.shape(), array.strides())) }
+    }
+}
+
+/// Borrows an array or view of any rank. One that shares its memory makes it its own first.
+impl<'a, T: Element, S: DataMut<Elem = T>, D: Dimension> From<&'a mut ArrayBase<S, D>>
+    for ViewMut<'a, T>
+{
+    #[inline]
+    fn from(array: &'a mut ArrayBase<S, D>) -> Self {
+        // First, because unsharing may change the strides.
+        let first = array.as_mut_ptr();
+        // SAFETY: ndarray's invariants; the elements and the axes are ours for `'a`.
+        unsafe { Self::new(raw_view(first, array.shape(), array.strides())) }
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> AsView<T> for ArrayBase<S, D> {
+    #[inline]
+    fn as_view(&self) -> View<'_, T> {
+        self.into()
+    }
+}
