@@ -12,6 +12,8 @@ mod dtype;
 mod element;
 mod error;
 mod layout;
+#[cfg(doctest)]
+mod misuse;
 pub mod prelude;
 #[cfg(feature = "pyo3")]
 pub mod python;
