@@ -22,7 +22,7 @@ FRAMEWORKS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], int]]] = {
 
 def seconds(function: Callable[[Any], object], x: object, number: int) -> float:
     timer = timeit.Timer("function(x)", globals={"function": function, "x": x})
-    return min(timer.repeat(20, number)) / number
+    return min(timer.repeat(10, number)) / number
 
 
 def compare(what: str, in_python: int, in_rust: int) -> None:
@@ -45,9 +45,9 @@ def main() -> None:
         print(f"\n{name}: {planes.dtype} {tuple(planes.shape)}, equal to NumPy's own arithmetic")
         compare("input", address(image), read_from)
         compare("output", address(planes), written_to)
-        whole = seconds(example.preprocess, image, 5)
+        whole = seconds(example.preprocess, image, 2)
         call = seconds(example.first, make(wanted[0]), 2000)
-        print(f"  preprocess takes {whole * 1e3:.2f} ms; a call that reads one pixel, {call * 1e9:.0f} ns")
+        print(f"  preprocess takes {whole * 1e3:.2f} ms; reading one pixel, {call * 1e9:.0f} ns")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """Aliases are caught by address: across arguments, frameworks and extensions."""
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import numpy as np
 import pytest
 import torch
 from support import programs
-
-import dlferry
 
 
 def square():

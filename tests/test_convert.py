@@ -3,6 +3,7 @@
 import array
 import collections
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import jax.numpy as jnp
@@ -16,8 +17,6 @@ from PIL import Image
 from support import programs
 from support.frameworks import USUAL, aligned, sample
 from support.pairs import jax_x64
-
-import dlferry
 
 every_target = pytest.mark.parametrize("target", USUAL, ids=str)
 
@@ -43,14 +42,25 @@ def test_names_are_forgiving(name):
 
 @pytest.mark.parametrize(
     "dtype",
-    ["float16", "f16", "torch.half", np.float16, np.dtype("f2"), torch.half, jnp.float16, pa.float16()],
+    [
+        "float16",
+        "f16",
+        "torch.half",
+        np.float16,
+        np.dtype("f2"),
+        torch.half,
+        jnp.float16,
+        pa.float16(),
+    ],
     ids=repr,
 )
 def test_dtype_may_be_any_frameworks(dtype):
     assert dlferry.convert(np.arange(2), "torch", dtype=dtype).dtype == torch.float16
 
 
-@pytest.mark.parametrize("dtype", ["float", "", float, 4, np.dtype(">f4"), np.dtype("U3")], ids=repr)
+@pytest.mark.parametrize(
+    "dtype", ["float", "", float, 4, np.dtype(">f4"), np.dtype("U3")], ids=repr
+)
 def test_a_dtype_that_is_unclear_is_refused(dtype):
     with pytest.raises((TypeError, ValueError), match="dtype"):
         dlferry.convert(np.arange(2), "torch", dtype=dtype)
@@ -140,7 +150,11 @@ def test_ml_dtypes_cross_with_the_same_pointer_and_bits(dtype):
     there = dlferry.convert(x, "torch", copy=False)
     back = dlferry.convert(there, "numpy", copy=False)
     assert there.data_ptr() == back.ctypes.data == x.ctypes.data
-    assert (there.dtype, there.tolist(), back.dtype) == (getattr(torch, dtype), [1, -2, 0.5], x.dtype)
+    assert (there.dtype, there.tolist(), back.dtype) == (
+        getattr(torch, dtype),
+        [1, -2, 0.5],
+        x.dtype,
+    )
 
 
 def test_the_spellings_of_fp4():
@@ -152,7 +166,9 @@ def test_the_spellings_of_fp4():
     for source in (padded, pairs, jnp.asarray(padded)):
         assert dlferry.convert(source, "jax").astype("float32").tolist() == values
         assert dlferry.convert(source, "numpy").astype("float32").tolist() == values
-        assert torch.equal(dlferry.convert(source, "torch").view(torch.uint8), pairs.view(torch.uint8))
+        assert torch.equal(
+            dlferry.convert(source, "torch").view(torch.uint8), pairs.view(torch.uint8)
+        )
     with pytest.raises(ValueError, match="last axis"):
         dlferry.convert(padded[:, :3], "torch")
 

@@ -1,7 +1,9 @@
 """Forged producers: what is legal works, what is malformed is refused, and all is released once."""
 
+import re
 import struct
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import numpy as np
@@ -9,8 +11,6 @@ import pytest
 import torch
 from support import forge
 from support.forge import Forged
-
-import dlferry
 
 SIX = struct.pack("6f", *range(6))
 CUDA = (2, 0)
@@ -163,7 +163,7 @@ def test_a_device_tensor_passes_through_with_no_host_view(device):
     passed = forge.read(tensor.__dlpack__(max_version=(1, 4), stream=-1))
     assert (passed["device"], passed["data"], passed["shape"]) == ((device, 1), x.address, (2, 3))
     assert repr(tensor).startswith("Tensor(..., dtype=float32")
-    with pytest.raises(TypeError, match=f"on cpu, got .* on {tensor.device}"):
+    with pytest.raises(TypeError, match=f"on cpu, got .* on {re.escape(tensor.device)}"):
         ex.first(x)
     with pytest.raises(BufferError):
         memoryview(tensor)
@@ -197,7 +197,9 @@ def test_an_unknown_dtype_passes_through_and_cannot_be_read():
     ],
 )
 def test_the_three_forms_of_fp4(lanes, flags, nbytes, values):
-    tensor = dlferry.from_dlpack(Forged(bytes([1, 2, 3, 4]), (4,), dtype=(17, 4, lanes), flags=flags))
+    tensor = dlferry.from_dlpack(
+        Forged(bytes([1, 2, 3, 4]), (4,), dtype=(17, 4, lanes), flags=flags)
+    )
     assert (tensor.nbytes, tensor.tolist()) == (nbytes, values)
     assert forge.read(tensor.__dlpack__(max_version=(1, 4)))["flags"] == flags
 

@@ -4,6 +4,7 @@ import array
 import runpy
 from pathlib import Path
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import jax
@@ -16,8 +17,6 @@ import torch
 from support import programs
 from support.frameworks import JAX, LAYOUTS, NUMPY, TORCH, USUAL, aligned, sample
 from support.pairs import jax_x64
-
-import dlferry
 
 every_framework = pytest.mark.parametrize("framework", USUAL, ids=str)
 writable_frameworks = pytest.mark.parametrize("framework", [NUMPY, TORCH], ids=str)
@@ -214,5 +213,5 @@ def test_an_extension_imports_no_framework_and_not_the_package():
 
 
 def test_the_demo(capsys):
-    runpy.run_path(Path(__file__).parents[1] / "examples/demo.py", run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/demo.py"), run_name="__main__")
     assert capsys.readouterr().out.count("no copy") == 6

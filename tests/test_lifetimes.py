@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import jax.numpy as jnp
@@ -15,8 +16,6 @@ import pytest
 import torch
 from support import programs
 from support.forge import Forged
-
-import dlferry
 
 SOURCES = {
     "numpy": lambda: np.ones(4, "f4"),
@@ -42,9 +41,11 @@ def watched():
 @pytest.mark.parametrize("max_version", [None, (1, 4)])
 def test_capsules_that_nobody_consumes_are_released(max_version):
     token = Token()
+    before = sys.getrefcount(token)
     for _ in range(10_000):
         probe.holding(token).__dlpack__(max_version=max_version)
-    assert sys.getrefcount(token) == sys.getrefcount(other := Token()), other
+    probe.kept(b"")  # PyO3 drops an owner's references at its next call.
+    assert sys.getrefcount(token) == before
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import array
 import ctypes
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import jax.numpy as jnp
@@ -14,8 +15,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
 from support import programs
 from support.frameworks import STANDARD
-
-import dlferry
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True)
 
@@ -57,7 +56,8 @@ def seen(x):
 def test_numpy_struct_and_buffer(x, read_only):
     plain, _ = seen(Plain(x))
     assert plain[5] == x.tobytes()
-    x.flags.writeable = not read_only
+    if read_only:
+        x.flags.writeable = False
     assert seen(x) == seen(memoryview(x)) == (plain, read_only)
 
 
@@ -79,7 +79,8 @@ def test_jax_buffer(x, as_bfloat16):
 @seeded
 @given(arrays(), st.booleans())
 def test_tensors_of_this_and_another_extension(x, read_only):
-    x.flags.writeable = not read_only
+    if read_only:
+        x.flags.writeable = False
     for tensor in (dlferry.from_dlpack(x), probe.kept(x)):
         assert seen(tensor) == seen(Plain(tensor)) == seen(x)
 

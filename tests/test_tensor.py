@@ -3,6 +3,7 @@
 import ctypes
 import io
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import jax.numpy as jnp
@@ -15,8 +16,6 @@ from hypothesis import given, settings
 from hypothesis.extra.numpy import basic_indices
 from support import forge
 from support.frameworks import DTYPES, LAYOUTS, NUMPY, STANDARD, sample
-
-import dlferry
 
 VERSIONED = {"max_version": (1, 4)}
 
@@ -103,7 +102,10 @@ def test_iteration_and_single_values():
     ("x", "text"),
     [
         (np.float32([0.1, 2]), "Tensor([0.1, 2.0], dtype=float32, shape=(2,))"),
-        (np.arange(100, dtype="u1"), "Tensor([0, 1, 2, ..., 97, 98, 99], dtype=uint8, shape=(100,))"),
+        (
+            np.arange(100, dtype="u1"),
+            "Tensor([0, 1, 2, ..., 97, 98, 99], dtype=uint8, shape=(100,))",
+        ),
         (np.zeros((0, 2), bool), "Tensor([], dtype=bool, shape=(0, 2))"),
         (np.int8(3), "Tensor(3, dtype=int8, shape=(), readonly=True)"),
     ],

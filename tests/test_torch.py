@@ -2,6 +2,7 @@
 
 import threading
 
+import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
 import numpy as np
@@ -9,8 +10,6 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.dlpack import ReadOnlyTensorWrapper
-
-import dlferry
 
 
 class Subclass(torch.Tensor):
@@ -152,13 +151,16 @@ def test_a_tensor_under_vmap_is_refused():
         torch.vmap(ex.total)(torch.ones(2, 2))
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused():
-    x = torch.ones(100, 100)
-    views = [x, x[99:]]
-    x.untyped_storage().resize_(0)
-    for view in views:
-        with pytest.raises(BufferError):
-            ex.first(view)
+@both_routes
+@pytest.mark.parametrize("nbytes", [0, 39_996])
+def test_a_tensor_whose_storage_was_freed_or_shrunk_is_refused(route, nbytes):
+    x = route(torch.ones(100, 100))
+    views, empty = [x, x[99:], x.T[1::2], x[99, 99]], x[99:, :0]
+    x.untyped_storage().resize_(nbytes)
+    for index in range(len(views)):  # Printing such a view would crash PyTorch.
+        with pytest.raises(BufferError, match="freed or shrunk"):
+            probe.borrowed(views[index])
+    assert ex.total(empty) == 0
 
 
 def test_the_read_only_wrapper():

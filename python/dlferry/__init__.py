@@ -8,19 +8,57 @@ tensor([1., 1., 1.])
 array([1., 1., 1.], dtype=float32)
 """
 
-# Whatever the native module registers is the package's interface; `__init__.pyi` lists it.
-from dlferry._native import *  # noqa: F403
-from dlferry._native import __version__ as __version__
+from dlferry._native import (
+    Explanation,
+    Tensor,
+    __version__,
+    convert,
+    copyto,
+    empty,
+    explain,
+    from_dlpack,
+    get_num_threads,
+    set_num_threads,
+    stack,
+    zeros,
+)
 
-_WIRE = ("dumps", "load", "loads", "save")
+__all__ = [
+    "Explanation",
+    "Tensor",
+    "__version__",
+    "convert",
+    "copyto",
+    "dumps",
+    "empty",
+    "explain",
+    "from_dlpack",
+    "get_num_threads",
+    "load",
+    "loads",
+    "save",
+    "set_num_threads",
+    "stack",
+    "zeros",
+]
 
+# Type checkers know the name; importing it from `typing` would double the time of the import.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from dlferry import rlmesh as rlmesh
+    from dlferry._wire import dumps, load, loads, save
+else:
 
-def __getattr__(name: str) -> object:
-    """Loads the rest on first use, which keeps `import dlferry` quick."""
-    from importlib import import_module
+    def __getattr__(name: str) -> object:
+        """Loads the rest on first use, which keeps `import dlferry` quick."""
+        from importlib import import_module
 
-    if name in _WIRE:
-        return getattr(import_module("dlferry._wire"), name)
-    if name == "rlmesh":
-        return import_module("dlferry.rlmesh")
-    raise AttributeError(f"module 'dlferry' has no attribute {name!r}")
+        if name in __all__:
+            globals()[name] = getattr(import_module("dlferry._wire"), name)
+            return globals()[name]
+        if name == "rlmesh":
+            return import_module("dlferry.rlmesh")
+        raise AttributeError(f"module 'dlferry' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "rlmesh"]

@@ -4,14 +4,15 @@ import importlib
 
 import ml_dtypes
 import numpy as np
-
 from support import forge
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 BASIC = [*INTEGERS, "float16", "float32", "float64"]
 STANDARD = [*BASIC, "bool", "complex64", "complex128"]
-POPULAR_FLOAT8 = [f"float8_{name}" for name in "e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split()]
-OTHER_FLOAT8 = [f"float8_{name}" for name in "e3m4 e4m3 e4m3b11fnuz".split()]
+POPULAR_FLOAT8 = [
+    f"float8_{name}" for name in ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+]
+OTHER_FLOAT8 = [f"float8_{name}" for name in ["e3m4", "e4m3", "e4m3b11fnuz"]]
 DTYPES = [*STANDARD, "bfloat16", *POPULAR_FLOAT8, *OTHER_FLOAT8]
 
 # Views of a 4 x 6 array, in spelling that every framework with views understands.
@@ -100,7 +101,9 @@ class Torch(Framework):
     keeps_read_only = False
 
     def make(self, values, layout):
-        whole = self.lib.from_numpy(values.view(np.uint8)).view(getattr(self.lib, values.dtype.name))
+        whole = self.lib.from_numpy(values.view(np.uint8)).view(
+            getattr(self.lib, values.dtype.name)
+        )
         return LAYOUTS[layout](whole, self.lib.broadcast_to)
 
     def read(self, x):

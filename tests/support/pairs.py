@@ -2,11 +2,10 @@
 
 import contextlib
 
+import dlferry
 import jax
 import numpy as np
 import pytest
-
-import dlferry
 from support.frameworks import LAYOUTS, sample
 
 

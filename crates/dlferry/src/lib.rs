@@ -1,4 +1,44 @@
-//! Safe, zero-copy tensor exchange.
+//! Moves tensors between Rust, NumPy, PyTorch, JAX and other [DLPack] speakers, and between
+//! processes: with no copy where possible, at memory speed where not, and with no `unsafe` in
+//! your code. It does no tensor arithmetic.
+//!
+//! ```
+//! use dlferry::Tensor;
+//!
+//! let image = Tensor::from_vec([2, 2, 3], (0..12_u8).collect())?;
+//! let planes = image.permute([2, 0, 1])?;                    // a view
+//! assert_eq!(planes.read_fixed::<u8, 3>()?[[1, 0, 1]], 4);   // a typed borrow
+//! let managed = planes.into_dlpack();                        // for any other library
+//! assert_eq!(Tensor::from_dlpack(managed)?.data_ptr(), image.data_ptr());
+//! # Ok::<(), dlferry::Error>(())
+//! ```
+//!
+//! [`Tensor`] is the one type that everything converts to and from. To write a Python
+//! extension, turn on `pyo3` and start at the `python` module.
+//!
+//! # The safety contract
+//!
+//! Safe Rust alone cannot cause undefined behaviour. Borrows are tracked by address, across
+//! threads, frameworks and extensions, and one that conflicts is an error.
+//!
+//! Other code is not tracked. **Python, a framework or another process must not write, resize
+//! or free memory while Rust borrows it, nor read it while Rust writes.** A producer is also
+//! trusted to describe memory that exists.
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `pyo3` | tensors as arguments and results of Python functions; implies `half` |
+//! | `half` | `f16` and `bf16` as elements |
+//! | `rayon` | threads for large copies |
+//! | `cuda` | CUDA streams and device memory, with the driver loaded at run time |
+//! | `safetensors`, `rlmesh`, `shared-memory` | files, messages and memory for other processes |
+//! | `arrow`, `burn`, `bytes`, `candle`, `image`, `nalgebra`, `ndarray`, `ort` | conversions to and from that crate's types |
+//!
+//! [DLPack]: https://dmlc.github.io/dlpack/latest/
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("dlferry supports 64-bit targets only");

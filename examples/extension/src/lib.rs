@@ -25,8 +25,11 @@ mod dlferry_example {
     #[pyfunction]
     fn total(x: Tensor) -> PyResult<f64> {
         // Values of fewer than 8 bits have no Rust type to be read as.
-        let x = if x.dtype().bits() < 8 && x.dtype().is_known() { x.cast(DType::FLOAT32)? } else { x };
-        Ok(dispatch!(x.dtype(), T in real => x.read::<T>()?.iter().fold(0.0, |sum, v| sum + v.to_f64()))?)
+        let x =
+            if x.dtype().bits() < 8 && x.dtype().is_known() { x.cast(DType::FLOAT32)? } else { x };
+        Ok(
+            dispatch!(x.dtype(), T in real => x.read::<T>()?.iter().fold(0.0, |sum, v| sum + v.to_f64()))?,
+        )
     }
 
     /// The number of true elements of a bool tensor.
@@ -94,7 +97,8 @@ mod dlferry_example {
             let message = format!("expected an image of shape [H, W, 3], got {:?}", image.shape());
             return Err(PyValueError::new_err(message));
         };
-        let value = |[c, y, x]: [usize; 3]| (f32::from(image[[y, x, c]]) / 255.0 - MEAN[c]) / STD[c];
+        let value =
+            |[c, y, x]: [usize; 3]| (f32::from(image[[y, x, c]]) / 255.0 - MEAN[c]) / STD[c];
         Ok(py.detach(|| Tensor::from_fn([3, height, width], value))?)
     }
 

@@ -72,9 +72,9 @@ mod dlferry_probe {
 
     /// Writes through an owned tensor, on a thread that Python knows nothing of.
     #[pyfunction]
-    fn fill_on_thread(x: Tensor, value: f32) -> PyResult<()> {
+    fn fill_on_thread(py: Python<'_>, x: Tensor, value: f32) -> PyResult<()> {
         let fill = move || x.write::<f32>().map(|mut elements| elements.fill(value));
-        Ok(std::thread::spawn(fill).join().expect("filling does not panic")?)
+        Ok(py.detach(|| std::thread::spawn(fill).join()).expect("filling does not panic")?)
     }
 
     #[pyfunction]

@@ -256,11 +256,13 @@ impl Exclusive<'_> {
     }
 
     /// Takes no more borrows. The live ones stay, and [`Exclusive::reply`] speaks for them.
+    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     pub(super) fn retire(&mut self) {
         self.relations.retired = true;
         self.publish();
     }
 
+    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     pub(super) fn reply(&self, region: &Region<'_>, access: Access) -> GuestReply {
         if self.blocks(region, access) {
             GuestReply::BLOCKED

@@ -41,8 +41,9 @@ static HAS_JOBS: AtomicBool = AtomicBool::new(false);
 
 /// Releases, now, the Python objects of tensors that were dropped on other threads.
 ///
-/// This happens by itself soon enough. Call it after joining such threads if the memory has
-/// to be free, or a reference count back, by the time that your function returns.
+/// This happens by itself soon enough. Call it after joining such threads, without having
+/// released the interpreter, if by the time that your function returns the memory has to be
+/// free, a reference count back, or PyTorch told of their writes.
 #[inline]
 pub fn release_pending(py: Python<'_>) {
     if HAS_JOBS.load(Ordering::Relaxed) {

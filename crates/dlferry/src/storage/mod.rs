@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 
 #[cfg(any(feature = "pyo3", feature = "rlmesh", feature = "safetensors"))]
 pub(crate) use allocate::advise_huge_pages;
-pub(crate) use allocate::{ALIGNMENT, Fill};
+#[cfg(feature = "pyo3")]
+pub(crate) use allocate::ALIGNMENT;
+pub(crate) use allocate::Fill;
 
 /// Two words that mean something to one kind of owner.
 pub(crate) type Context = [*mut c_void; 2];

@@ -27,6 +27,7 @@ pub(crate) enum Strides<'a> {
     RowMajor,
     Elements(&'a [isize]),
     /// For the formats of NumPy and the buffer protocol, whose items are never packed.
+    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     Bytes(&'a [isize]),
 }
 

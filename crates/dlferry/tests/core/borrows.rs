@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Barrier;
 
-use dlferry::{DType, ErrorKind, Tensor};
+use dlferry::{DType, ErrorKind};
 use proptest::prelude::*;
 
 use crate::{assert_fails, counting, seeded, values};

@@ -38,7 +38,13 @@ fn imported(change: impl FnOnce(&mut Foreign)) -> Result<Vec<i32>> {
     };
     let (version, manager_ctx) = (DLPackVersion::CURRENT, null_mut());
     let mut foreign = Box::new(Foreign {
-        managed: DLManagedTensorVersioned { version, manager_ctx, deleter: Some(delete), flags: 0, dl_tensor },
+        managed: DLManagedTensorVersioned {
+            version,
+            manager_ctx,
+            deleter: Some(delete),
+            flags: 0,
+            dl_tensor,
+        },
         shape: [2, 3],
         strides: [3, 1],
         values: [0, 1, 2, 3, 4, 5],
@@ -73,7 +79,8 @@ fn legal_descriptors() {
     let all = [0, 1, 2, 3, 4, 5];
     assert_eq!(imported(|it| it.managed.version.minor = 99).unwrap(), all);
     assert_eq!(imported(|it| it.managed.dl_tensor.strides = null_mut()).unwrap(), all);
-    let reversed = |it: &mut Foreign| (it.strides, it.managed.dl_tensor.byte_offset) = ([-3, 1], 12);
+    let reversed =
+        |it: &mut Foreign| (it.strides, it.managed.dl_tensor.byte_offset) = ([-3, 1], 12);
     assert_eq!(imported(reversed).unwrap(), [3, 4, 5, 0, 1, 2]);
     let empty = |it: &mut Foreign| (it.shape, it.managed.dl_tensor.data) = ([0, 3], null_mut());
     assert_eq!(imported(empty).unwrap(), []);
@@ -123,8 +130,15 @@ fn flags_survive_or_force_a_copy() {
     let padded = Tensor::zeros([2], DType::INT4).unwrap().repacked(Packing::Padded).unwrap();
     for (tensor, cause) in [(read_only, "read-only"), (padded, "padded")] {
         let back = Tensor::from_dlpack(tensor.clone().into_dlpack()).unwrap();
-        assert_eq!((back.is_read_only(), back.packing()), (tensor.is_read_only(), tensor.packing()));
-        assert_fails(tensor.clone().into_dlpack_legacy(CopyMode::Never), ErrorKind::CopyNeeded, cause);
+        assert_eq!(
+            (back.is_read_only(), back.packing()),
+            (tensor.is_read_only(), tensor.packing())
+        );
+        assert_fails(
+            tensor.clone().into_dlpack_legacy(CopyMode::Never),
+            ErrorKind::CopyNeeded,
+            cause,
+        );
         let copy = tensor.clone().into_dlpack_legacy(CopyMode::IfNeeded).unwrap();
         let copy = Tensor::from_dlpack_legacy(copy).unwrap();
         assert!(copy == tensor && copy.data_ptr() != tensor.data_ptr());

@@ -106,7 +106,10 @@ fn dispatch_reaches_every_dtype_that_has_a_rust_type() {
 
 #[test]
 fn devices_are_spelled_as_frameworks_spell_them() {
-    assert_eq!((Device::CPU.to_string(), Device::cuda(0).to_string()), ("cpu".into(), "cuda:0".into()));
+    assert_eq!(
+        (Device::CPU.to_string(), Device::cuda(0).to_string()),
+        ("cpu".into(), "cuda:0".into())
+    );
     assert_eq!(" CUDA ".parse::<Device>().unwrap(), Device::cuda(0));
     for &device_type in DeviceType::ALL {
         let device = Device::new(device_type, 3);

@@ -8,7 +8,10 @@ use crate::{assert_fails, counting, seeded, values};
 /// Every index of a shape, in row-major order.
 pub fn indices(shape: &[usize]) -> Vec<Vec<usize>> {
     shape.iter().fold(vec![vec![]], |outer, &length| {
-        outer.iter().flat_map(|index| (0..length).map(move |i| [index, &[i][..]].concat())).collect()
+        outer
+            .iter()
+            .flat_map(|index| (0..length).map(move |i| [index, &[i][..]].concat()))
+            .collect()
     })
 }
 

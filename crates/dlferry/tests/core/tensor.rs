@@ -11,7 +11,8 @@ use crate::{assert_fails, counting};
 fn adopting_makes_no_copy() {
     let (vector, shared) = (vec![1_u8, 2], Arc::<[u8]>::from([1, 2]));
     let addresses = [vector.as_ptr(), shared.as_ptr()];
-    let tensors = [Tensor::from_vec([2], vector), Tensor::from_owner([2], shared)].map(Result::unwrap);
+    let tensors =
+        [Tensor::from_vec([2], vector), Tensor::from_owner([2], shared)].map(Result::unwrap);
     assert_eq!(tensors.each_ref().map(|tensor| tensor.data_ptr().cast_const()), addresses);
     assert_eq!(tensors.each_ref().map(Tensor::is_read_only), [false, true]);
     assert_fails(tensors[1].write::<u8>(), ErrorKind::ReadOnly, "read-only");
@@ -71,7 +72,10 @@ fn allocations_are_aligned_and_filled() {
 fn from_fn_visits_each_index_in_order() {
     for shape in [&[][..], &[0], &[2, 0, 3], &[5], &[2, 1, 3], &[2; 7]] {
         let position = |index: &[usize]| index.iter().zip(shape).fold(0, |sum, (i, n)| sum * n + i);
-        assert_eq!(Tensor::from_fn(shape, |index| position(index) as i32).unwrap(), counting(shape));
+        assert_eq!(
+            Tensor::from_fn(shape, |index| position(index) as i32).unwrap(),
+            counting(shape)
+        );
     }
 }
 
@@ -127,7 +131,10 @@ fn raw_parts_are_validated() {
 #[test]
 fn equality_is_of_dtype_shape_and_values() {
     let matrix = counting(&[2, 2]);
-    assert_eq!(matrix.permute([1, 0]).unwrap(), Tensor::from_vec([2, 2], vec![0, 2, 1, 3]).unwrap());
+    assert_eq!(
+        matrix.permute([1, 0]).unwrap(),
+        Tensor::from_vec([2, 2], vec![0, 2, 1, 3]).unwrap()
+    );
     assert_ne!(matrix.permute([1, 0]).unwrap(), matrix);
     assert_ne!(counting(&[4]), matrix);
     assert_ne!(matrix.reinterpret([2, 2], DType::UINT32).unwrap(), matrix);

@@ -35,7 +35,7 @@ proptest! {
     #[test]
     fn writing_reaches_each_element_once_or_is_refused(tensor in any_view()) {
         let before = tensor.to_vec::<i32>().unwrap();
-        let repeats = (1..before.len()).any(|i| before[..i].contains(&before[i]));
+        let repeats = tensor.strides().contains(&0);
         let other = tensor.copy().unwrap().read::<i32>().unwrap();
         match tensor.write::<i32>() {
             Ok(mut view) => {

@@ -1,6 +1,6 @@
 //! PyTorch, through its exchange table, with the checks that the table leaves out.
 
-mod keys;
+mod internals;
 
 use pyo3::exceptions::{PyBufferError, PyRuntimeError};
 use pyo3::intern;
@@ -16,13 +16,14 @@ use crate::python::import::{Flaw, Import, Keeper};
 use crate::python::route::Route;
 use crate::python::runtime::{self, loaded_module};
 use crate::python::{capsule, owners};
-use keys::KeyReader;
+use crate::tensor::{Descriptor, Strides};
+use internals::Internals;
 
 pub(in crate::python) struct Torch {
     module: Py<PyModule>,
     tensor_type: Py<PyAny>,
     table: Option<Exchange>,
-    keys: Option<KeyReader>,
+    internals: Option<Internals>,
     increment_version: Py<PyAny>,
 }
 
@@ -48,7 +49,7 @@ impl Torch {
         let table = Exchange::published_by(&tensor_type)?;
         Ok(Self {
             table: table.filter(|table| table.0.dltensor_from_py_object_no_sync.is_some()),
-            keys: table.and_then(|_| KeyReader::calibrate(&module).ok().flatten()),
+            internals: table.and_then(|_| Internals::calibrate(&module).ok().flatten()),
             increment_version: py
                 .import("torch.autograd.graph")?
                 .getattr("increment_version")?
@@ -92,9 +93,12 @@ impl Torch {
     ) -> PyResult<Import<'a>> {
         let py = tensor.py();
         let Some(table) = table else { return self.import_plainly(tensor) };
-        self.check_grad(tensor)?;
         // SAFETY: only `Tensor` and `Parameter` have the table in their route.
-        let is_plain = self.keys.as_ref().is_some_and(|keys| unsafe { keys.is_plain(tensor) });
+        let reading = || unsafe { self.internals.as_ref()?.of(tensor) };
+        if reading().is_none_or(|it| it.may_require_grad()) {
+            self.check_grad(tensor)?;
+        }
+        let is_plain = reading().is_some_and(|it| it.is_plain());
         let flaw = if is_plain { None } else { self.examine(tensor)? };
         // `tensor.data = ...` and `set_` swap the storage, so the tensor does not pin it.
         let keeper = if lasting {
@@ -105,6 +109,12 @@ impl Torch {
         };
         // SAFETY: as above; this is the last step, so no Python code runs after it.
         let descriptor = unsafe { table.describe(tensor) }.map_err(|error| shorten(py, error))?;
+        if let Some(reading) = reading().filter(|_| is_plain) {
+            let Descriptor { place, shape, strides, dtype, .. } = descriptor;
+            let strides = if let Strides::Elements(strides) = strides { strides } else { &[] };
+            let room = reading.storage_end().wrapping_sub(place.data.addr());
+            check_room(shape, strides, dtype.itemsize(), room as isize)?;
+        }
         if !descriptor.device.is_host() {
             // The table does not synchronise, and `__dlpack__` does.
             return self.import_plainly(tensor);
@@ -174,6 +184,13 @@ impl Torch {
         if storage.getattr("device")?.getattr("type")?.eq("meta")? {
             bail!(Unsupported, "a fake tensor has no memory to share; use a custom op");
         }
+        let number = |of: &Bound<'_, PyAny>, method| of.call_method0(method)?.extract::<isize>();
+        let itemsize = number(tensor, "element_size")?;
+        let skipped = number(tensor, "storage_offset")?.saturating_mul(itemsize);
+        let room = number(&storage, "nbytes")?.saturating_sub(skipped);
+        let shape: Vec<i64> = tensor.getattr("shape")?.extract()?;
+        let strides: Vec<isize> = tensor.call_method0("stride")?.extract()?;
+        check_room(&shape, &strides, itemsize as usize, room)?;
         if says("is_conj")? {
             return Ok(Some(Flaw::Conjugated));
         }
@@ -184,6 +201,21 @@ impl Torch {
     pub(in crate::python) fn bump_version(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop)
     }
+}
+
+/// Refuses a layout that reaches past the `room` bytes that its storage has from its first
+/// element on. Sharded training frees storages under their tensors. Strides are never negative.
+#[inline]
+fn check_room(shape: &[i64], strides: &[isize], itemsize: usize, room: isize) -> PyResult<()> {
+    let steps = shape
+        .iter()
+        .zip(strides)
+        .map(|(&length, &stride)| (length as isize).wrapping_sub(1).wrapping_mul(stride));
+    let reach = steps.fold(1, isize::wrapping_add).wrapping_mul(itemsize as isize);
+    if reach > room && !shape.contains(&0) {
+        bail!(Malformed, "the tensor's storage has been freed or shrunk, and no longer holds it");
+    }
+    Ok(())
 }
 
 /// A row-major copy with any pending conjugation and negation applied.

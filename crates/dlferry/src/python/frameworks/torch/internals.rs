@@ -1,0 +1,205 @@
+//! Answers the usual questions about a PyTorch tensor by reading its C++ object.
+//!
+//! Conjugated, negated, functionalized and zero tensors have the type of ordinary ones, and
+//! the exchange table exports them with the wrong values. It also exports tensors that
+//! autograd is recording, and views of a storage that has since been freed. Asking about each
+//! takes longer than the rest of an import, but each shows in one word of the object.
+//!
+//! No header promises where those words are, so they are found at run time, by comparing
+//! tensors with what PyTorch reports of them. If that fails, every tensor is asked. Nothing
+//! here writes.
+
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+/// Dispatch keys that say nothing about how the memory is to be read.
+const ORDINARY_KEYS: &[&str] = &[
+    "CPU",
+    "CUDA",
+    "ADInplaceOrView",
+    "AutogradCPU",
+    "AutogradCUDA",
+    "AutocastCPU",
+    "AutocastCUDA",
+];
+
+/// `TensorImpl` and `StorageImpl` have had at least this many words throughout PyTorch 2.
+const TENSOR_WORDS: usize = 22;
+const STORAGE_WORDS: usize = 8;
+
+/// A C++ or Python object, as words.
+#[derive(Clone, Copy)]
+struct Object(*const *const ());
+
+impl Object {
+    /// # Safety
+    /// The object must be live, and have that word.
+    #[inline]
+    unsafe fn word(self, index: usize) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.pointer(index) }.0.addr()
+    }
+
+    /// # Safety
+    /// As for [`Object::word`].
+    #[inline]
+    unsafe fn pointer(self, index: usize) -> Self {
+        // SAFETY: the caller's promise. Volatile, since other words may be padding.
+        Self(unsafe { self.0.add(index).read_volatile() }.cast())
+    }
+
+    /// # Safety
+    /// The object must be live, and have `words` words.
+    unsafe fn find(self, words: usize, value: usize) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        (0..words).find(|&index| unsafe { self.word(index) } == value)
+    }
+}
+
+/// Which word holds what.
+#[derive(Clone, Copy, PartialEq)]
+struct Words {
+    /// In the Python object.
+    tensor: usize,
+    /// In the `TensorImpl`.
+    keys: usize,
+    storage: usize,
+    /// In the `StorageImpl`.
+    data: usize,
+    nbytes: usize,
+}
+
+impl Words {
+    /// `probe` must be a tensor that no other thread has seen. Also gives its keys.
+    fn of(
+        torch: &Bound<'_, PyModule>,
+        probe: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<(Self, usize)>> {
+        let (class, storage) = (torch.getattr("Tensor")?, probe.call_method0("untyped_storage")?);
+        let keys = torch.getattr("_C")?.call_method1("_dispatch_keys", (probe,))?;
+        let reported = [
+            class.getattr("__basicsize__")?,
+            probe.getattr("_cdata")?,
+            keys.call_method0("raw_repr")?,
+            storage.getattr("_cdata")?,
+            storage.call_method0("data_ptr")?,
+            storage.call_method0("nbytes")?,
+        ];
+        let [size, tensor, keys, storage, data, nbytes] = reported.map(|it| it.extract().ok());
+        // SAFETY: each search stays within a live object, reached by the address that
+        // PyTorch itself gave for it.
+        let search = || unsafe {
+            let outer = Object(probe.as_ptr().cast());
+            let tensor = outer.find(size? / size_of::<usize>(), tensor?)?;
+            let inner = outer.pointer(tensor);
+            let storage = inner.find(TENSOR_WORDS, storage?)?;
+            let words = Self {
+                tensor,
+                keys: inner.find(TENSOR_WORDS, keys?)?,
+                storage,
+                data: inner.pointer(storage).find(STORAGE_WORDS, data?)?,
+                nbytes: inner.pointer(storage).find(STORAGE_WORDS, nbytes?)?,
+            };
+            Some((words, keys?))
+        };
+        Ok(probe.get_type().is(class).then(search).flatten())
+    }
+}
+
+pub(super) struct Internals {
+    words: Words,
+    /// The word of the `TensorImpl` that is null until autograd has something to remember.
+    autograd: usize,
+    ordinary_keys: usize,
+}
+
+impl Internals {
+    pub(super) fn calibrate(torch: &Bound<'_, PyModule>) -> PyResult<Option<Self>> {
+        let (py, native) = (torch.py(), torch.getattr("_C")?);
+        if !torch.getattr("__version__")?.str()?.to_cow()?.starts_with("2.") {
+            return Ok(None);
+        }
+        let mut ordinary_keys = 0;
+        for name in ORDINARY_KEYS {
+            let key = native.getattr("DispatchKey")?.getattr(name)?;
+            let set = native.call_method1("DispatchKeySet", (key,))?;
+            ordinary_keys |= set.call_method0("raw_repr")?.extract::<usize>()?;
+        }
+        let options = [
+            ("device", "cpu".into_pyobject(py)?.into_any()),
+            ("dtype", torch.getattr("complex64")?),
+        ];
+        let options = options.into_py_dict(py)?;
+        let make = |len: usize| torch.call_method("empty", (len,), Some(&options));
+        let plain = make(11)?;
+        let probes =
+            [&plain, &make(13)?.call_method0("conj")?, &make(17)?.call_method0("_neg_view")?];
+        let Some((words, _)) = Words::of(torch, &plain)? else { return Ok(None) };
+        for probe in probes {
+            let found = Words::of(torch, probe)?.map(|(at, keys)| (at, keys & !ordinary_keys == 0));
+            if found != Some((words, probe.is(&plain))) {
+                return Ok(None);
+            }
+        }
+
+        // SAFETY: the word was found in this very object, which stays live.
+        let snapshot = || unsafe {
+            let inner = Object(plain.as_ptr().cast()).pointer(words.tensor);
+            std::array::from_fn::<_, TENSOR_WORDS, _>(|index| inner.word(index))
+        };
+        let before = snapshot();
+        plain.call_method0("requires_grad_")?;
+        let after = snapshot();
+        let changed: Vec<_> = (0..TENSOR_WORDS).filter(|&at| before[at] != after[at]).collect();
+        Ok(match changed[..] {
+            [autograd] if before[autograd] == 0 => Some(Self { words, autograd, ordinary_keys }),
+            _ => None,
+        })
+    }
+
+    /// # Safety
+    /// `tensor` must be a `torch.Tensor`, and the result be used before any Python code runs.
+    #[inline]
+    pub(super) unsafe fn of(&self, tensor: &Bound<'_, PyAny>) -> Option<Reading<'_>> {
+        // SAFETY: the word is where every probe had it, in an object of the same type.
+        let inner = unsafe { Object(tensor.as_ptr().cast()).pointer(self.words.tensor) };
+        (!inner.0.is_null()).then_some(Reading { internals: self, inner })
+    }
+}
+
+/// A live `TensorImpl`.
+pub(super) struct Reading<'a> {
+    internals: &'a Internals,
+    inner: Object,
+}
+
+impl Reading<'_> {
+    /// Whether the memory, read as it is, holds the values.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        // SAFETY: the word is where every probe had it.
+        let keys = unsafe { self.inner.word(self.internals.words.keys) };
+        keys & !self.internals.ordinary_keys == 0
+    }
+
+    /// `false` proves that the tensor does not require grad.
+    #[inline]
+    pub(super) fn may_require_grad(&self) -> bool {
+        // SAFETY: the word is where the probe had it.
+        unsafe { self.inner.word(self.internals.autograd) != 0 }
+    }
+
+    /// The address just past the storage.
+    #[inline]
+    pub(super) fn storage_end(&self) -> usize {
+        let Words { storage, data, nbytes, .. } = self.internals.words;
+        // SAFETY: the words are where every probe had them, and the tensor holds its storage.
+        unsafe {
+            let storage = self.inner.pointer(storage);
+            if storage.0.is_null() {
+                return 0;
+            }
+            storage.word(data).wrapping_add(storage.word(nbytes))
+        }
+    }
+}

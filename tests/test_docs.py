@@ -1,0 +1,47 @@
+"""The Python examples in docstrings and in the manual run, and print what they show."""
+
+import doctest
+from pathlib import Path
+
+import dlferry
+import dlferry.conformance
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if ">>>" in page.read_text()
+]
+
+
+def docstrings():
+    owners = [dlferry, dlferry.Tensor, dlferry.rlmesh, dlferry.conformance]
+    found = {}
+    for owner in owners:
+        members = [getattr(owner, name) for name in dir(owner) if not name.startswith("_")]
+        for item in [owner, *members]:
+            if callable(item) or item is owner:
+                found[item.__doc__ or ""] = getattr(item, "__name__", "")
+    return [pytest.param(text, id=name) for text, name in found.items() if ">>>" in text]
+
+
+def check(text):
+    examples = doctest.DocTestParser().get_doctest(text, {}, "example", None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("text", docstrings())
+def test_docstring(text):
+    check(text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # A blank line ends an example's output, as the fence does for the reader.
+    check(page.read_text().replace("\n```", "\n\n```"))
+
+
+@pytest.mark.parametrize("name", [name for name in dlferry.__all__ if name != "__version__"])
+def test_every_public_name_has_a_docstring(name):
+    assert getattr(dlferry, name).__doc__

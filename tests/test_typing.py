@@ -1,0 +1,40 @@
+"""The stubs match the module, and tell a type checker what `convert` returns."""
+
+import subprocess
+import sys
+
+PROGRAM = """
+from typing import Any, assert_type
+import jax, numpy as np, torch
+import dlferry
+
+x = np.ones(3)
+assert_type(dlferry.convert(x, "torch"), torch.Tensor)
+assert_type(dlferry.convert(x, "jax", dtype="bf16"), jax.Array)
+assert_type(dlferry.convert(torch.ones(3), "numpy"), np.ndarray[Any, Any])
+assert_type(dlferry.convert(x, torch.ones(1)), torch.Tensor)
+assert_type(dlferry.convert({"x": x}, "torch"), Any)
+assert_type(dlferry.explain(x, "torch").copies, bool)
+assert_type(dlferry.loads(b"")["x"][0, ::2].shape, tuple[int, ...])
+np.from_dlpack(dlferry.zeros(3, "int8"))
+dlferry.convert(x, "torch", copy="no")  # type: ignore[call-overload]
+dlferry.no_such_thing  # type: ignore[attr-defined]
+"""
+
+
+def passes(*command, cwd):
+    done = subprocess.run([sys.executable, "-m", *command], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_users_program_type_checks(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    passes("mypy", "--strict", "program.py", cwd=tmp_path)
+
+
+def test_the_stubs_match_the_module(tmp_path):
+    # Reading the frameworks' own types is slow, and tells nothing about the module.
+    skipped = ",".join(f"{name}.*" for name in ["jax", "mlx", "tensorflow", "torch"])
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{skipped}]\nfollow_imports = skip\n")
+    modules = ["dlferry._native", "dlferry._wire_native"]
+    passes("mypy.stubtest", "--mypy-config-file=mypy.ini", *modules, cwd=tmp_path)
