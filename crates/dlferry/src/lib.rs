@@ -46,6 +46,8 @@ compile_error!("dlferry supports 64-bit targets only");
 mod adapters;
 mod borrow;
 mod convert;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod dlpack;
 mod dtype;
@@ -58,6 +60,7 @@ pub mod prelude;
 #[cfg(feature = "pyo3")]
 pub mod python;
 mod storage;
+mod stream;
 mod sync;
 mod tensor;
 mod view;
@@ -72,6 +75,7 @@ pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "half")]
 pub use half::{bf16, f16};
 pub use layout::MAX_RANK;
+pub use stream::Stream;
 pub use tensor::*;
 pub use view::*;
 #[allow(unused_imports, reason = "empty without its features")]

@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use crate::error::error;
 use crate::storage::advise_huge_pages;
 use crate::tensor::expect_host;
-use crate::{DType, Tensor};
+use crate::{DType, Device, Tensor};
 
 /// Below this, releasing the interpreter and waiting to get it back costs more than the copy.
 const LARGE: usize = 256 << 10;
@@ -39,6 +39,33 @@ pub(super) fn astype(
     let cast = || if saturate { tensor.cast_saturating(dtype) } else { tensor.cast(dtype) };
     let bytes = tensor.nbytes().max(tensor.len().saturating_mul(dtype.itemsize()));
     Ok(detach_if_large(py, bytes, cast)?)
+}
+
+/// [`Tensor::to_device`] with the interpreter released, since it waits for the device.
+pub(super) fn to_device(py: Python<'_>, tensor: &Tensor, device: Device) -> PyResult<Tensor> {
+    #[cfg(feature = "cuda")]
+    if tensor.can_move_to(device) {
+        return Ok(py.detach(|| tensor.to_device(device))?);
+    }
+    Err(no_driver_for(py, format_args!("move {tensor} to {device}")))
+}
+
+/// A row-major copy of device memory, on the same device.
+pub(super) fn copy_on_device(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
+    #[cfg(feature = "cuda")]
+    if tensor.device().is_cuda_memory() {
+        return Ok(py.detach(|| tensor.copy_on_device())?);
+    }
+    Err(no_driver_for(py, format_args!("copy {tensor}")))
+}
+
+fn no_driver_for(_: Python<'_>, action: std::fmt::Arguments<'_>) -> PyErr {
+    let limit = if cfg!(feature = "cuda") {
+        "dlferry copies only on and between cpu and cuda"
+    } else {
+        "this extension was built without dlferry's `cuda` feature, and copies only on cpu"
+    };
+    error!(Unsupported, "cannot {action}: {limit}").into()
 }
 
 pub(super) fn tobytes<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyBytes>> {

@@ -29,11 +29,19 @@ impl Exchange {
     /// The table that `class` itself defines. An inherited one does not count, since it
     /// would bypass whatever the subclass has changed.
     pub(super) fn published_by(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
-        const NAME: &str = "__dlpack_c_exchange_api__";
-        if !class.getattr("__dict__")?.contains(NAME)? {
+        Self::named(class, "__dlpack_c_exchange_api__")
+    }
+
+    /// The private table of another extension's `Tensor`, through which a stream travels too.
+    pub(super) fn of_sibling(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
+        Self::named(class, "_sibling_exchange_api")
+    }
+
+    fn named(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<Self>> {
+        if !class.getattr("__dict__")?.contains(name)? {
             return Ok(None);
         }
-        let capsule = class.getattr(NAME)?.cast_into::<PyCapsule>().ok();
+        let capsule = class.getattr(name)?.cast_into::<PyCapsule>().ok();
         let pointer = capsule
             .and_then(|capsule| capsule.pointer_checked(Some(EXCHANGE_API_CAPSULE_NAME)).ok());
         // SAFETY: a capsule of this name holds a static header, as does each link. One of

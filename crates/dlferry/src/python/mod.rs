@@ -4,6 +4,7 @@
 //! |---|---|
 //! | elements of one type, to read | [`TensorRef`], or [`TensorRef2`] and the like for a fixed rank |
 //! | the same, to write in place | [`TensorMut`], [`TensorMut2`], ... |
+//! | a CUDA array, for a kernel | `CudaRef` or `CudaMut`, in the `cuda` module |
 //! | any dtype on any device | [`AnyTensor`], or a plain [`Tensor`](crate::Tensor) |
 //!
 //! | To return | Write |
@@ -19,6 +20,8 @@ mod capsule;
 mod class;
 mod convert;
 mod copy;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod exchange;
 mod frameworks;
 mod import;
@@ -28,6 +31,7 @@ mod pickle;
 mod release;
 mod route;
 mod runtime;
+mod stream;
 mod values;
 
 pub use arguments::*;

@@ -17,7 +17,7 @@ use super::runtime;
 pub(super) enum Route {
     /// This extension's own `Tensor`.
     Own,
-    /// Another extension's `Tensor`, through its exchange table.
+    /// Another extension's `Tensor`, through its private exchange table.
     Sibling(Exchange),
     /// NumPy's own struct.
     NumPy,
@@ -115,8 +115,7 @@ fn classify(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> PyResult<Ki
     // SAFETY: a check on a live object.
     let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
     let route = match Exchange::published_by(class)? {
-        Some(table) if name == "dlferry.Tensor" => Route::Sibling(table),
-        Some(table) => Route::Table(table),
+        Some(table) => Exchange::of_sibling(class)?.map_or(Route::Table(table), Route::Sibling),
         None if has_buffer && name.starts_with("jaxlib.") && name.ends_with(".ArrayImpl") => {
             Route::Jax
         }

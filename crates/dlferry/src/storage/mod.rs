@@ -2,6 +2,7 @@
 
 mod allocate;
 mod nesting;
+mod on_stream;
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;

@@ -213,7 +213,7 @@ impl Tensor {
 }
 
 #[inline(always)]
-pub(super) fn measure(shape: &[usize], dtype: DType, packing: Packing) -> Result<(Layout, Extent)> {
+pub(crate) fn measure(shape: &[usize], dtype: DType, packing: Packing) -> Result<(Layout, Extent)> {
     let mut layout = Layout::new(shape, None)?;
     let extent = Extent::measure(shape, layout.parts_mut().1, dtype.item_bits(packing))
         .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, &[]))?;

@@ -13,6 +13,8 @@ use std::fmt;
 pub(crate) use access::{Writability, expect_host, mismatch};
 pub use copy::*;
 pub use create::Shape;
+#[cfg(feature = "cuda")]
+pub(crate) use create::measure;
 pub(crate) use describe::{Descriptor, Place, Strides};
 pub use raw::RawParts;
 
@@ -146,6 +148,16 @@ impl Tensor {
     #[inline]
     pub(crate) fn storage(&self) -> &Storage {
         &self.storage
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn storage_mut(&mut self) -> &mut Storage {
+        &mut self.storage
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn extent(&self) -> Extent {
+        self.extent
     }
 
     #[inline]

@@ -5,8 +5,8 @@ use pyo3::prelude::*;
 
 use super::PyTensor;
 use crate::error::bail;
-use crate::python::capsule;
-use crate::python::copy::detach_if_large;
+use crate::python::copy::{copy_on_device, detach_if_large, to_device};
+use crate::python::{capsule, stream};
 use crate::{CopyMode, Device, DeviceType, Packing};
 
 pub(super) fn export<'py>(
@@ -18,37 +18,36 @@ pub(super) fn export<'py>(
     copy: CopyMode,
 ) -> PyResult<Bound<'py, PyAny>> {
     let mut tensor = source.tensor.clone();
-    let device = tensor.device();
-    match dl_device.map(|(device_type, id)| Device::new(DeviceType::new(device_type), id)) {
-        Some(Device::CPU) if device.is_host() => tensor = tensor.unpinned(),
-        Some(wanted) if wanted != device => bail!(Unsupported, "cannot move {tensor} to {wanted}"),
-        _ => {}
-    }
-    match stream {
-        Some(stream) if device.is_cpu() => {
-            bail!(Argument, "expected stream=None on cpu, got {stream}")
-        }
-        Some(stream) if !device.is_host() && stream.ne(-1)? && stream.ne(1)? => {
-            bail!(Unsupported, "cannot make stream {stream} wait for {tensor}")
-        }
-        _ => {}
+    let home = tensor.device();
+    let device = dl_device.map_or(home, |(code, id)| Device::new(DeviceType::new(code), id));
+    // A copy to the host is complete when it returns, whichever stream the consumer named.
+    let waiter = stream::requested(stream, if device.is_cpu() { home } else { device })?;
+    let mut is_copied = false;
+    if device == Device::CPU && home.is_host() {
+        tensor = tensor.unpinned();
+    } else if device != home {
+        is_copied = !tensor.is_reachable_from(device);
+        copy.decide(&tensor, is_copied.then_some("another device was asked for"))?;
+        tensor = to_device(py, &tensor, device)?;
     }
     if source.for_reader && !is_versioned {
         // SAFETY: the one consumer of this object never writes.
         tensor = unsafe { tensor.assume_writable() };
     }
     let obstacle = tensor.legacy_obstacle().filter(|_| !is_versioned);
-    let is_copied = copy.decide(&tensor, obstacle)?;
-    if is_copied {
-        if !device.is_host() {
-            bail!(
-                Unsupported,
-                "cannot copy {tensor}: {}",
-                obstacle.unwrap_or("copy=True was passed")
-            );
-        }
+    if copy.decide(&tensor, obstacle)? && (obstacle.is_some() || !is_copied) {
         let packing = if is_versioned { tensor.packing() } else { Packing::Packed };
-        tensor = detach_if_large(py, tensor.nbytes(), || tensor.repacked(packing))?;
+        tensor = if device.is_host() {
+            detach_if_large(py, tensor.nbytes(), || tensor.repacked(packing))?
+        } else if packing == tensor.packing() {
+            copy_on_device(py, &tensor)?
+        } else {
+            bail!(Unsupported, "cannot copy {tensor}: {}", obstacle.unwrap_or_default())
+        };
+        is_copied = true;
+    }
+    if let Some(waiter) = waiter {
+        tensor.make_ready_on(waiter)?;
     }
     if is_versioned {
         let flags = if is_copied { DLPACK_FLAG_BITMASK_IS_COPIED } else { 0 };

@@ -226,6 +226,12 @@ impl PyTensor {
         table::capsule(py)
     }
 
+    /// Other extensions built on dlferry exchange tensors through this, so it must stay.
+    #[classattr]
+    fn _sibling_exchange_api(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        table::sibling_capsule(py)
+    }
+
     /// Returns a NumPy array, over the same memory unless `dtype` or `copy` rules that out.
     #[pyo3(signature = (dtype=None, copy=None))]
     fn __array__<'py>(

@@ -11,7 +11,8 @@ use crate::dlpack::describe;
 use crate::error::{Result, bail, error};
 use crate::python::import::Import;
 use crate::python::runtime::static_capsule;
-use crate::{ErrorKind, Packing, Tensor};
+use crate::python::stream::export_to_sibling;
+use crate::{ErrorKind, Packing, Stream, Tensor};
 
 #[repr(transparent)]
 struct Table(DLPackExchangeAPI);
@@ -19,17 +20,31 @@ struct Table(DLPackExchangeAPI);
 // SAFETY: it is never written, and its one pointer is null.
 unsafe impl Sync for Table {}
 
-static TABLE: Table = Table(DLPackExchangeAPI {
+/// Its current stream is the default one, so that is made to wait for each tensor that leaves.
+static TABLE: Table = Table(FUNCTIONS);
+
+/// For other extensions built on dlferry. Nothing waits: a managed tensor's context is its stream.
+static SIBLING_TABLE: Table = Table(DLPackExchangeAPI {
+    managed_tensor_from_py_object_no_sync: Some(export_with_stream),
+    managed_tensor_to_py_object_no_sync: Some(import::<true>),
+    ..FUNCTIONS
+});
+
+const FUNCTIONS: DLPackExchangeAPI = DLPackExchangeAPI {
     header: DLPackExchangeAPIHeader { version: DLPackVersion::CURRENT, prev_api: null_mut() },
     managed_tensor_allocator: Some(allocate),
     managed_tensor_from_py_object_no_sync: Some(export),
-    managed_tensor_to_py_object_no_sync: Some(import),
+    managed_tensor_to_py_object_no_sync: Some(import::<false>),
     dltensor_from_py_object_no_sync: Some(lend),
     current_work_stream: Some(current_stream),
-});
+};
 
 pub(super) fn capsule(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     static_capsule(py, &TABLE, EXCHANGE_API_CAPSULE_NAME)
+}
+
+pub(super) fn sibling_capsule(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    static_capsule(py, &SIBLING_TABLE, EXCHANGE_API_CAPSULE_NAME)
 }
 
 /// Runs `work` for C, which holds the GIL without PyO3 knowing, and wants a status.
@@ -58,7 +73,21 @@ unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorV
     // SAFETY: the table's contract gives an object and a place for the result.
     unsafe {
         with_tensor(object, |tensor| {
+            tensor.make_ready_on(Stream::DEFAULT)?;
             out.write(tensor.clone().into_dlpack().into_raw().as_ptr());
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn export_with_stream(
+    object: *mut c_void,
+    out: *mut *mut DLManagedTensorVersioned,
+) -> c_int {
+    // SAFETY: as for `export`.
+    unsafe {
+        with_tensor(object, |tensor| {
+            out.write(export_to_sibling(tensor.clone()).into_raw().as_ptr());
             Ok(())
         })
     }
@@ -72,13 +101,14 @@ unsafe extern "C" fn lend(object: *mut c_void, out: *mut DLTensor) -> c_int {
             if tensor.packing() == Packing::Padded {
                 bail!(Unsupported, "a borrowed DLTensor cannot say that its elements are padded");
             }
+            tensor.make_ready_on(Stream::DEFAULT)?;
             out.write(tensor.dl_tensor());
             Ok(())
         })
     }
 }
 
-unsafe extern "C" fn import(
+unsafe extern "C" fn import<const WITH_STREAM: bool>(
     managed: *mut DLManagedTensorVersioned,
     out: *mut *mut c_void,
 ) -> c_int {
@@ -87,7 +117,9 @@ unsafe extern "C" fn import(
             .ok_or_else(|| error!(Malformed, "expected a tensor, got null"))?;
         // SAFETY: the table's contract gives us the tensor, and a place for the result.
         unsafe {
-            let tensor = Import::managed(managed, None)?.into_tensor()?;
+            let import = Import::managed(managed, None)?;
+            let import = if WITH_STREAM { import.with_sibling_stream() } else { import };
+            let tensor = import.into_tensor()?;
             out.write(tensor.into_pyobject(py)?.into_ptr().cast());
         }
         Ok(())
@@ -96,16 +128,21 @@ unsafe extern "C" fn import(
 
 /// # Safety
 /// `prototype` must have a shape of `ndim` entries, or a null one.
-unsafe fn zeros_like(prototype: DLTensor) -> Result<Tensor> {
+unsafe fn allocate_like(prototype: DLTensor) -> Result<Tensor> {
     // SAFETY: the caller's promise. Only the dtype, shape and device mean anything.
     let wanted = unsafe { describe(&DLTensor { strides: null_mut(), ..prototype }, Some(0)) }?;
-    if !wanted.device.is_cpu() {
-        bail!(Unsupported, "dlferry allocates on cpu only, not on {}", wanted.device);
-    }
     let shape: Result<Vec<usize>, _> =
         wanted.shape.iter().map(|&length| length.try_into()).collect();
     let shape = shape
         .map_err(|_| error!(Shape, "expected no negative dimension, got {:?}", wanted.shape))?;
+    #[cfg(feature = "cuda")]
+    if wanted.device.is_cuda() {
+        let gpu = crate::cuda::Gpu::enter(wanted.device)?;
+        return gpu.allocate(&shape, (wanted.dtype, Packing::Packed), (Stream::DEFAULT, None));
+    }
+    if !wanted.device.is_cpu() {
+        bail!(Unsupported, "this build of dlferry cannot allocate on {}", wanted.device);
+    }
     Tensor::zeros(shape, wanted.dtype)
 }
 
@@ -117,7 +154,7 @@ unsafe extern "C" fn allocate(
 ) -> c_int {
     // SAFETY: the table's contract gives a prototype, a place for the result and a callback.
     unsafe {
-        let error = match zeros_like(*prototype) {
+        let error = match allocate_like(*prototype) {
             Ok(tensor) => {
                 out.write(tensor.into_dlpack().into_raw().as_ptr());
                 return 0;
@@ -135,7 +172,7 @@ unsafe extern "C" fn allocate(
     }
 }
 
-/// We launch no work of our own, so the default stream is the current one.
+/// Each tensor has a stream of its own, so the default one stands for them all.
 unsafe extern "C" fn current_stream(_: DLDeviceType, _: i32, out: *mut *mut c_void) -> c_int {
     // SAFETY: the table's contract gives a place for the result.
     unsafe { out.write(null_mut()) };

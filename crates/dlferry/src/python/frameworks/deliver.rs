@@ -5,13 +5,13 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::plan::{Obstacle, Plan, Request};
-use super::{Framework, numpy, torch};
+use super::{Framework, device, numpy, torch};
 use crate::python::capsule;
 use crate::python::class::PyTensor;
 use crate::python::copy::detach_if_large;
 use crate::python::exchange::Exchange;
 use crate::python::route::{Route, kind_of};
-use crate::tensor::expect_host;
+use crate::python::stream::export_to_sibling;
 use crate::{CopyMode, DType, Tensor};
 
 /// The kind of object that a conversion makes.
@@ -22,6 +22,8 @@ pub(in crate::python) enum Target<'py> {
     ArrowArray,
     /// Another library's tensor, through its exchange table.
     Table(Exchange),
+    /// Another extension's `Tensor`, through its private table.
+    Sibling(Exchange),
     /// Another library's array, through the `from_dlpack` of its array API namespace.
     Namespace(Bound<'py, PyAny>),
     Tensor,
@@ -38,7 +40,8 @@ impl<'py> Target<'py> {
                 Self::ArrowArray
             }
             (Some(framework), _) => Self::Framework(framework),
-            (None, Route::Table(table) | Route::Sibling(table)) => Self::Table(table),
+            (None, Route::Table(table)) => Self::Table(table),
+            (None, Route::Sibling(table)) => Self::Sibling(table),
             (None, Route::Protocol) => {
                 match example.getattr_opt(intern!(py, "__array_namespace__"))? {
                     Some(method) => Self::Namespace(method.call0()?),
@@ -62,7 +65,7 @@ impl<'py> Target<'py> {
         let request = Request { contiguous: request.contiguous || is_column, ..*request };
         let mut plan = Plan::new(py, tensor, self.framework(), &request)?;
         // Nothing is known of another library, and some ignore the mark.
-        if matches!(self, Self::Table(_) | Self::Namespace(_))
+        if matches!(self, Self::Table(_) | Self::Sibling(_) | Self::Namespace(_))
             && tensor.is_read_only()
             && !tensor.is_empty()
         {
@@ -78,12 +81,13 @@ impl<'py> Target<'py> {
         tensor: &Tensor,
         request: &Request,
     ) -> PyResult<Option<String>> {
+        let mut download = None;
         if let Some(framework) = self.framework() {
             framework.import(py)?;
-            check_device(framework, tensor)?;
+            download = device::reason_to_download(framework, tensor)?;
         }
         let plan = self.plan(py, &mut tensor.clone(), request)?;
-        Ok(reason(self.framework(), tensor, &plan))
+        Ok(download.or_else(|| reason(self.framework(), tensor, &plan)))
     }
 
     pub(in crate::python) fn convert(
@@ -95,18 +99,23 @@ impl<'py> Target<'py> {
         if let Self::Framework(framework) = self {
             return to_framework(py, tensor, *framework, request);
         }
+        if matches!(self, Self::ArrowArray) && !tensor.device().is_cpu() {
+            let (tensor, request) = device::place(py, tensor, Framework::PyArrow, *request)?;
+            return self.convert(py, tensor, &request);
+        }
         let plan = self.plan(py, &mut tensor, request)?;
         let tensor = copy_as_planned(py, tensor, self.framework(), &plan, request)?;
         match self {
-            Self::ArrowArray if tensor.ndim() == 1 => {
-                check_device(Framework::PyArrow, &tensor)?;
-                Framework::PyArrow
-                    .import(py)?
-                    .getattr("Array")?
-                    .call_method1("from_dlpack", (tensor.unpinned(),))
-            }
+            Self::ArrowArray if tensor.ndim() == 1 => Framework::PyArrow
+                .import(py)?
+                .getattr("Array")?
+                .call_method1("from_dlpack", (tensor,)),
             Self::ArrowArray => to_framework(py, tensor, Framework::PyArrow, &Request::default()),
-            Self::Table(table) => table.wrap(py, tensor.into_dlpack()),
+            Self::Table(table) => {
+                table.await_on_current_stream(py, &tensor)?;
+                table.wrap(py, tensor.into_dlpack())
+            }
+            Self::Sibling(table) => table.wrap(py, export_to_sibling(tensor)),
             Self::Namespace(namespace) => namespace.call_method1("from_dlpack", (tensor,)),
             _ => tensor.into_pyobject(py),
         }
@@ -121,10 +130,11 @@ pub(super) fn to_framework<'py>(
     framework: Framework,
     request: &Request,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let mut request = *request;
     if !tensor.device().is_cpu() {
-        check_device(framework, &tensor)?;
-        tensor = tensor.unpinned();
+        (tensor, request) = device::place(py, tensor, framework, request)?;
     }
+    let request = &request;
     let plan = Plan::new(py, &mut tensor, Some(framework), request)?;
     if plan.obstacle.is_some()
         || request.copy == CopyMode::Always
@@ -139,10 +149,6 @@ pub(super) fn to_framework<'py>(
         Framework::Torch => torch::export(py, tensor),
         _ => export_by_protocol(py, tensor, framework),
     }
-}
-
-fn check_device(framework: Framework, tensor: &Tensor) -> crate::Result<()> {
-    if framework.accepts().devices { Ok(()) } else { expect_host(&tensor.descriptor()) }
 }
 
 /// Why the framework's own import copies, if it does.
@@ -170,6 +176,9 @@ fn copy_as_planned(
     let is_forced = request.copy == CopyMode::Always && own_copy(framework, &tensor).is_none();
     if plan.obstacle.is_none() && !is_forced {
         return Ok(tensor);
+    }
+    if !tensor.device().is_host() {
+        return device::copy(py, &tensor, plan, request.saturate);
     }
     Ok(detach_if_large(py, tensor.nbytes(), || plan.copy(&tensor, request.saturate))?)
 }

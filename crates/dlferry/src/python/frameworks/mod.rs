@@ -2,6 +2,7 @@
 
 mod accepts;
 mod deliver;
+mod device;
 pub(super) mod numpy;
 mod plan;
 pub(super) mod torch;

@@ -152,6 +152,8 @@ fn obstacle(accepts: &Accepts, tensor: &Tensor) -> Option<Obstacle> {
     }
     let alignment = match (accepts.alignment, tensor.dtype().kind()) {
         (Alignment::Bytes(bytes), _) if on_host => bytes,
+        // XLA's kernels load 16 bytes at a time, and refuse a parameter that is aligned to less.
+        (Alignment::Bytes(_), _) => 16,
         (Alignment::Any, _) => 1,
         (_, Some(Kind::Complex(part))) => part.itemsize(),
         _ => tensor.dtype().itemsize(),

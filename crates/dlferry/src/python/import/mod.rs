@@ -3,7 +3,7 @@
 mod buffer;
 mod image;
 mod mend;
-mod protocol;
+pub(super) mod protocol;
 
 use std::ptr::NonNull;
 
@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use super::class::PyTensor;
 use super::frameworks::numpy::{self, NumPy};
 use super::route::{Route, kind_of};
-use super::{capsule, owners, release_pending};
+use super::{Framework, capsule, owners, release_pending, stream};
 use crate::dlpack::Raw;
 use crate::error::bail;
 use crate::storage::Storage;
@@ -79,10 +79,15 @@ impl<'a> Import<'a> {
             // SAFETY: as above.
             Route::Torch(torch, table) => unsafe { torch.import(object, table, lasting) }?,
             // SAFETY: as above.
-            Route::Sibling(table) => unsafe { table.import(object, Some(object)) }?,
+            Route::Sibling(table) => unsafe {
+                table.import(object, Some(object))?.with_sibling_stream()
+            },
             // SAFETY: as above.
             Route::Table(table) => match unsafe { table.import(object, None) }? {
                 import if import.descriptor.device.is_host() => import,
+                import if table.tells_stream_of(import.descriptor.device) => {
+                    table.note_stream(py, import)?
+                }
                 // The table does not synchronise, and `__dlpack__` does.
                 _ => protocol::import(object, false)?,
             },
@@ -91,12 +96,16 @@ impl<'a> Import<'a> {
             Route::Jax => match buffer::import(object) {
                 Ok(import) => import,
                 // bfloat16 and the like have no buffer format, nor has device memory.
-                Err(_) => protocol::import(object, true)?,
+                Err(_) => protocol::import(object, stream::jax_is_on_cpu(object))?,
             },
             Route::Pil => image::import(object)?,
             Route::Buffer => buffer::import(object)?,
             Route::Capsule => capsule::consume(object, None)?,
-            Route::Protocol => protocol::import(object, kind_of(object)?.framework.is_some())?,
+            Route::Protocol => {
+                // CuPy is asked for its device, since it must be given a stream.
+                let framework = kind_of(object)?.framework;
+                protocol::import(object, framework.is_some_and(|known| known != Framework::CuPy))?
+            }
         };
         if matches!(route, Route::Jax | Route::Scalar) {
             import.descriptor.writability = Writability::ReadOnly;

@@ -6,14 +6,17 @@ use pyo3::prelude::*;
 
 use super::Import;
 use crate::error::bail;
-use crate::python::capsule;
 use crate::python::route::qualified_name;
+use crate::python::{capsule, stream};
 use crate::{Device, DeviceType};
 
 /// `__dlpack_device__` costs as much as a whole import, so a `trusted` framework is not asked.
 pub(super) fn import<'a>(object: &Bound<'_, PyAny>, trusted: bool) -> PyResult<Import<'a>> {
     let py = object.py();
     let claimed = if trusted { None } else { claimed_device(object)? };
+    if let Some(device) = claimed.filter(|device| device.has_streams()) {
+        return stream::import(object, device, None);
+    }
     let capsule = match capsule::request(object) {
         Err(error)
             if error.is_instance_of::<PyAttributeError>(py) && !object.hasattr("__dlpack__")? =>
@@ -27,17 +30,21 @@ pub(super) fn import<'a>(object: &Bound<'_, PyAny>, trusted: bool) -> PyResult<I
         result => result?,
     };
     let import = capsule::consume(&capsule, None)?;
-    let actual = import.descriptor.device;
-    if let Some(claimed) =
-        claimed.filter(|claimed| *claimed != actual && !(claimed.is_host() && actual.is_host()))
-    {
-        bail!(Malformed, "__dlpack_device__ says {claimed}, but the capsule says {actual}");
+    if let Some(claimed) = claimed {
+        check_claim(claimed, import.descriptor.device)?;
     }
     // Dropping the capsule may run a destructor, but not change a tensor that is now ours.
     Ok(import)
 }
 
-fn claimed_device(object: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
+pub(in crate::python) fn check_claim(claimed: Device, actual: Device) -> PyResult<()> {
+    if claimed != actual && !(claimed.is_host() && actual.is_host()) {
+        bail!(Malformed, "__dlpack_device__ says {claimed}, but the capsule says {actual}");
+    }
+    Ok(())
+}
+
+pub(in crate::python) fn claimed_device(object: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
     let Some(method) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else {
         return Ok(None);
     };

@@ -12,10 +12,10 @@ use super::Framework;
 use crate::Tensor;
 use crate::error::bail;
 use crate::python::exchange::Exchange;
-use crate::python::import::{Flaw, Import, Keeper};
+use crate::python::import::{Flaw, Import, Keeper, protocol};
 use crate::python::route::Route;
 use crate::python::runtime::{self, loaded_module};
-use crate::python::{capsule, owners};
+use crate::python::{capsule, owners, stream};
 use crate::tensor::{Descriptor, Strides};
 use internals::Internals;
 
@@ -116,6 +116,9 @@ impl Torch {
             check_room(shape, strides, dtype.itemsize(), room as isize)?;
         }
         if !descriptor.device.is_host() {
+            if table.tells_stream_of(descriptor.device) {
+                return table.note_stream(py, Import { descriptor, keeper, flaw });
+            }
             // The table does not synchronise, and `__dlpack__` does.
             return self.import_plainly(tensor);
         }
@@ -131,6 +134,7 @@ impl Torch {
             self.module.bind(py).getattr("_C")?.call_method0("DisableTorchFunctionSubclass")?;
         bare.call_method0("__enter__")?;
         let findings = self.check_grad(tensor).and_then(|grad| Ok((grad, self.examine(tensor)?)));
+        let is_cuda = tensor.getattr("is_cuda").and_then(|is_cuda| is_cuda.is_truthy());
         bare.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
         let (requires_grad, flaw) = findings?;
         let mut exported =
@@ -138,6 +142,10 @@ impl Torch {
         if flaw == Some(Flaw::Conjugated) {
             // Only for its description: `__dlpack__` refuses the tensor as it is.
             exported = exported.call_method0("conj")?;
+        }
+        if is_cuda? && let Some(device) = protocol::claimed_device(&exported)? {
+            let import = stream::import(&exported, device, Some(tensor));
+            return Ok(Import { flaw, ..import.map_err(|error| shorten(py, error))? });
         }
         let capsule = capsule::request(&exported).map_err(|error| shorten(py, error))?;
         Ok(Import { flaw, ..capsule::consume(&capsule, Some(tensor))? })
