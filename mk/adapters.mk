@@ -1,3 +1,66 @@
-# Conversions to and from other crates' types.
+# Conversions to and from other crates' types, and the C and dlpark examples. The examples are
+# members of the workspace, so `make test` runs them.
 
-TEST_FEATURES += arrow bytes image nalgebra ndarray
+LIGHT_ADAPTERS := arrow bytes image nalgebra ndarray
+HEAVY_ADAPTERS := burn candle ort
+ADAPTERS := $(LIGHT_ADAPTERS) $(HEAVY_ADAPTERS)
+
+.PHONY: bench-adapters bench-build test-each-adapter test-heavy-adapters test-old-ndarray \
+	test-valgrind
+
+TEST_FEATURES += $(LIGHT_ADAPTERS)
+
+ci:: test-valgrind test-heavy-adapters test-each-adapter test-old-ndarray
+
+lint:: env
+	cargo clippy -p dlferry --all-targets --features "$(LIGHT_ADAPTERS)" -- -D warnings
+	cargo clippy --locked --manifest-path bench/adapters/Cargo.toml -- -D warnings
+
+# The wheel is unpacked only for the library in it.
+ONNXRUNTIME := $(CURDIR)/.build/onnxruntime
+
+$(ONNXRUNTIME)/library: | $(UV)
+	$(UV) pip install -q --python $(PY) --no-deps --target $(ONNXRUNTIME) 'onnxruntime>=1.24'
+	ln -f $(ONNXRUNTIME)/onnxruntime/capi/libonnxruntime.* $@
+
+test-heavy-adapters: export ORT_DYLIB_PATH := $(ONNXRUNTIME)/library
+test-heavy-adapters: export ORT_DISABLE_TELEMETRY := 1
+test-heavy-adapters: $(ONNXRUNTIME)/library
+	cargo test -p dlferry --features "$(HEAVY_ADAPTERS)" $(HEAVY_ADAPTERS:%=--test adapter_%)
+	cargo test -p dlferry --features "$(HEAVY_ADAPTERS)" --doc adapters::
+
+# Each feature must build with no other to lean on.
+test-each-adapter:
+	for feature in $(ADAPTERS); do \
+		cargo clippy -p dlferry --lib --test adapter_$$feature --features $$feature -- -D warnings \
+			|| exit; \
+	done
+
+# In a copy of the workspace, so that the lock file is left alone.
+OLD_NDARRAY := .build/old-ndarray
+
+test-old-ndarray:
+	rm -rf $(OLD_NDARRAY) && mkdir -p $(OLD_NDARRAY)/crates
+	cp -pR crates/dlferry crates/dlferry-sys $(OLD_NDARRAY)/crates
+	cp -p Cargo.lock README.md $(OLD_NDARRAY)
+	sed 's|^members = .*|members = ["crates/*"]|' Cargo.toml > $(OLD_NDARRAY)/Cargo.toml
+	cd $(OLD_NDARRAY) && for version in 0.15.6 0.16.1; do \
+		cargo update ndarray --precise $$version && \
+		cargo test --target-dir $(CARGO_TARGET_DIR)/old-ndarray -p dlferry --features ndarray \
+			--test adapter_ndarray || exit; \
+	done
+
+APT_GET = $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq -y
+
+test-valgrind:
+	command -v valgrind > /dev/null || { $(APT_GET) update && $(APT_GET) install valgrind; }
+	cargo test -p dlferry-example-c
+	valgrind -q --error-exitcode=1 --leak-check=full $(CARGO_TARGET_DIR)/tmp/example-c
+
+bench:: bench-adapters bench-build
+
+bench-adapters:
+	cargo run --release --locked --manifest-path bench/adapters/Cargo.toml
+
+bench-build:
+	$(PYTHON) bench/adapters/cold_build.py

@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Error, ErrorKind, Result, bail, error};
+use crate::layout::{Extent, Layout};
 use crate::tensor::{expect_host, mismatch};
 use crate::{Bool, DType, Element, Packing, Tensor};
 
@@ -13,6 +14,14 @@ pub(super) fn expect_typed<T: Element>(tensor: &Tensor, ndim: Option<usize>) -> 
         return Err(mismatch(Some(T::DTYPE), ndim, &tensor.descriptor()));
     }
     Ok(())
+}
+
+/// A shape that a tensor can have.
+pub(super) fn expect_shape(shape: &[usize], dtype: DType) -> Result<()> {
+    let mut layout = Layout::new(shape, None)?;
+    Extent::measure(shape, layout.parts_mut().1, dtype.item_bits(Packing::Packed))
+        .map(drop)
+        .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, &[]))
 }
 
 /// A host tensor that the crate `taker` can use as a slice of its elements.

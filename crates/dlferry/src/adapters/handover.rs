@@ -24,7 +24,7 @@ pub(super) unsafe fn adopt_vec<I, T: Copy + Send>(
         Ok(Unowned(tensor)) => {
             let (storage, buffer) = Storage::from_vec(into_vec(input));
             // SAFETY: the caller's promise; nothing else can reach the vector now.
-            Ok(unsafe { tensor.rehomed(storage, buffer.cast()) })
+            Ok(unsafe { tensor.rehomed(storage, buffer.cast()).assume_writable() })
         }
         Err(error) => Err(Rejected::new(error, input)),
     }
@@ -40,6 +40,14 @@ impl Unowned {
         // SAFETY: releasing does nothing, and the tensor is not read until it has an owner.
         unsafe { Tensor::from_storage(parts, Storage::new([std::ptr::null_mut(); 2], &NOBODY)) }
             .map(Self)
+    }
+
+    /// # Safety
+    /// As for [`Tensor::from_raw_parts`].
+    pub(super) unsafe fn kept_by(self, owner: impl Send + 'static) -> Tensor {
+        let data = self.0.data_ptr();
+        // SAFETY: the caller's promise.
+        unsafe { self.0.rehomed(Storage::from_owner(owner).0, data) }
     }
 }
 

@@ -2,8 +2,12 @@
 
 #[cfg(feature = "arrow")]
 mod arrow;
+#[cfg(feature = "burn")]
+mod burn;
 #[cfg(feature = "bytes")]
 mod bytes;
+#[cfg(feature = "candle")]
+mod candle;
 #[allow(dead_code, reason = "each adapter uses a part")]
 mod checks;
 #[allow(dead_code, reason = "each adapter uses a part")]
@@ -14,9 +18,13 @@ mod image;
 mod nalgebra;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+#[cfg(feature = "ort")]
+mod ort;
 mod rejected;
 
 pub use rejected::Rejected;
 
 #[cfg(feature = "image")]
 pub use self::image::SharedPixels;
+#[cfg(feature = "ort")]
+pub use self::ort::OrtInput;

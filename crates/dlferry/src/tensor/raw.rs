@@ -106,14 +106,14 @@ impl Tensor {
         unsafe { descriptor.into_tensor(storage) }
     }
 
-    /// The same tensor, writable and kept alive by `storage`, whose memory starts at `buffer`.
+    /// The same tensor, kept alive by `storage` and reached through the pointer `buffer`.
     ///
     /// # Safety
-    /// Every element must lie in that memory, and nothing else may reach it.
+    /// As for [`Tensor::from_raw_parts`], and `buffer` must point into the same allocation.
     #[inline(always)]
     pub(crate) unsafe fn rehomed(self, storage: Storage, buffer: *mut u8) -> Self {
         let place = Place::at(buffer.with_addr(self.place.data.addr()));
-        Self { place, storage, writability: Writability::Writable, ..self }
+        Self { place, storage, ..self }
     }
 
     /// Drops the read-only mark, without a copy.

@@ -1,0 +1,126 @@
+//! candle's CPU tensors: shared on the way in, and copied on the way out.
+
+use candle_core::{CpuStorage, DType as Candle, Device, Storage, StorageRef};
+
+use super::Rejected;
+use super::checks::no_such_dtype;
+use super::handover::copy_to_vec;
+use crate::error::{Error, Result, bail, error};
+use crate::tensor::expect_host;
+use crate::{DType, RawParts, Tensor, bf16, dispatch, f16};
+
+/// Shares a CPU tensor, read-only, with its strides and offset.
+///
+/// Any clone or view of a candle tensor can write to its storage, or replace it. So the result
+/// holds candle's read lock on that storage, and **an in-place operation on it, such as
+/// `slice_set`, waits until the result is dropped**: for ever, if the same thread holds it.
+/// Variables exist to be written, and are refused. Convert a `copy()` of such tensors.
+///
+/// ```
+/// use candle_core::Device;
+/// use dlferry::Tensor;
+///
+/// let matrix = candle_core::Tensor::new(&[[1u32, 2], [3, 4]], &Device::Cpu)?;
+/// let transposed = Tensor::try_from(matrix.t()?)?;
+/// assert_eq!(transposed.copy_to_candle()?.to_vec2::<u32>()?, [[1, 3], [2, 4]]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+impl TryFrom<candle_core::Tensor> for Tensor {
+    type Error = Rejected<candle_core::Tensor>;
+
+    fn try_from(tensor: candle_core::Tensor) -> Result<Self, Self::Error> {
+        share(&tensor).map_err(|error| Rejected::new(error, tensor))
+    }
+}
+
+/// A tensor's storage, which nothing can write or free.
+struct Locked {
+    /// Borrows from `_tensor`, so it comes first and is dropped first.
+    storage: StorageRef<'static>,
+    _tensor: candle_core::Tensor,
+}
+
+// SAFETY: the storage is `Send + Sync`. parking_lot's locks may be released on any thread, as its
+// `send_guard` feature declares; its guards opt out only to help its deadlock detector.
+unsafe impl Send for Locked {}
+
+impl Locked {
+    fn new(tensor: &candle_core::Tensor) -> Self {
+        let (storage, _) = tensor.storage_and_layout();
+        // SAFETY: the lock lives behind an `Arc`, which the clone holds for longer than the guard.
+        let storage =
+            unsafe { std::mem::transmute::<StorageRef<'_>, StorageRef<'static>>(storage) };
+        Self { storage, _tensor: tensor.clone() }
+    }
+}
+
+fn share(tensor: &candle_core::Tensor) -> Result<Tensor> {
+    fn describe<T>(values: &[T], dtype: DType) -> (*const u8, usize, DType) {
+        (values.as_ptr().cast(), values.len(), dtype)
+    }
+
+    if tensor.is_variable() {
+        bail!(
+            Unsupported,
+            "a candle variable could not be updated while shared; convert its copy()"
+        );
+    }
+    let locked = Locked::new(tensor);
+    let Storage::Cpu(storage) = &*locked.storage else {
+        let location = tensor.device().location();
+        bail!(Device, "expected a candle tensor on Cpu, got one on {location:?}; use to_device");
+    };
+    let (data, len, dtype) = match storage {
+        CpuStorage::U8(values) => describe(values, DType::UINT8),
+        CpuStorage::U32(values) => describe(values, DType::UINT32),
+        CpuStorage::I16(values) => describe(values, DType::INT16),
+        CpuStorage::I32(values) => describe(values, DType::INT32),
+        CpuStorage::I64(values) => describe(values, DType::INT64),
+        CpuStorage::BF16(values) => describe(values, DType::BFLOAT16),
+        CpuStorage::F16(values) => describe(values, DType::FLOAT16),
+        CpuStorage::F32(values) => describe(values, DType::FLOAT32),
+        CpuStorage::F64(values) => describe(values, DType::FLOAT64),
+        CpuStorage::F8E4M3(values) => describe(values, DType::FLOAT8_E4M3FN),
+        CpuStorage::F8E8M0(values) => describe(values, DType::FLOAT8_E8M0FNU),
+        CpuStorage::F4(_) | CpuStorage::F6E2M3(_) | CpuStorage::F6E3M2(_) => {
+            bail!(DType, "candle keeps {:?} as bytes of no stated layout", tensor.dtype())
+        }
+    };
+    // SAFETY: a whole vector of such elements, which the lock keeps alive and unwritten.
+    let whole = unsafe {
+        Tensor::from_raw_parts(RawParts::new(data.cast_mut().cast(), dtype, &[len]), locked)
+    }?;
+    // candle does not check a layout against its storage, and this does.
+    let strides: Vec<_> = tensor.stride().iter().map(|&stride| stride as isize).collect();
+    whole.as_strided(tensor.dims(), strides, tensor.layout().start_offset())
+}
+
+macro_rules! copies {
+    ($($element:ty),*; $($dtype:ident $raw:ident),*) => {
+        impl Tensor {
+            /// Copies a host tensor of any strides to a candle CPU tensor. candle keeps its
+            /// elements in a `Vec` of its own, so it cannot share any.
+            ///
+            /// # Errors
+            /// If candle lacks the dtype, or the tensor cannot be [copied](Self::copy).
+            pub fn copy_to_candle(&self) -> Result<candle_core::Tensor> {
+                expect_host(&self.descriptor())?;
+                let (shape, cpu) = (self.shape(), &Device::Cpu);
+                let copied = match self.dtype() {
+                    $(DType::$dtype => {
+                        candle_core::Tensor::from_raw_buffer(&self.to_bytes()?, Candle::$raw, shape, cpu)
+                    })*
+                    dtype => dispatch!(dtype, T in [$($element),*] => {
+                        candle_core::Tensor::from_vec(copy_to_vec::<T>(self)?, shape, cpu)
+                    })
+                    .map_err(|_: Error| {
+                        no_such_dtype(self, "candle", [$(DType::of::<$element>(),)* $(DType::$dtype),*])
+                    })?,
+                };
+                copied.map_err(|refusal| error!(Unsupported, "candle cannot hold {self}: {refusal}"))
+            }
+        }
+    };
+}
+
+copies!(u8, u32, i16, i32, i64, bf16, f16, f32, f64; FLOAT8_E4M3FN F8E4M3, FLOAT8_E8M0FNU F8E8M0);
