@@ -6,15 +6,18 @@ PEERS := $(VENV)/peers
 RUST_PEERS := rust-numpy-dlpark pyo3-dlpack dlpk
 PEER_CXX = $(CXX) -std=c++20 -O3 -DNDEBUG -shared -fPIC -fvisibility=hidden -fno-stack-protector
 
-.PHONY: bench-calls bench-conversions peers
+.PHONY: bench-calls bench-conversions bench-views peers
 
-bench:: bench-calls bench-conversions
+bench:: bench-calls bench-conversions bench-views
 
 bench-calls: env example peers
 	$(PY) bench/calls.py $(ARGS)
 
 bench-conversions: env package
 	$(PY) bench/conversions.py $(ARGS)
+
+bench-views:
+	cargo bench -q -p dlferry --bench views
 
 peers: $(patsubst %,$(PEERS)/peer_%.so,$(subst -,_,$(RUST_PEERS)) nanobind tvm_ffi)
 
