@@ -27,6 +27,7 @@ def test_dtype_numbers(numbering):
         assert wire.dtype_from_number(number, numbering) == name
         assert wire.dtype_to_number(name, numbering) == number
     assert wire.dtype_to_number(torch.float32, numbering) == names.index("float32")
+    assert wire.dtype_from_number(np.int32(2), numbering) == "uint8"
     for number in (-1, len(names), 2**40):
         with pytest.raises(ValueError, match=f"unknown dtype number {number}"):
             wire.dtype_from_number(number, numbering)
@@ -101,6 +102,7 @@ def test_specs_agree_with_protobuf(bounds, box, numbering, number):
 def test_bounds_are_checked():
     assert Spec((), "float32", -np.inf, 1).low.tolist() == -np.inf
     assert Spec((), "uint64", 0.0, 2**64 - 1).high.tolist() == 2**64 - 1
+    assert Spec((), "float16", np.int64(0), np.float32(0.5)) == Spec((), "float16", 0, 0.5)
     for low, high, error in [
         (0, None, ValueError),
         (0, 40_000, ValueError),

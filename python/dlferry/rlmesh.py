@@ -18,7 +18,9 @@ a release: "0.1.0" (also for rc.2 and later), or "0.1.0-beta.3" (also for rc.1).
 [3, 4]
 """
 
+import operator
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Literal, Self
 
 from dlferry import Tensor, _wire_native, from_dlpack
@@ -46,7 +48,7 @@ def dtype_to_number(dtype: object, numbering: Numbering) -> int:
 
 def dtype_from_number(number: int, numbering: Numbering) -> str:
     """Returns the name of the dtype: "unspecified" for 0, and ValueError for an unknown number."""
-    return _wire_native.dtype_from_number(number, numbering)
+    return _wire_native.dtype_from_number(operator.index(number), numbering)
 
 
 class Spec:
@@ -68,7 +70,7 @@ class Spec:
             self._spec = self._spec.with_bounds(self._bound(low), self._bound(high))
 
     def _bound(self, value: object) -> Tensor:
-        return self._spec.scalar(value) if isinstance(value, (int, float)) else from_dlpack(value)
+        return self._spec.scalar(value) if isinstance(value, Real) else from_dlpack(value)
 
     @classmethod
     def of(cls, tensor: object) -> Self:
