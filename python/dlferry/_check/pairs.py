@@ -76,7 +76,8 @@ def prepare(names: list[str]) -> tuple[dict[str, Any], dict[str, Callable[[], di
     jobs: dict[str, Callable[[], dict[str, Any]]] = {}
     for source, target in itertools.permutations(libraries, 2):
         carriers = (libraries[target].adapter.from_dlpack, _converter(target))
-        for dtype, (route, carry) in itertools.product(DTYPES, zip(ROUTES, carriers, strict=True)):
+        # A route at a time: a crash straight after another needs no second run to place it.
+        for (route, carry), dtype in itertools.product(zip(ROUTES, carriers, strict=True), DTYPES):
             if carry is not None:
                 job = f"{source} to {target}, {dtype}, {route}"
                 listed[job] = {"source": source, "target": target, "dtype": dtype, "route": route}
