@@ -132,7 +132,14 @@ def test_misaligned_data(target):
     x = aligned(sample("float32"), skew=1)
     result = dlferry.convert(x, target.name)
     assert target.read(result).tolist() == x.tolist()
-    assert (target.address(result) == x.ctypes.data) == (target.name == "numpy")
+    assert (target.address(result) == x.ctypes.data) == (target.name in ("numpy", "torch"))
+
+
+def test_pytorch_gets_complex128_aligned_to_16_bytes():
+    x = aligned(sample("complex128"), skew=8)
+    result = dlferry.convert(x, "torch")
+    assert result.data_ptr() % 16 == 0
+    assert result[0, 1].item() == x[0, 1]
 
 
 @every_target

@@ -21,6 +21,9 @@ pub(super) enum Alignment {
     Any,
     /// That of one number. Compiled kernels assume it, though the import does not check.
     Natural,
+    /// That of a whole element on a device, and for `complex128`, whose kernels crash on less.
+    /// Other host data can lie anywhere, as weights in older safetensors files do.
+    MostlyAny,
     Bytes(usize),
 }
 
@@ -98,7 +101,7 @@ const TORCH: Accepts = Accepts {
     dtypes: &[COMMON, STANDARD, &[D::BFLOAT16, D::COMPLEX32, D::FLOAT4_E2M1FN], POPULAR_FLOAT8],
     subbyte: (Packing::Packed, 2),
     layouts: Layouts::NoNegativeStrides,
-    alignment: Alignment::Natural,
+    alignment: Alignment::MostlyAny,
     read_only: ReadOnly::MayWrite,
     devices: true,
     copies_host: None,

@@ -155,6 +155,8 @@ fn obstacle(accepts: &Accepts, tensor: &Tensor) -> Option<Obstacle> {
         // XLA's kernels load 16 bytes at a time, and refuse a parameter that is aligned to less.
         (Alignment::Bytes(_), _) => 16,
         (Alignment::Any, _) => 1,
+        (Alignment::MostlyAny, _) if on_host && tensor.dtype() != DType::COMPLEX128 => 1,
+        (Alignment::MostlyAny, _) => tensor.dtype().itemsize(),
         (_, Some(Kind::Complex(part))) => part.itemsize(),
         _ => tensor.dtype().itemsize(),
     };
