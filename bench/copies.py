@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (gives NumPy the dtype names)
 import numkong
 import numpy as np
 import torch
@@ -26,7 +26,10 @@ import dlferry
 Call = Callable[[], object]
 Times = dict[str, float]
 
-FLOAT8 = [name for name in dir(ml_dtypes) if name.startswith("float8_")]
+FLOAT8 = [
+    f"float8_{name}"
+    for name in ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+]
 SUB_BYTE = ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
 NUMKONG_NAMES = {
     "float32": "float32",

@@ -1,11 +1,14 @@
 """Casts between NumPy arrays by dlferry, and bit-for-bit comparison of the results."""
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (gives NumPy the dtype names)
 import numpy as np
 
 import dlferry
 
-FLOAT8 = [name for name in dir(ml_dtypes) if name.startswith("float8_")]
+FLOAT8 = [
+    f"float8_{name}"
+    for name in ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+]
 SUB_BYTE_FLOATS = ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
 NARROW_FLOATS = ["float16", "bfloat16", *FLOAT8, *SUB_BYTE_FLOATS]
 SUB_BYTE_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4, "int4": 4, "uint4": 4}
