@@ -1,6 +1,6 @@
 //! Copies, new tensors and the number of threads.
 
-use dlferry::__private::{detach_if_large, import_for_reading};
+use dlferry::__private::{copy_into, detach_if_large, import_for_reading};
 use dlferry::{DType, MAX_RANK, Tensor};
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
@@ -16,12 +16,7 @@ use pyo3::prelude::*;
 #[pyfunction]
 #[pyo3(signature = (dst, src, *, saturate=false))]
 fn copyto(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, saturate: bool) -> PyResult<()> {
-    let (target, source) = (&dst.extract::<Tensor>()?, &import_for_reading(src)?);
-    let copy = || match saturate {
-        true => target.copy_from_saturating(source),
-        false => target.copy_from(source),
-    };
-    Ok(detach_if_large(dst.py(), target.nbytes().max(source.nbytes()), copy)?)
+    copy_into(dst, src, saturate)
 }
 
 /// Returns a new row-major tensor whose values are unspecified.

@@ -14,7 +14,6 @@ pub(crate) mod narrow;
 mod packed;
 mod prefetch;
 pub(crate) mod scalar;
-mod self_check;
 mod side;
 mod staging;
 mod strided;

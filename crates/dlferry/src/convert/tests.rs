@@ -6,7 +6,7 @@ use proptest::sample::select;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::kernels::Level;
-use super::{Conversion, Mode, Side, check_cast, self_check};
+use super::{Conversion, Mode, Side, check_cast};
 use crate::{DType, Packing, Scalar};
 
 /// Random bytes that hold a strided tensor and nothing after it.
@@ -279,9 +279,4 @@ fn the_setting_names_a_level() {
     assert_eq!(Some(Level::choose("").unwrap()), Level::available().next_back());
     let message = Level::choose("sse9").unwrap_err().to_string();
     assert!(message.contains("DLFERRY_SIMD must be one of scalar, portable"), "{message}");
-}
-
-#[test]
-fn every_level_passes_the_start_up_check() {
-    assert!(Level::available().all(self_check::passes));
 }

@@ -7,9 +7,14 @@ use pyo3::marker::Ungil;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use super::frameworks::numpy::NumPy;
+use super::package::import_for_reading;
+use super::release_pending;
+use crate::borrow::{Access, Claim};
+use crate::convert::{Conversion, Mode, Side};
 use crate::error::error;
 use crate::storage::advise_huge_pages;
-use crate::tensor::expect_host;
+use crate::tensor::{Descriptor, expect_host};
 use crate::{DType, Device, Tensor};
 
 /// Below this, releasing the interpreter and waiting to get it back costs more than the copy.
@@ -23,6 +28,57 @@ pub fn detach_if_large<R: Ungil>(
     work: impl FnOnce() -> R + Ungil,
 ) -> R {
     if bytes < LARGE { work() } else { py.detach(work) }
+}
+
+/// Copies one array into another.
+#[inline]
+pub fn copy_into(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, saturate: bool) -> PyResult<()> {
+    let mode = if saturate { Mode::Saturate } else { Mode::Cast };
+    release_pending(dst.py());
+    if copy_small_arrays(dst, src, mode).is_some() {
+        return Ok(());
+    }
+    let (target, source) = (dst.extract::<Tensor>()?, import_for_reading(src)?);
+    let bytes = target.nbytes().max(source.nbytes());
+    Ok(detach_if_large(dst.py(), bytes, || target.assign(&source, mode))?)
+}
+
+/// Copies between NumPy arrays for which making two tensors would cost more than the copy.
+/// At any obstacle it touches nothing and gives `None`, and the general route takes over.
+#[inline]
+fn copy_small_arrays(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, mode: Mode) -> Option<()> {
+    let (to, from) = (NumPy::describe_known(dst)?, NumPy::describe_known(src)?);
+    if !to.shape.iter().eq(from.shape) {
+        return None;
+    }
+    let conversion = Conversion::new(from.dtype, to.dtype, mode).ok()?;
+    let (mut to_axes, mut from_axes) = Default::default();
+    let (source, _read) = borrow_small(&from, &mut from_axes, Access::Read)?;
+    let (target, _write) = borrow_small(&to, &mut to_axes, Access::Write)?;
+    // SAFETY: NumPy's word, and no Python code has run since it was given. Both sides are
+    // borrowed, which also proves that they are disjoint.
+    unsafe { conversion.copy(&target, &source) };
+    Some(())
+}
+
+/// Validates and borrows a small array in host memory, keeping its axes in `room`.
+#[inline(always)]
+fn borrow_small<'a>(
+    array: &Descriptor<'_>,
+    room: &'a mut ([usize; 6], [isize; 6]),
+    access: Access,
+) -> Option<(Side<'a>, Claim)> {
+    let Descriptor { dtype, packing, .. } = *array;
+    let ndim = array.shape.len();
+    let (shape, strides) = (room.0.get_mut(..ndim)?, room.1.get_mut(..ndim)?);
+    let (place, extent) = array.validate(shape, strides).ok()?;
+    if extent.len * dtype.itemsize() >= LARGE {
+        return None;
+    }
+    array.writability.permit(access).ok()?;
+    let (data, bits) = (place.data, dtype.item_bits(packing));
+    let claim = Claim::new(data.addr(), (shape, strides), bits, extent, access).ok()?;
+    Some((Side { data, offset: 0, dtype, packing, shape, strides }, claim))
 }
 
 pub(super) fn contiguous(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {

@@ -223,7 +223,7 @@ impl Tensor {
         }
     }
 
-    fn assign(&self, source: &Self, mode: Mode) -> Result<()> {
+    pub(crate) fn assign(&self, source: &Self, mode: Mode) -> Result<()> {
         let conversion = Conversion::new(source.dtype, self.dtype, mode)?;
         let fits = |a: &Self, b: &Self| a.shape_as(b.dtype).is_ok_and(|shape| *shape == *b.shape());
         if !fits(source, self) && !fits(self, source) {

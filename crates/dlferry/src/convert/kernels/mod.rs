@@ -29,9 +29,6 @@ pub(super) enum Level {
     Neon,
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     Avx2,
-    /// AVX2, with wider loops for the narrow floats.
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    Avx512,
 }
 
 /// The levels of this build with their names, slowest first.
@@ -42,8 +39,6 @@ const LEVELS: &[(Level, &str)] = &[
     (Level::Neon, "neon"),
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     (Level::Avx2, "avx2"),
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    (Level::Avx512, "avx512"),
 ];
 
 /// Converts a number of contiguous values. The pointers need no alignment.
@@ -156,8 +151,7 @@ impl Level {
     #[cold]
     pub(super) fn choose(setting: &str) -> Result<Self> {
         if setting.is_empty() {
-            let best = Self::available().rev().find(|level| level.agrees_with_reference());
-            return Ok(best.unwrap_or(Self::Scalar));
+            return Ok(Self::available().next_back().unwrap_or(Self::Portable));
         }
         match Self::available().find(|level| level.name().eq_ignore_ascii_case(setting)) {
             Some(level) => Ok(level),
@@ -173,8 +167,6 @@ impl Level {
         LEVELS.iter().map(|(level, _)| *level).filter(|level| match level {
             #[cfg(all(target_arch = "x86_64", not(miri)))]
             Self::Avx2 => x86::has_avx2(),
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx512 => x86::has_avx2() && x86::has_avx512(),
             _ => true,
         })
     }
@@ -183,17 +175,11 @@ impl Level {
         LEVELS[self as usize].1
     }
 
-    /// No emulator that the test suite can use has AVX-512, so those loops prove themselves
-    /// on the machine at hand before they become its default.
-    fn agrees_with_reference(self) -> bool {
-        self.name() != "avx512" || super::self_check::passes(self)
-    }
-
     /// The loop of `B` for this level.
     pub fn compile<B: Body>(self) -> Loop {
         match self {
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 | Self::Avx512 => x86::with_avx2::<B>,
+            Self::Avx2 => x86::with_avx2::<B>,
             _ => B::run,
         }
     }
@@ -204,9 +190,7 @@ impl Level {
             #[cfg(all(target_arch = "aarch64", not(miri)))]
             Self::Neon => &neon::FLOAT_LOOPS,
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 => &x86::floats::avx2::FLOAT_LOOPS,
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx512 => &x86::floats::avx512::FLOAT_LOOPS,
+            Self::Avx2 => &x86::floats::FLOAT_LOOPS,
         }
     }
 
@@ -216,7 +200,7 @@ impl Level {
         match self {
             _ if width == 4 => [self.compile::<UnpackFours>(), self.compile::<PackFours>()],
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 | Self::Avx512 => [x86::unpack_sixes, x86::pack_sixes],
+            Self::Avx2 => [x86::unpack_sixes, x86::pack_sixes],
             _ => [UnpackSixes::run, PackSixes::run],
         }
     }
@@ -228,7 +212,7 @@ impl Level {
             #[cfg(all(target_arch = "aarch64", not(miri)))]
             Self::Neon => Some(&neon::BLOCK_KERNELS),
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 | Self::Avx512 => Some(&x86::BLOCK_KERNELS),
+            Self::Avx2 => Some(&x86::BLOCK_KERNELS),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! AVX2 with F16C and FMA, and AVX-512.
+//! AVX2 with F16C and FMA.
 
 pub(super) mod floats;
 
@@ -14,10 +14,6 @@ pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("f16c")
         && is_x86_feature_detected!("fma")
-}
-
-pub(super) fn has_avx512() -> bool {
-    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
 }
 
 #[target_feature(enable = "avx2")]

@@ -95,6 +95,25 @@ impl NumPy {
         }
     }
 
+    /// An exact `ndarray` of any dtype that has been met before, without running Python code.
+    /// The result is valid until some next runs.
+    #[inline(always)]
+    pub(in crate::python) fn describe_known<'a>(
+        object: &'a Bound<'_, PyAny>,
+    ) -> Option<Descriptor<'a>> {
+        if object.get_type_ptr() != ARRAY_TYPE.load(Ordering::Acquire) {
+            return None;
+        }
+        // SAFETY: an `ndarray` of a familiar ABI.
+        unsafe {
+            let array = object.as_ptr().cast::<Array>();
+            let (number, order) = abi::dtype_of(array);
+            let dtype = dtypes::built_in(number)
+                .or_else(|| dtypes::known_extension(abi::scalar_type_of(array)))?;
+            Flaw::of_byte_order(order, dtype).is_none().then(|| describe(array, dtype))
+        }
+    }
+
     /// # Safety
     /// `object` must be of a type that was given [`Route::NumPy`].
     #[inline]
