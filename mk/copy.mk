@@ -9,9 +9,12 @@ bench-copies: env package
 
 test-full:: test-casts
 
+QUICK_RELEASE := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
+
 # Many more random layouts, the other kernels against ml_dtypes, and all 2^32 float32 values.
 test-casts: env package
-	PROPTEST_CASES=10000 cargo test --release -p dlferry --features rayon --lib convert::
+	$(QUICK_RELEASE) PROPTEST_CASES=10000 \
+		cargo test --release -p dlferry --features rayon --lib convert::
 	for level in scalar portable; do \
 		DLFERRY_SIMD=$$level $(PY) -m pytest -q tests/test_cast.py tests/test_copy.py || exit; done
 	$(PY) -m pytest -q tests/full/test_cast_every_float32.py
@@ -30,6 +33,7 @@ $(NEON)/tools:
 
 test-neon: | $(NEON)/tools
 	export PATH="$(NEON)/tools/bin:$$PATH" CARGO_TARGET_DIR=$(NEON)/target \
+		$(QUICK_RELEASE) \
 		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-conda-linux-gnu-gcc \
 		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS="-C link-arg=-Wl,-rpath,$(NEON_LIBGCC)" \
 		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-execve-aarch64 -L $(NEON_SYSROOT)" && \

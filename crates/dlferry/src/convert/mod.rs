@@ -14,6 +14,7 @@ pub(crate) mod narrow;
 mod packed;
 mod prefetch;
 pub(crate) mod scalar;
+mod shuffle;
 mod side;
 mod staging;
 mod strided;
@@ -22,6 +23,7 @@ mod tests;
 mod threads;
 mod tiled;
 mod tiling;
+mod transposition;
 
 use axes::{Axes, Axis, Ends, Offset, split_run, volume};
 use cast::Cast;

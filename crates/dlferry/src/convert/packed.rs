@@ -86,7 +86,7 @@ unsafe fn copy_row(axis: Axis, dst: Place, src: Place, cast: &Cast) {
 
 unsafe fn copy_tiles(axes: &[Axis], dst: Place, src: Place, cast: &Cast) {
     let level = cast.level();
-    let tiling = Tiling::new(axes, TILE_VALUES);
+    let tiling = Tiling::new(axes, TILE_VALUES, 1);
     let mut tile = tiling.tile.clone();
     let mut before = src.packed_width.map(|width| Unpacked::new(width, &mut tile, |a| &mut a.src));
     let mut after = dst.packed_width.map(|width| Unpacked::new(width, &mut tile, |a| &mut a.dst));

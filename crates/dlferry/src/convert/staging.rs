@@ -155,20 +155,14 @@ impl Outbox {
                         }
                         stream_run(kernels, ends.at(start), bytes, ahead);
                     }
+                    // The next tile may write some of these bytes again.
+                    (kernels.fence)();
                 }
                 Exit::Scatter { count, after, scatter } => {
                     cast.run(ends.src, after.start(), *count);
                     scatter.run(Ends { src: after.start(), dst }, ahead);
                 }
             }
-        }
-    }
-}
-
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        if let Exit::Stream(kernels, _) = self.exit {
-            (kernels.fence)();
         }
     }
 }

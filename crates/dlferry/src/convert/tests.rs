@@ -219,6 +219,56 @@ proptest! {
     }
 }
 
+/// Each form of transposition, on both sides of the lengths where it takes over.
+#[test]
+#[cfg_attr(miri, ignore = "Miri has no vector kernels")]
+fn transpositions_of_every_size_match_a_naive_loop() -> Result<(), TestCaseError> {
+    let rng = &mut rng([3; 32]);
+    for bits in [8, 16, 24, 32, 64, 128] {
+        let dtype = DType::new(1, bits, 1)?;
+        for (short, long) in [3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33]
+            .map(|n| (n, 37))
+            .into_iter()
+            .chain([(32, 300)])
+        {
+            for [height, width] in [[short, long], [long, short]] {
+                let mut matrix = |strides| {
+                    let mut bytes = vec![0; height * width * dtype.itemsize()];
+                    rng.fill_bytes(&mut bytes);
+                    Buffer { shape: vec![height, width], strides, ..Buffer::row(bytes, dtype) }
+                };
+                check_copy(matrix(vec![width as isize, 1]), matrix(vec![1, height as isize]))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The vector loops align their rounds, and overlap the first and the last with the others.
+#[test]
+#[cfg_attr(miri, ignore = "Miri has no vector kernels")]
+fn casts_of_every_length_and_alignment_match_a_naive_loop() -> Result<(), TestCaseError> {
+    let rng = &mut rng([5; 32]);
+    for narrow in [DType::FLOAT16, DType::BFLOAT16, DType::FLOAT8_E4M3FN, DType::FLOAT6_E2M3FN] {
+        for len in 1..100 {
+            let mut row = |dtype: DType| {
+                let skew = rng.random_range(0..32);
+                let mut bytes = vec![0; skew + dtype.nbytes(len, Packing::Packed).unwrap()];
+                rng.fill_bytes(&mut bytes);
+                Buffer {
+                    skew,
+                    shape: vec![len],
+                    packing: Packing::Packed,
+                    ..Buffer::row(bytes, dtype)
+                }
+            };
+            check_copy(row(narrow), row(DType::FLOAT32))?;
+            check_copy(row(DType::FLOAT32), row(narrow))?;
+        }
+    }
+    Ok(())
+}
+
 /// Every pattern of a small dtype. For a larger one: ties, their neighbours and limits.
 fn samples(dtype: DType) -> Vec<u8> {
     let mut raws: Vec<u128> = (0..256).collect();

@@ -27,15 +27,20 @@ pub(super) unsafe fn copy(axes: &[Axis], ends: Ends, cast: &Cast, whole: usize) 
     let least_stride = axes.iter().map(|axis| axis.source_rank()).min().unwrap_or(0);
     let footprint = least_stride.saturating_add(1).min(LINE).max(size).max(cast.dst_size / 4);
     let tile_bytes = if cached { TILE_BYTES / 4 } else { TILE_BYTES };
-    let tiling = Tiling::new(axes, (tile_bytes / footprint).max(1));
+    let tiling = Tiling::new(axes, (tile_bytes / footprint).max(1), cast.dst_size);
     let mut tile: Axes = tiling.tile.iter().copied().collect();
     let lines = if cached { Vec::new() } else { source_lines(&tile, size) };
 
-    let mut inbox = wants_inbox(&tile, cast).then(|| Inbox::new(&mut tile, size, level));
     let mut outbox =
         wants_outbox(&tile, cast, cached).then(|| Outbox::new(&mut tile, cast, !cached));
     tile.simplify();
     let mut gather = Gather::new(&tile, size, level);
+    let mut inbox = None;
+    if wants_inbox(&tile, size, &gather) {
+        inbox = Some(Inbox::new(&mut tile, size, level));
+        tile.simplify();
+        gather = Gather::new(&tile, size, level);
+    }
     let passes = 1 + usize::from(inbox.is_some()) + usize::from(outbox.is_some());
     let work = passes * volume(&tile) * size;
 
@@ -65,20 +70,19 @@ pub(super) unsafe fn copy(axes: &[Axis], ends: Ends, cast: &Cast, whole: usize) 
     }
 }
 
-/// Whether the tile takes small items from many source rows in turn, and the register
-/// transposition cannot have them as they lie.
-fn wants_inbox(tile: &[Axis], cast: &Cast) -> bool {
-    let (run, axes) = split_run(tile, cast.src_size, cast.dst_size);
-    let size = run * cast.src_size;
-    let Some(down) = axes.iter().take(2).find(|axis| axis.len > 4) else { return false };
+/// Whether `gather` is held back by how the source of `tile` lies: with gaps that rule out a
+/// transposition, or in many rows that compete for the cache and are each read bit by bit.
+fn wants_inbox(tile: &[Axis], size: usize, gather: &Gather) -> bool {
+    let (run, axes) = split_run(tile, size, size);
+    let size = run * size;
     let Some(across) = axes.iter().min_by_key(|axis| axis.source_rank()) else { return false };
-    if size >= 16 || down.src.unsigned_abs() < LINE || across.source_rank() >= LINE / 2 {
+    if *across == axes[0] || across.source_rank() >= LINE / 2 {
         return false;
     }
     let gaps = across.src.unsigned_abs() > size;
-    let transposes = size.is_power_of_two() && *across != axes[0];
-    (gaps && transposes && size < 4)
-        || (down.src % CONFLICTING_STRIDE == 0 && (gaps || !transposes))
+    let rivals = axes.iter().filter(|axis| axis.src != 0 && axis.src % CONFLICTING_STRIDE == 0);
+    let crowded = rivals.map(|axis| axis.len).product::<usize>() > 16;
+    (gaps && gather.is_slow()) || (crowded && !matches!(gather, Gather::Transpose(..)))
 }
 
 fn wants_outbox(tile: &[Axis], cast: &Cast, cached: bool) -> bool {

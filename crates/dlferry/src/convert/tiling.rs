@@ -13,21 +13,23 @@ pub(super) struct Tiling<'a> {
 }
 
 impl<'a> Tiling<'a> {
-    /// Boxes of about `target` items, and at most twice that, for simplified `axes`.
-    pub fn new(axes: &'a [Axis], target: usize) -> Self {
+    /// Boxes of about `target` items, and at most twice that, for simplified `axes` and items
+    /// of `dst_size` bytes in the destination.
+    pub fn new(axes: &'a [Axis], target: usize, dst_size: usize) -> Self {
         let dst_order: Vec<usize> = (0..axes.len()).collect();
         let mut source_order = dst_order.clone();
         source_order.sort_unstable_by_key(|&index| axes[index].source_rank());
         let orders = [&dst_order, &source_order];
 
-        // Doubles the shorter of the two runs until the box is full. The destination's gets
-        // twice the length, because its edges cost more.
+        // Doubles the shorter of the two runs until the box is full. The destination's edges
+        // cost more, so its run gets twice the length unless it has many lines anyway.
+        let weights = if dst_size < 4 { [1, 2] } else { [2, 1] };
         let mut lens = vec![1; axes.len()];
         let mut stuck = [false; 2];
         while lens.iter().product::<usize>() * 3 < target * 2 {
             let runs = orders.map(|order| run(axes, &lens, order));
             let open = (0..2).filter(|&side| !stuck[side]);
-            let Some(side) = open.min_by_key(|&side| runs[side].0 << side) else { break };
+            let Some(side) = open.min_by_key(|&side| runs[side].0 * weights[side]) else { break };
             let Some(index) = runs[side].1 else { break };
             let others = lens.iter().product::<usize>() / lens[index];
             let longer = lengthen(axes[index].len, lens[index]);

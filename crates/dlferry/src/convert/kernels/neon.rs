@@ -73,6 +73,7 @@ pub(super) static BLOCK_KERNELS: BlockKernels = BlockKernels {
 };
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 struct Blocks(uint8x16_t, uint8x16_t);
 
 #[inline]
@@ -130,8 +131,29 @@ impl Pair for Blocks {
     }
 
     #[inline]
+    unsafe fn load_ends(first: *const u8, second: *const u8, len: usize) -> Self {
+        // SAFETY: the caller promises `len` bytes at each address.
+        let block = |at: *const u8| unsafe { vcombine_u8(vld1_u8(at), vld1_u8(at.add(len - 8))) };
+        Self(block(first), block(second))
+    }
+
+    #[inline]
+    unsafe fn store_ends(self, first: *mut u8, second: *mut u8, len: usize) {
+        for (at, block) in [(first, self.0), (second, self.1)] {
+            // SAFETY: the caller promises `len` bytes at each address.
+            unsafe {
+                vst1_u8(at, vget_low_u8(block));
+                vst1_u8(at.add(len - 8), vget_high_u8(block));
+            }
+        }
+    }
+
+    #[inline]
     #[target_feature(enable = "neon")]
     unsafe fn zip(self, other: Self, size: usize) -> [Self; 2] {
+        if size == BLOCK {
+            return [Self(self.0, other.0), Self(self.1, other.1)];
+        }
         let (first, second) = (zip(self.0, other.0, size), zip(self.1, other.1, size));
         [Self(first[0], second[0]), Self(first[1], second[1])]
     }

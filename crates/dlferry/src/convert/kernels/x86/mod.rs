@@ -144,12 +144,43 @@ impl Pair for __m256i {
 
     #[inline]
     #[target_feature(enable = "avx2")]
+    unsafe fn load_ends(first: *const u8, second: *const u8, len: usize) -> Self {
+        // SAFETY: the caller promises `len` bytes at each address.
+        let half = |at: *const u8, skip| unsafe { at.add(skip).cast::<i64>().read_unaligned() };
+        _mm256_setr_epi64x(
+            half(first, 0),
+            half(first, len - 8),
+            half(second, 0),
+            half(second, len - 8),
+        )
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn store_ends(self, first: *mut u8, second: *mut u8, len: usize) {
+        // SAFETY: any bits are valid floats, which are stored straight from a vector. The caller
+        // promises `len` bytes at each address.
+        unsafe {
+            let halves = std::mem::transmute::<Self, [f64; 4]>(self);
+            let places = [first, first.add(len - 8), second, second.add(len - 8)];
+            for (place, half) in places.into_iter().zip(halves) {
+                place.cast::<f64>().write_unaligned(half);
+            }
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
     unsafe fn zip(self, other: Self, size: usize) -> [Self; 2] {
         match size {
             1 => [_mm256_unpacklo_epi8(self, other), _mm256_unpackhi_epi8(self, other)],
             2 => [_mm256_unpacklo_epi16(self, other), _mm256_unpackhi_epi16(self, other)],
             4 => [_mm256_unpacklo_epi32(self, other), _mm256_unpackhi_epi32(self, other)],
-            _ => [_mm256_unpacklo_epi64(self, other), _mm256_unpackhi_epi64(self, other)],
+            8 => [_mm256_unpacklo_epi64(self, other), _mm256_unpackhi_epi64(self, other)],
+            _ => [
+                _mm256_permute2x128_si256::<0x20>(self, other),
+                _mm256_permute2x128_si256::<0x31>(self, other),
+            ],
         }
     }
 
