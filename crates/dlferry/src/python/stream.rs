@@ -22,25 +22,34 @@ use crate::{Device, ManagedTensor, Stream, Tensor};
 pub(super) type KeptStream = (Stream, Option<Storage>);
 
 impl Tensor {
-    /// Imports any tensor without a copy, for a consumer that has a stream of its own: the
-    /// producer makes `stream` wait, so no driver is needed. On a device without streams it is
-    /// the same as extracting a `Tensor`.
+    /// Imports any tensor without a copy, for a consumer that has a `stream` of its own on
+    /// `device`. The producer makes it wait, so no driver is needed. For a tensor on another
+    /// device this is the same as extracting a `Tensor`.
     ///
     /// # Errors
     /// As for extracting one, and if the producer refuses the stream.
-    pub fn import_on_stream(object: &Bound<'_, PyAny>, stream: Stream) -> PyResult<Self> {
+    pub fn import_on_stream(
+        object: &Bound<'_, PyAny>,
+        device: Device,
+        stream: Stream,
+    ) -> PyResult<Self> {
         let route = kind_of(object)?.route;
-        let tensor = match route {
-            Route::Jax | Route::Protocol => match protocol::claimed_device(object)? {
-                Some(device) if device.has_streams() => {
-                    let tensor = request(object, device, (stream, None), None)?.into_tensor()?;
-                    if matches!(route, Route::Jax) { tensor.into_read_only() } else { tensor }
-                }
-                _ => import::share(object)?,
-            },
-            _ => import::share(object)?,
+        let is_served = |home: Device| {
+            let is_managed = device.is_cuda() && home.is_cuda_memory() && home.id() == device.id();
+            home.has_streams() && (home == device || is_managed)
         };
-        if tensor.stream().is_none_or(|ready| ready == stream.lasting()) {
+        let claimed = match route {
+            Route::Jax | Route::Protocol => protocol::claimed_device(object)?,
+            _ => None,
+        };
+        let tensor = match claimed.filter(|home| is_served(*home)) {
+            Some(home) => {
+                let tensor = request(object, home, (stream, None), None)?.into_tensor()?;
+                if matches!(route, Route::Jax) { tensor.into_read_only() } else { tensor }
+            }
+            None => import::share(object)?,
+        };
+        if !is_served(tensor.device()) || tensor.stream() == Some(stream.lasting()) {
             return Ok(tensor);
         }
         let producer = match route {
