@@ -1,0 +1,57 @@
+# CUDA. Only `test-gpu` and `bench-cuda` need a GPU.
+
+.PHONY: cuda-example gpu-wheels gpu-env test-gpu bench-cuda
+
+TEST_FEATURES += cuda
+
+# Unoptimised, since the tests without a GPU time nothing.
+cuda-example: $(VENV)/.demo
+	MATURIN_PEP517_ARGS="--profile dev" $(call install,./examples/cuda)
+
+test-python: cuda-example
+
+# The inductor backend compiles C++, which is too slow for `make test`.
+ci:: env example cuda-example
+	$(PY) -m pytest -q tests/full/test_cuda_inductor.py
+
+lint:: env
+	cargo clippy -p dlferry --all-targets --features cuda -- -D warnings
+	cargo clippy --manifest-path examples/cuda/Cargo.toml -- -D warnings
+
+# `make gpu-wheels` needs Rust and no GPU. With WHEELS=.build/wheels, or a copy of that folder,
+# the GPU targets need no Rust. Set CUDA=12 for a driver older than 580.
+CUDA ?= 13
+BUILT_WHEELS := .build/wheels
+WHEELS ?=
+GPU_VENV := .build/gpu-$(CUDA)
+# Or name a Python that already has the frameworks and pytest: GPU_PYTHON=python3.
+GPU_PYTHON ?= $(abspath $(GPU_VENV))/bin/python
+GPU_SITE := $(abspath .build/gpu-site)
+GPU_RUN = PYTHONPATH=$(GPU_SITE) $(GPU_PYTHON)
+
+gpu-wheels: $(VENV)/.demo
+	rm -rf $(BUILT_WHEELS)
+	for project in . examples/extension examples/cuda; do \
+		(cd $$project && $(PY) -m maturin build -q --release --features pyo3/abi3-py311 \
+			--out $(abspath $(BUILT_WHEELS))) || exit; \
+	done
+
+$(GPU_VENV)/.ready: mk/cuda.mk | $(UV)
+	$(UV) venv -q --clear --python $(PY) $(GPU_VENV)
+	$(UV) pip install -q --python $(GPU_PYTHON) $(if $(filter 12,$(CUDA)),--torch-backend auto) \
+		apache-tvm-ffi cupy-cuda$(CUDA)x 'jax[cuda$(CUDA)]' numpy pytest torch
+	touch $@
+
+gpu-env: $(if $(filter file,$(origin GPU_PYTHON)),$(GPU_VENV)/.ready) $(if $(WHEELS),,gpu-wheels)
+	rm -rf $(GPU_SITE)
+	for wheel in $(or $(WHEELS),$(BUILT_WHEELS))/*.whl; do \
+		$(GPU_PYTHON) -m zipfile -e $$wheel $(GPU_SITE) || exit; \
+	done
+
+test-gpu: gpu-env
+	$(GPU_RUN) -m pytest -q -rs tests/gpu $(ARGS)
+
+bench-cuda: gpu-env
+	$(PEER_CXX) bench/peers/tvm_ffi_cuda.cpp -o $(GPU_SITE)/peer_tvm_ffi_cuda.so \
+		$$($(GPU_PYTHON) -m tvm_ffi.config --cxxflags --ldflags --libs)
+	$(GPU_RUN) bench/cuda_calls.py --peer $(GPU_SITE)/peer_tvm_ffi_cuda.so $(ARGS)

@@ -1,0 +1,96 @@
+"""Graph capture, compilation, long runs and the sanitizer, on a GPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import dlferry
+import dlferry_cuda_example as ex
+import jax
+import numpy as np
+import pytest
+import torch
+from support.custom_op import check_values_and_gradients
+from support.gpu import FRAMEWORKS, array, cupy, eventually, values
+
+
+def test_pytorch_captures_and_replays_a_graph():
+    x, total = array("torch", [1, 2]), array("torch", [0, 0])
+    ex.axpy(1, x, x)  # This loads the kernel.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ex.axpy(2, x, x)
+        ex.axpy_(1, out, total)
+    assert values(total) == [0, 0]
+    graph.replay()
+    x.fill_(10)
+    graph.replay()
+    assert (values(out), values(total)) == ([30, 30], [33, 36])
+
+
+def test_cupy_captures_and_replays_a_graph():
+    x, total = array("cupy", [1, 2]), array("cupy", [0, 0])
+    ex.axpy(1, x, x)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        ex.axpy_(1, x, total)
+        graph = stream.end_capture()
+        assert values(total) == [0, 0]
+        graph.launch(stream)
+        graph.launch(stream)
+        assert values(total) == [2, 4]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_the_custom_operator(backend):
+    wrap = torch.compile(fullgraph=True, backend=backend) if backend else lambda function: function
+    check_values_and_gradients("cuda", wrap)
+
+
+def test_round_trips_leak_no_device_memory():
+    # A leak of one array on each trip would take 10 GiB.
+    size, slack = 2**20, 2**30
+    arrays = [array(framework, np.ones(size // 4)) for framework in FRAMEWORKS]
+    pool = cupy.get_default_memory_pool()
+
+    def in_pools():
+        in_jax = jax.devices("cuda")[0].memory_stats()["bytes_in_use"]
+        return torch.cuda.memory_allocated() + pool.used_bytes() + in_jax
+
+    def free():
+        torch.cuda.empty_cache()
+        pool.free_all_blocks()
+        return torch.cuda.mem_get_info()[0]
+
+    def trips(count):
+        for trip in range(count):
+            x = arrays[trip % 3]
+            for framework in FRAMEWORKS:
+                x = dlferry.convert(ex.axpy(0, x, x), framework)
+            if trip % 20 == 0:
+                assert float(x[-1]) == 1
+
+    pooled_before = in_pools()
+    trips(30)
+    free_before = free()
+    trips(10_000)
+    eventually(lambda: in_pools() < pooled_before + size and free() > free_before - slack)
+
+
+def test_compute_sanitizer_is_clean():
+    sanitizer = shutil.which("compute-sanitizer")
+    if not sanitizer:
+        pytest.skip("compute-sanitizer, from the CUDA toolkit, is not on PATH")
+    # The frameworks probe the driver with calls that fail, and a pool would hide an overrun.
+    options = ["--tool", "memcheck", "--error-exitcode", "1", "--report-api-errors", "no"]
+    tests = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("test_values.py")]
+    done = subprocess.run(
+        [sanitizer, *options, *tests, "-k", "not callers_allocator"],
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout

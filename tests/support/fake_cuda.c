@@ -1,0 +1,303 @@
+// A test double of the CUDA driver. It is no GPU, and shows nothing about one.
+//
+// Device memory is host memory. A stream is a queue whose work runs only when something waits for
+// it, so a missing wait gives stale values every time. Fresh memory reads as NaN, freed memory is
+// never reused, and whatever would crash or corrupt a real program is counted as a fault.
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NO_CONTEXT = 201, NOT_READY = 600 };
+enum { DEVICES = 2, MAX_STREAMS = 32, MAX_BLOCKS = 1 << 16, GLOBAL_MODE = 0 };
+
+typedef struct Stream Stream;
+typedef struct { Stream *stream; size_t position; } Event;
+typedef struct {
+    enum { COPY, SET, AXPY, WAIT, FREE } kind;
+    void *out, *x, *y;
+    size_t bytes;
+    float a;
+    Event event;
+} Work;
+struct Stream {
+    char name[16];
+    int device, is_capturing, is_destroyed;
+    Work *work;
+    size_t queued, done;
+};
+// `cuMemFree` waits for the device. Here the block lasts until the streams reach `due`.
+typedef struct { char *start; size_t bytes, *due; int is_freed; } Block;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Stream streams[MAX_STREAMS] = {{.name = "default"}, {.name = "default1", .device = 1}};
+static Block blocks[MAX_BLOCKS];
+static int stream_count = DEVICES, block_count, contexts[DEVICES];
+static _Thread_local int *current, is_traced, capture_mode;
+static char trace[1 << 16], faults[1 << 12];
+
+// The tests read and set these.
+int fake_init_status, fake_launch_status, fake_live_events;
+size_t fake_live_bytes, fake_memory_limit = SIZE_MAX;
+
+static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
+#define LOCKED int guard __attribute__((cleanup(unlock), unused)) = pthread_mutex_lock(&lock)
+
+static void append(char *text, size_t room, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    size_t used = strlen(text);
+    vsnprintf(text + used, room - used, format, arguments);
+    va_end(arguments);
+}
+#define TRACE(...) (is_traced ? append(trace, sizeof trace, __VA_ARGS__) : (void)0)
+#define FAULT(...) append(faults, sizeof faults, __VA_ARGS__)
+#define NEEDS_CONTEXT if (!current) return FAULT("%s with no context\n", __func__), NO_CONTEXT
+
+static Stream *resolve(Stream *handle) {
+    if ((uintptr_t)handle <= 2) return &streams[current - contexts];
+    if (handle->is_destroyed) FAULT("%s was used after it was destroyed\n", handle->name);
+    return handle;
+}
+
+static void forbid_during_capture(const char *call) {
+    for (int i = 0; i < stream_count; i++)
+        if (streams[i].is_capturing && capture_mode == GLOBAL_MODE) FAULT("%s in a capture\n", call);
+}
+
+static Block *block_at(const void *address) {
+    for (Block *block = blocks + block_count; block-- > blocks;)
+        if ((size_t)((const char *)address - block->start) < block->bytes) return block;
+    return NULL;
+}
+
+static void release(Block *block) {
+    if (!block || block->is_freed) return FAULT("a bad or double free\n");
+    block->is_freed = 1;
+    fake_live_bytes -= block->bytes;
+    memset(block->start, 0xff, block->bytes);
+}
+
+static void release_what_is_due(void) {
+    for (Block *block = blocks; block < blocks + block_count; block++) {
+        int is_due = block->due && !block->is_freed;
+        for (int i = 0; is_due && i < stream_count; i++) is_due = streams[i].done >= block->due[i];
+        if (is_due) release(block);
+    }
+}
+
+static void *touch(void *address, size_t bytes) {
+    Block *block = block_at(address);
+    if (block && block->is_freed) FAULT("work touched freed memory\n");
+    if (block && (char *)address + bytes > block->start + block->bytes) FAULT("out of bounds\n");
+    return address;
+}
+
+static void run(Stream *stream, size_t position) {
+    while (stream->done < position) {
+        Work w = stream->work[stream->done];
+        if (w.kind == WAIT) run(w.event.stream, w.event.position);
+        if (w.kind == FREE) release(block_at(w.out));
+        if (w.kind == COPY) memmove(touch(w.out, w.bytes), touch(w.x, w.bytes), w.bytes);
+        if (w.kind == SET || w.kind == AXPY) {
+            float *out = touch(w.out, w.bytes), *x = touch(w.x, w.bytes), *y = touch(w.y, w.bytes);
+            for (size_t i = 0; i < w.bytes / 4; i++) out[i] = x ? w.a * x[i] + y[i] : w.a;
+        }
+        stream->done++;
+    }
+}
+
+static void run_all(void) {
+    for (int i = 0; i < stream_count; i++) run(&streams[i], streams[i].queued);
+    release_what_is_due();
+}
+
+static int enqueue(const char *what, Stream *handle, Work work) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    Stream *stream = resolve(handle);
+    if (work.kind != WAIT && stream->device != current - contexts) FAULT("%s: wrong device\n", what);
+    if (work.kind == WAIT) {
+        if (stream->is_capturing && !work.event.stream->is_capturing) FAULT("ruined a capture\n");
+        TRACE("%s waits for %s\n", stream->name, work.event.stream->name);
+    } else {
+        TRACE("%s on %s\n", what, stream->name);
+    }
+    stream->work = realloc(stream->work, (stream->queued + 1) * sizeof work);
+    stream->work[stream->queued++] = work;
+    return OK;
+}
+
+static int allocate(void **out, size_t bytes) {
+    if (bytes > fake_memory_limit - fake_live_bytes || block_count == MAX_BLOCKS) return NO_MEMORY;
+    bytes += !bytes;
+    if (posix_memalign(out, 256, bytes)) return NO_MEMORY;
+    blocks[block_count++] = (Block){memset(*out, 0xff, bytes), bytes, NULL, 0};
+    fake_live_bytes += bytes;
+    return OK;
+}
+
+// What the tests call. Only the thread that takes the trace is traced.
+
+Stream *fake_stream(const char *name, int device) {
+    LOCKED;
+    if (stream_count == MAX_STREAMS) abort();
+    Stream *stream = &streams[stream_count++];
+    snprintf(stream->name, sizeof stream->name, "%s", name);
+    stream->device = device;
+    return stream;
+}
+
+void fake_take_trace(char *out) { LOCKED; strcpy(out, trace), trace[0] = 0, is_traced = 1; }
+const char *fake_faults(void) { return faults; }
+void fake_set_capturing(Stream *stream, int on) { LOCKED; stream->is_capturing = on; }
+void fake_finish(void) { LOCKED; run_all(); }
+int fake_current_device(void) { return current ? (int)(current - contexts) : -1; }
+void fake_set_device(int device) { current = device < 0 ? NULL : &contexts[device]; }
+void *fake_allocate(size_t bytes) { LOCKED; void *out = NULL; allocate(&out, bytes); return out; }
+void fake_free(void *address) { LOCKED; release(block_at(address)); }
+int fake_is_freed(void *address) { LOCKED; return block_at(address)->is_freed; }
+int fake_fill(Stream *stream, void *out, size_t count, float value) {
+    return enqueue("fill", stream, (Work){SET, out, .bytes = 4 * count, .a = value});
+}
+
+// The driver's own functions.
+
+int cuInit(unsigned flags) { return flags ? INVALID : fake_init_status; }
+int cuDeviceGetCount(int *count) { return *count = DEVICES, OK; }
+int cuDeviceGet(int *device, int id) { return *device = id, id < DEVICES ? OK : INVALID; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { return *value = 1, OK; }
+int cuDevicePrimaryCtxRetain(int **context, int device) { return *context = &contexts[device], OK; }
+int cuDevicePrimaryCtxRelease_v2(int device) { return OK; }
+int cuCtxGetCurrent(int **context) { return *context = current, OK; }
+int cuCtxSetCurrent(int *context) { return current = context, OK; }
+int cuGetErrorString(int status, const char **text) { return *text = "from the test double", OK; }
+
+int cuGetErrorName(int status, const char **text) {
+    *text = status == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_UNKNOWN";
+    return OK;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int previous = capture_mode;
+    return capture_mode = *mode, *mode = previous, OK;
+}
+
+int cuCtxSynchronize(void) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    TRACE("host waits for the device\n");
+    return run_all(), OK;
+}
+
+int cuStreamCreate(Stream **out, unsigned flags) {
+    NEEDS_CONTEXT;
+    return *out = fake_stream("own", fake_current_device()), OK;
+}
+
+int cuStreamDestroy_v2(Stream *stream) { LOCKED; return stream->is_destroyed = 1, OK; }
+
+int cuStreamIsCapturing(Stream *handle, int *status) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    return *status = resolve(handle)->is_capturing, OK;
+}
+
+int cuStreamSynchronize(Stream *handle) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    Stream *stream = resolve(handle);
+    if (stream->is_capturing) FAULT("synchronised a capturing stream\n");
+    TRACE("host waits for %s\n", stream->name);
+    return run(stream, stream->queued), release_what_is_due(), OK;
+}
+
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    return event->stream ? enqueue("wait", stream, (Work){WAIT, .event = *event}) : OK;
+}
+
+int cuEventCreate(Event **event, unsigned flags) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    return *event = calloc(1, sizeof **event), fake_live_events++, OK;
+}
+
+int cuEventDestroy_v2(Event *event) { LOCKED; return free(event), fake_live_events--, OK; }
+
+int cuEventRecord(Event *event, Stream *handle) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    Stream *stream = resolve(handle);
+    if (stream->device != current - contexts) FAULT("recorded on another device's stream\n");
+    return *event = (Event){stream, stream->queued}, OK;
+}
+
+int cuEventQuery(Event *event) {
+    LOCKED;
+    forbid_during_capture(__func__);
+    return event->stream->done >= event->position ? OK : NOT_READY;
+}
+
+int cuMemAlloc_v2(void **out, size_t bytes) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    forbid_during_capture(__func__);
+    TRACE("allocate\n");
+    return bytes ? allocate(out, bytes) : INVALID;
+}
+
+int cuMemFree_v2(void *address) {
+    LOCKED;
+    NEEDS_CONTEXT;
+    forbid_during_capture(__func__);
+    Block *block = block_at(address);
+    if (!block || block->due) return FAULT("a bad or double free\n"), INVALID;
+    block->due = calloc(MAX_STREAMS, sizeof *block->due);
+    for (int i = 0; i < stream_count; i++) block->due[i] = streams[i].queued;
+    return release_what_is_due(), OK;
+}
+
+int cuMemAllocAsync(void **out, size_t bytes, Stream *stream) { LOCKED; return allocate(out, bytes); }
+int cuMemFreeAsync(void *address, Stream *stream) { return enqueue("free", stream, (Work){FREE, address}); }
+
+int cuMemsetD8Async(void *out, unsigned char value, size_t bytes, Stream *stream) {
+    return value ? INVALID : enqueue("zero", stream, (Work){SET, out, .bytes = bytes});
+}
+
+int cuMemcpyDtoDAsync_v2(void *out, void *in, size_t bytes, Stream *stream) {
+    return enqueue("copy", stream, (Work){COPY, out, in, .bytes = bytes});
+}
+
+// With pageable memory the driver stages an upload at once, and finishes a download before it returns.
+int cuMemcpyHtoDAsync_v2(void *out, void *in, size_t bytes, Stream *stream) {
+    void *staged = memcpy(malloc(bytes + 1), in, bytes);
+    return enqueue("upload", stream, (Work){COPY, out, staged, .bytes = bytes});
+}
+
+int cuMemcpyDtoHAsync_v2(void *out, void *in, size_t bytes, Stream *handle) {
+    int status = enqueue("download", handle, (Work){COPY, out, in, .bytes = bytes});
+    LOCKED;
+    if (status == OK) run(resolve(handle), resolve(handle)->queued);
+    return status;
+}
+
+#ifndef OLD_DRIVER
+int cuModuleLoadData(int **module, const void *image) { NEEDS_CONTEXT; return *module = current, OK; }
+#endif
+
+int cuModuleGetFunction(int **function, int *module, const char *name) {
+    return *function = module, strcmp(name, "axpy") ? INVALID : OK;
+}
+
+// The one kernel is the example's.
+int cuLaunchKernel(int *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **given,
+                   void **extra) {
+    if (fake_launch_status) return fake_launch_status;
+    if (function != current || !grid_x || !block_x) return INVALID;
+    void *out = *(void **)given[0], *x = *(void **)given[2], *y = *(void **)given[3];
+    return enqueue("kernel", stream, (Work){AXPY, out, x, y, 4 * *(size_t *)given[4], *(float *)given[1]});
+}

@@ -1,0 +1,232 @@
+"""Waits, copies and errors of the package, against a test double of the driver and not a GPU."""
+
+import ctypes as C
+import time
+
+import dlferry
+import dlferry_example
+import numpy as np
+import pytest
+from support import forge, forged_table, programs
+from support.fake_cuda import CUDA, DEFAULT, MANAGED, build, on_double
+
+VERSION = (1, 4)
+
+
+def being_filled(gpu, value, stream):
+    """A Tensor of three zeros, which become `value` on `stream`."""
+    return dlferry.from_dlpack(gpu.table_library(stream)(gpu.array([0] * 3, stream).fill(value)))
+
+
+@on_double
+def test_the_consumers_stream_waits_for_an_event(gpu):
+    a, b = gpu.stream("a"), gpu.stream("b")
+    tensor = being_filled(gpu, 7, a)
+    tensor.__dlpack__(stream=-1)
+    assert gpu.read(tensor.data_ptr, 3, b) == [0] * 3, "without the wait the values are stale"
+    gpu.trace()
+    for stream in [a, b, None, 1, 2]:
+        tensor.__dlpack__(stream=stream)
+    assert gpu.trace() == ["b waits for a"] + ["default waits for a"] * 3
+    assert gpu.read(tensor.data_ptr, 3, b) == [7] * 3
+    assert gpu.live_events.value == 0
+
+
+@on_double
+def test_a_wait_reaches_from_a_plain_producer_to_the_consumer(gpu):
+    tensor = dlferry.from_dlpack(gpu.array([0], gpu.stream("a")).fill(7))
+    assert gpu.consume(tensor, gpu.stream("b")) == [7]
+
+
+@on_double
+def test_a_trip_through_another_extension_waits_for_nothing(gpu):
+    tensor = being_filled(gpu, 7, gpu.stream("a"))
+    gpu.trace()
+    back = dlferry.from_dlpack(dlferry.convert(tensor, dlferry_example.ones(1)))
+    assert gpu.trace() == []
+    assert gpu.consume(back, gpu.stream("b")) == [7] * 3
+
+
+@on_double
+def test_the_published_table_leaves_a_tensor_ready_on_its_current_stream(gpu):
+    address = forge._pointer(dlferry.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    table, stream = forged_table._Table.from_address(address), C.c_void_p(5)
+    assert (table.stream(CUDA, 0, stream), stream.value) == (0, None)
+    for export, out in [(table.export, C.c_void_p()), (table.lend, forge.DLTensor())]:
+        tensor = being_filled(gpu, 7, gpu.stream("a"))
+        assert export(tensor, out) == 0
+        assert gpu.read(tensor.data_ptr, 3, DEFAULT) == [7] * 3
+
+
+@on_double
+def test_a_tensor_keeps_cupys_stream_alive(gpu):
+    cupy = gpu.install_cupy()
+    cupy.use("short-lived")
+    tensor = dlferry.from_dlpack(cupy.array([0]).fill(7), copy=True)
+    cupy.use("next")
+    assert gpu.consume(tensor, cupy.stream.ptr) == [7]
+
+
+@on_double
+def test_memory_given_to_cupy_outlasts_the_work_on_its_stream(gpu):
+    cupy = gpu.install_cupy()
+    cupy.use("cupy")
+    x = gpu.array([0], gpu.stream("a")).fill(7)
+    x.frees_when_released = True
+    converted = dlferry.convert(x, "cupy")
+    assert (converted.data, gpu.read(x.address, 1, cupy.stream.ptr)) == (x.address, [7])
+    gpu.c.fake_fill(cupy.stream.ptr, x.address, 1, 8)
+    del converted
+    time.sleep(0.05)
+    assert x.deleter_calls == 0
+    gpu.eventually(lambda: x.deleter_calls == 1)
+
+
+@on_double
+def test_the_host_gets_finished_values(gpu):
+    for to_host in [
+        lambda t: dlferry.convert(t, "numpy"),
+        lambda t: dlferry.convert(t, "numpy", dtype="int8", copy=True),
+        lambda t: np.from_dlpack(t, device="cpu"),
+        np.asarray,
+    ]:
+        assert to_host(being_filled(gpu, 7, gpu.stream("a"))).tolist() == [7] * 3
+    tensor = being_filled(gpu, 7, gpu.stream("a"))
+    assert "on cuda:0, and NumPy has only host" in dlferry.explain(tensor, "numpy").reason
+    fields = forge.read(tensor.__dlpack__(max_version=VERSION, dl_device=(1, 0)))
+    assert (fields["device"], fields["flags"]) == ((1, 0), forge.IS_COPIED)
+
+
+@on_double
+def test_any_layout_is_copied_right(gpu):
+    values = np.arange(24, dtype="float32").reshape(4, 6)
+    tensor = dlferry.from_dlpack(gpu.array(values.ravel().tolist(), shape=(4, 6)))
+    for index in [np.s_[1:], np.s_[:, 2], np.s_[::-1, ::2], np.s_[2, 3], np.s_[:0]]:
+        expected = values[index].tolist()
+        assert dlferry.convert(tensor[index], "numpy").tolist() == expected
+        copy = dlferry.from_dlpack(tensor[index], copy=True)
+        assert (copy.device, copy.is_contiguous) == ("cuda:0", True)
+        assert dlferry.convert(copy, "numpy").tolist() == expected
+        host = dlferry.from_dlpack(values)[index]
+        uploaded = dlferry.from_dlpack(host.__dlpack__(max_version=VERSION, dl_device=(CUDA, 1)))
+        assert uploaded.device == "cuda:1"
+        assert dlferry.convert(uploaded, "numpy").tolist() == expected
+
+
+@on_double
+def test_a_copy_on_the_device_is_only_queued_and_holds_its_source(gpu):
+    a, b = gpu.stream("a"), gpu.stream("b")
+    x = gpu.array([0, 0], a, flags=forge.READ_ONLY).fill(7)
+    x.frees_when_released = True
+    tensor = dlferry.from_dlpack(gpu.table_library(a)(x))
+    gpu.trace()
+    capsule = tensor.__dlpack__(stream=b, max_version=VERSION, copy=True)
+    assert gpu.trace() == ["allocate", "copy on a", "b waits for a"]
+    del tensor
+    copy = forge.read(capsule)
+    assert (copy["flags"], copy["device"]) == (forge.IS_COPIED, (CUDA, 0))
+    assert gpu.read(copy["data"], 2, b) == [7, 7]
+    del capsule
+    gpu.eventually(lambda: gpu.live_bytes.value == gpu.live_events.value == 0)
+
+
+@on_double
+def test_a_cast_stays_on_the_device(gpu):
+    cast = dlferry.convert(gpu.array([0, 0]).fill(300), dlferry.zeros(1, "int8"), dtype="int16")
+    assert (cast.device, cast.dtype) == ("cuda:0", "int16")
+    assert dlferry.convert(cast, "numpy").tolist() == [300, 300]
+
+
+@on_double
+def test_a_tensor_moves_between_devices(gpu):
+    tensor = being_filled(gpu, 7, gpu.stream("a"))
+    moved = dlferry.from_dlpack(tensor.__dlpack__(max_version=VERSION, dl_device=(CUDA, 1)))
+    assert (moved.device, np.asarray(moved).tolist()) == ("cuda:1", [7] * 3)
+    assert gpu.c.fake_current_device() == 0
+
+
+@on_double
+def test_managed_memory_is_shared_with_the_host_after_synchronising(gpu):
+    x = gpu.array([0, 0], gpu.stream("a"), device=(MANAGED, 0)).fill(7)
+    with pytest.raises(TypeError, match="only after synchronising"):
+        dlferry_example.total(x)
+    array = dlferry.convert(x, "numpy", copy=False)
+    assert (array.tolist(), array.ctypes.data) == ([7, 7], x.address)
+    assert dlferry.convert(x, "numpy", copy=True).ctypes.data != x.address
+
+
+@on_double
+def test_copy_false_rules_out_a_transfer(gpu):
+    x = gpu.array([1])
+    with pytest.raises(BufferError, match="copy=False: it is on cuda:0"):
+        dlferry.convert(x, "numpy", copy=False)
+    with pytest.raises(BufferError, match="copy=False: another device"):
+        dlferry.from_dlpack(x).__dlpack__(dl_device=(1, 0), copy=False)
+    assert (gpu.trace(), x.deleted) == ([], 2)
+
+
+@on_double
+def test_bad_devices_and_streams_are_named(gpu):
+    with pytest.raises(TypeError, match="no device cuda:5; the driver reports 2"):
+        dlferry.zeros(1, "int8").__dlpack__(dl_device=(CUDA, 5))
+    with pytest.raises(ValueError, match="invalid stream 0x7"):
+        dlferry.from_dlpack(gpu.array([1])).__dlpack__(stream=7)
+    assert gpu.live_events.value == 0
+
+
+@on_double
+def test_a_full_device_first_gets_back_what_is_released(gpu):
+    host = dlferry.zeros(1000, "int8")
+    gpu.memory_limit.value = 1500
+    busy = gpu.array([0], gpu.stream("busy"))
+    for _ in range(5):
+        busy.fill(1)  # so that the last allocation cannot be freed yet
+        capsule = host.__dlpack__(dl_device=(CUDA, 0))
+        with pytest.raises(MemoryError, match="cannot allocate 1000 bytes on cuda:0"):
+            host.__dlpack__(dl_device=(CUDA, 0))
+        busy.fill(1)
+        del capsule
+
+
+def upload_error(prelude):
+    return programs.run(f"""
+        import os, dlferry
+        from support.fake_cuda import Double
+        {prelude}
+        for _ in range(2):
+            try:
+                dlferry.zeros(1, "int8").__dlpack__(dl_device=(2, 0))
+            except RuntimeError as error:
+                print(error)
+    """).splitlines()
+
+
+def test_no_driver_is_an_error_and_no_panic():
+    # A machine that has a driver is left with no device for it.
+    first, second = upload_error("os.environ['CUDA_VISIBLE_DEVICES'] = ''")
+    assert first == second
+    assert "no CUDA driver was found" in first or "the CUDA driver cannot start" in first
+
+
+def test_a_driver_that_cannot_start_says_why():
+    error, _ = upload_error(f"Double({build()!r}).init_status.value = 100")
+    assert error.startswith("the CUDA driver cannot start: CUDA_ERROR_NO_DEVICE")
+
+
+def test_a_driver_that_lacks_a_function_is_an_error_and_no_panic():
+    error, _ = upload_error(f"Double({build('-DOLD_DRIVER')!r})")
+    assert error.startswith("the CUDA driver lacks cuModuleLoadData")
+
+
+def test_the_process_exits_and_forks_with_work_in_flight():
+    program = f"""
+        import os, warnings, dlferry
+        from support.fake_cuda import Double
+        Double({build()!r})
+        kept = dlferry.from_dlpack(dlferry.zeros(8, "int8").__dlpack__(dl_device=(2, 0)))
+        copies = [dlferry.from_dlpack(kept, copy=True) for _ in range(10)]
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if os.fork():
+            print(os.wait()[1])
+    """
+    assert programs.run(program) == "0"
