@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use dlferry::{ManagedTensor, SharedPixels, Tensor};
+use dlferry::{ManagedTensor, ReadGuard, SharedPixels, Tensor};
 use dlpark::TryFromDlpack;
 use dlpark::allocation::{dynamic, fixed};
 use dlpark::interop::image::DlpackContainer;
@@ -88,8 +88,9 @@ const CASES: &[(&str, [Case; 2])] = &[
             |side| {
                 let view = |managed| {
                     let tensor = Tensor::from_dlpack(managed).unwrap();
-                    black_box(&ArrayViewD::from(tensor.read::<u8>().unwrap().view()));
-                    tensor
+                    let guard = ReadGuard::<u8>::try_from(tensor).unwrap();
+                    black_box(&ArrayViewD::from(guard.view()));
+                    guard
                 };
                 time(|| managed(side), view)
             },

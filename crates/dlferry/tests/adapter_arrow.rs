@@ -122,12 +122,11 @@ fn what_arrow_cannot_take_comes_back() -> Result<()> {
 }
 
 #[test]
-fn a_fixed_shape_column_in_any_order_of_axes() -> Result<()> {
+fn a_fixed_shape_column_may_have_swapped_axes() -> Result<()> {
     let stored = counting(&[2, 2, 3, 4])?;
     for (axes, metadata) in [
         ([0, 1, 2, 3], serde_json::json!({"shape": [2, 3, 4]})),
-        // As in the specification's example, the logical shape is the last axis first.
-        ([0, 3, 1, 2], serde_json::json!({"shape": [2, 3, 4], "permutation": [2, 0, 1]})),
+        ([0, 3, 2, 1], serde_json::json!({"shape": [2, 3, 4], "permutation": [2, 1, 0]})),
     ] {
         let tensor = stored.permute(axes)?;
         let (field, array) = tensor.to_arrow_column("x")?;
@@ -138,17 +137,21 @@ fn a_fixed_shape_column_in_any_order_of_axes() -> Result<()> {
         assert_eq!((back.shape(), back.strides()), (tensor.shape(), tensor.strides()));
         assert_eq!((back.data_ptr(), back.is_read_only()), (tensor.data_ptr(), true));
     }
-    refused(stored.permute([1, 0, 2, 3])?.to_arrow_column("x"), ErrorKind::CopyNeeded, "strides");
+    for axes in [[1, 0, 2, 3], [0, 3, 1, 2]] {
+        refused(stored.permute(axes)?.to_arrow_column("x"), ErrorKind::CopyNeeded, "strides");
+    }
     Ok(())
 }
 
 #[test]
-fn the_arrow_crates_spelling_of_the_metadata_is_read_too() -> Result<()> {
+fn both_spellings_of_the_permutation_are_read() -> Result<()> {
     let array = ArrayRef::try_from(counting(&[1, 6])?)?;
     let read = |metadata| Tensor::from_arrow_column(&tensor_field(&array, metadata), &array);
     assert_eq!(read(r#"{"shape":[2,3],"dim_names":null,"permutations":null}"#)?.shape(), [1, 2, 3]);
     let transposed = read(r#"{"shape":[2,3],"dim_names":["H","W"],"permutations":[1,0]}"#)?;
     assert_eq!(transposed.to_vec::<f32>()?, [0.0, 3.0, 1.0, 4.0, 2.0, 5.0]);
+    // As in the specification's example, this puts the last stored axis first.
+    assert_eq!(read(r#"{"shape":[1,2,3],"permutation":[2,0,1]}"#)?.shape(), [1, 3, 1, 2]);
     let plain = Field::new("x", array.data_type().clone(), true);
     assert_eq!(Tensor::from_arrow_column(&plain, &array)?.shape(), [1, 6]);
     Ok(())

@@ -53,6 +53,16 @@ fn shared_pixels_keep_the_memory_alive_and_writers_out() -> Result<()> {
 }
 
 #[test]
+fn a_tensor_that_is_being_written_comes_back() -> Result<()> {
+    let tensor = Tensor::try_from(picture())?;
+    let _writer = tensor.write::<u8>()?;
+    let rejected = ImageBuffer::<Rgb<u8>, SharedPixels<u8>>::try_from(tensor.clone()).unwrap_err();
+    assert_eq!(rejected.kind(), ErrorKind::Borrowed);
+    assert_eq!(rejected.into_input().data_ptr(), tensor.data_ptr());
+    Ok(())
+}
+
+#[test]
 fn every_dynamic_image_is_taken_over_and_copied_back() -> Result<()> {
     use ColorType::*;
     for color in [L8, La8, Rgb8, Rgba8, L16, La16, Rgb16, Rgba16, Rgb32F, Rgba32F] {

@@ -164,11 +164,11 @@ impl Tensor {
     }
 
     /// Shares a host tensor as an `arrow.fixed_shape_tensor` column called `name`, with a row
-    /// for each index of the first axis. The other axes may be in any order in memory. The
+    /// for each index of the first axis. Pairs of the other axes may be swapped in memory. The
     /// memory stays borrowed for reading until Arrow lets go of it.
     ///
     /// # Errors
-    /// If Arrow lacks the dtype, there is no axis, or the elements have gaps between them.
+    /// If Arrow lacks the dtype, there is no axis, or the layout needs a copy.
     pub fn to_arrow_column(&self, name: impl Into<String>) -> Result<(Field, ArrayRef)> {
         expect_rows(self)?;
         let mut order: Vec<_> = (0..self.ndim()).collect();
@@ -176,7 +176,8 @@ impl Tensor {
             order[1..].sort_by_key(|&axis| Reverse(self.strides()[axis]));
         }
         let stored = self.permute(&order)?;
-        if !stored.is_contiguous() {
+        // PyArrow misreads a permutation that is not its own inverse.
+        if !stored.is_contiguous() || (0..order.len()).any(|axis| order[order[axis]] != axis) {
             expect_slice(self, "Arrow")?;
         }
         let row_shape = &stored.shape()[1..];
@@ -184,9 +185,7 @@ impl Tensor {
 
         let mut metadata = json!({ "shape": row_shape });
         if !order.is_sorted() {
-            let mut permutation: Vec<_> = (0..row_shape.len()).collect();
-            permutation.sort_by_key(|&axis| order[axis + 1]);
-            metadata["permutation"] = permutation.into();
+            metadata["permutation"] = order[1..].iter().map(|axis| axis - 1).collect();
         }
         let field =
             Field::new(name, array.data_type().clone(), false).with_metadata(HashMap::from([

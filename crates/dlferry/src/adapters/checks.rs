@@ -8,6 +8,7 @@ use crate::tensor::{expect_host, mismatch};
 use crate::{Bool, DType, Element, Packing, Tensor};
 
 /// A host tensor of `T`, and of rank `ndim` if that is given.
+#[inline]
 pub(super) fn expect_typed<T: Element>(tensor: &Tensor, ndim: Option<usize>) -> Result<()> {
     let fits = tensor.dtype().is::<T>() && ndim.is_none_or(|ndim| ndim == tensor.ndim());
     if !fits || !tensor.device().is_host() {

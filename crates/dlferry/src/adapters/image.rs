@@ -68,17 +68,23 @@ fn not_an_image(shape: &[usize], channels: &dyn std::fmt::Display) -> Error {
     Error::new(kind, format_args!("expected height x width x {channels}, got shape {shape:?}"))
 }
 
-/// The width and height of a view that an image of `P` can share.
+/// The width and height of a layout that an image of `P` can share.
 #[inline]
-fn shareable<T: Element, R: Rank, P: Pixel>(view: View<'_, T, R>) -> Result<(u32, u32)> {
-    let dimensions = dimensions::<P>(view.shape().as_ref())?;
-    if !view.is_contiguous() {
+fn shareable<P: Pixel>(shape: &[usize], strides: &[isize], contiguous: bool) -> Result<(u32, u32)> {
+    let dimensions = dimensions::<P>(shape)?;
+    if !contiguous {
         bail!(
             CopyNeeded,
-            "an image can share only contiguous pixels, got a {view:?}; use copy_to_image"
+            "an image can share only contiguous pixels, got shape {shape:?} with strides \
+             {strides:?}; use copy_to_image"
         );
     }
     Ok(dimensions)
+}
+
+#[inline]
+fn shareable_view<T: Element, R: Rank, P: Pixel>(view: View<'_, T, R>) -> Result<(u32, u32)> {
+    shareable::<P>(view.shape().as_ref(), view.strides().as_ref(), view.is_contiguous())
 }
 
 #[inline]
@@ -100,7 +106,7 @@ impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<View<'a, T, R>>
 
     #[inline]
     fn try_from(view: View<'a, T, R>) -> Result<Self> {
-        Ok(assemble(shareable::<T, R, P>(view)?, view.as_slice()))
+        Ok(assemble(shareable_view::<T, R, P>(view)?, view.as_slice()))
     }
 }
 
@@ -112,7 +118,7 @@ impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<ViewMut<'a, T, R>>
 
     #[inline]
     fn try_from(view: ViewMut<'a, T, R>) -> Result<Self> {
-        Ok(assemble(shareable::<T, R, P>(view.view())?, view.into_slice()))
+        Ok(assemble(shareable_view::<T, R, P>(view.view())?, view.into_slice()))
     }
 }
 
@@ -141,11 +147,15 @@ impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<Tensor> for ImageBuffer<P, Shar
 
     #[inline]
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        let share = |guard: ReadGuard<T>| {
-            let dimensions = shareable::<T, _, P>(guard.view())?;
-            Ok(assemble(dimensions, Some(SharedPixels { len: guard.len(), guard })))
+        let check = |tensor: &Tensor| {
+            expect_typed::<T>(tensor, None)?;
+            shareable::<P>(tensor.shape(), tensor.strides(), tensor.is_contiguous())
         };
-        tensor.read().and_then(share).map_err(|error| Rejected::new(error, tensor))
+        let (dimensions, len) = match check(&tensor) {
+            Ok(dimensions) => (dimensions, tensor.len()),
+            Err(error) => return Err(Rejected::new(error, tensor)),
+        };
+        Ok(assemble(dimensions, Some(SharedPixels { guard: tensor.try_into()?, len })))
     }
 }
 

@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::error::{Error, ErrorKind};
 
-/// A conversion that failed, with its input untouched. `?` turns it into an [`Error`].
+/// A conversion that failed, with its input untouched. `?` turns it into an [`Error`] or a
+/// Python exception.
 pub struct Rejected<T>(Box<(Error, T)>);
 
 impl<T> Rejected<T> {
@@ -33,6 +34,13 @@ impl<T> Rejected<T> {
 impl<T> From<Rejected<T>> for Error {
     fn from(rejected: Rejected<T>) -> Self {
         rejected.0.0
+    }
+}
+
+#[cfg(feature = "pyo3")]
+impl<T> From<Rejected<T>> for pyo3::PyErr {
+    fn from(rejected: Rejected<T>) -> Self {
+        Error::from(rejected).into()
     }
 }
 

@@ -9,11 +9,11 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 
-#[cfg(any(feature = "pyo3", feature = "rlmesh", feature = "safetensors"))]
-pub(crate) use allocate::advise_huge_pages;
 #[cfg(feature = "pyo3")]
 pub(crate) use allocate::ALIGNMENT;
 pub(crate) use allocate::Fill;
+#[cfg(any(feature = "pyo3", feature = "rlmesh", feature = "safetensors"))]
+pub(crate) use allocate::advise_huge_pages;
 
 /// Two words that mean something to one kind of owner.
 pub(crate) type Context = [*mut c_void; 2];

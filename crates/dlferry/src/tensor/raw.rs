@@ -86,6 +86,7 @@ impl Tensor {
     ///
     /// # Safety
     /// As there.
+    #[inline(always)]
     pub(crate) unsafe fn from_storage(parts: RawParts<'_>, storage: Storage) -> Result<Self> {
         let RawParts { data, dtype, shape, strides, byte_offset, device, packing, writable } =
             parts;

@@ -4,7 +4,7 @@ use super::{AnyRank, AsView, Claimed, Fixed, Rank, View, ViewMut, forward_reads,
 use crate::borrow::Access;
 use crate::error::Result;
 use crate::storage::Storage;
-use crate::{Element, Tensor};
+use crate::{Element, Rejected, Tensor};
 
 /// A borrow of a tensor for reading, from [`Tensor::read`]. It keeps the memory alive, and
 /// writers out, until it is dropped.
@@ -60,6 +60,20 @@ impl Tensor {
         // SAFETY: the guard holds the storage for longer than the claim.
         let claimed = unsafe { Claimed::new(&self.descriptor(), access) }?;
         Ok(ReadGuard { claimed, storage: self.storage().clone() })
+    }
+}
+
+/// [`Tensor::read`] for a tensor that is needed no more, which saves counting its owners.
+impl<T: Element, R: Rank> TryFrom<Tensor> for ReadGuard<T, R> {
+    type Error = Rejected<Tensor>;
+
+    #[inline(always)]
+    fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
+        // SAFETY: the guard holds the storage for longer than the claim.
+        match unsafe { Claimed::new(&tensor.descriptor(), Access::Read) } {
+            Ok(claimed) => Ok(Self { claimed, storage: tensor.into_storage() }),
+            Err(error) => Err(Rejected::new(error, tensor)),
+        }
     }
 }
 
