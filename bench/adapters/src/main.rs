@@ -1,7 +1,7 @@
 //! What the ndarray and image conversions cost beside dlpark's, for a tiny and a large tensor.
 //!
-//! Both libraries start and end at the same types. Making the inputs and freeing the results is
-//! not timed. Every round times one batch of each case, and the fastest batch counts.
+//! Both libraries start and end at the same types. Making the inputs and freeing their elements is
+//! not timed. Every round times each case, and the fastest batch counts.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -14,7 +14,7 @@ use dlpark::versioned::Dlpack;
 use image::{ImageBuffer, Rgb, RgbImage};
 use ndarray::{Array3, ArrayViewD};
 
-const ROUNDS: usize = 200;
+const ROUNDS: usize = 500;
 const BATCH: usize = 64;
 
 /// Images of 48 bytes and of 48 MiB. The large ones are never touched, so they take no memory.
@@ -40,12 +40,10 @@ fn image(side: usize) -> RgbImage {
     RgbImage::new(side as u32, side as u32)
 }
 
-fn tensor(side: usize) -> Tensor {
-    array(side).try_into().unwrap()
-}
-
-fn managed(side: usize) -> ManagedTensor {
-    tensor(side).into_dlpack()
+/// An import from start to end: the result is dropped too, and so the deleter called.
+fn time_import<O>(side: usize, convert: impl Fn(ManagedTensor) -> O) -> f64 {
+    let source = Tensor::try_from(array(side)).unwrap();
+    time(|| source.clone().into_dlpack(), |managed| _ = black_box(&convert(managed)))
 }
 
 fn dlpark_import(managed: ManagedTensor) -> Dlpack {
@@ -90,17 +88,15 @@ const CASES: &[(&str, [Case; 2])] = &[
                     let tensor = Tensor::from_dlpack(managed).unwrap();
                     let guard = ReadGuard::<u8>::try_from(tensor).unwrap();
                     black_box(&ArrayViewD::from(guard.view()));
-                    guard
                 };
-                time(|| managed(side), view)
+                time_import(side, view)
             },
             |side| {
                 let view = |managed| {
                     let tensor = dlpark_import(managed);
                     black_box(&unsafe { ArrayViewD::<u8>::try_from_dlpack(&tensor, ()) }.unwrap());
-                    tensor
                 };
-                time(|| managed(side), view)
+                time_import(side, view)
             },
         ],
     ),
@@ -111,13 +107,13 @@ const CASES: &[(&str, [Case; 2])] = &[
                 let own = |managed| -> ImageBuffer<Rgb<u8>, SharedPixels<u8>> {
                     Tensor::from_dlpack(managed).unwrap().try_into().unwrap()
                 };
-                time(|| managed(side), own)
+                time_import(side, own)
             },
             |side| {
                 let own = |managed| -> ImageBuffer<Rgb<u8>, DlpackContainer<_, u8>> {
                     unsafe { ImageBuffer::try_from_dlpack(dlpark_import(managed), ()) }.unwrap()
                 };
-                time(|| managed(side), own)
+                time_import(side, own)
             },
         ],
     ),
@@ -129,7 +125,8 @@ fn main() {
         for ((_, libraries), best) in CASES.iter().zip(&mut best) {
             for (side, best) in SIDES.into_iter().zip(best) {
                 for (case, best) in libraries.iter().zip(best) {
-                    *best = best.min(case(side));
+                    // Twice, since the first batch finds the code and the allocator cold.
+                    *best = best.min(case(side)).min(case(side));
                 }
             }
         }

@@ -2,35 +2,14 @@
 
 use std::ptr::NonNull;
 
-use super::Rejected;
 use super::checks::expect_typed;
 use crate::error::{Result, error};
 use crate::storage::{OwnerKind, Storage};
 use crate::view::RawView;
 use crate::{Element, Rank, RawParts, Tensor};
 
-/// Takes over the vector inside `input`, as a writable tensor. `input` is taken apart only once
+/// A valid description of memory that nothing keeps alive yet. An owner is taken apart only once
 /// its description has passed, so that a failure can return it.
-///
-/// # Safety
-/// `describe` must tell the truth about the elements in the vector that `into_vec` gives up.
-#[inline(always)]
-pub(super) unsafe fn adopt_vec<I, T: Copy + Send>(
-    input: I,
-    describe: impl FnOnce(&I) -> Result<Unowned>,
-    into_vec: impl FnOnce(I) -> Vec<T>,
-) -> Result<Tensor, Rejected<I>> {
-    match describe(&input) {
-        Ok(Unowned(tensor)) => {
-            let (storage, buffer) = Storage::from_vec(into_vec(input));
-            // SAFETY: the caller's promise; nothing else can reach the vector now.
-            Ok(unsafe { tensor.rehomed(storage, buffer.cast()).assume_writable() })
-        }
-        Err(error) => Err(Rejected::new(error, input)),
-    }
-}
-
-/// A valid description of memory that nothing keeps alive yet.
 pub(super) struct Unowned(Tensor);
 
 impl Unowned {
@@ -40,6 +19,17 @@ impl Unowned {
         // SAFETY: releasing does nothing, and the tensor is not read until it has an owner.
         unsafe { Tensor::from_storage(parts, Storage::new([std::ptr::null_mut(); 2], &NOBODY)) }
             .map(Self)
+    }
+
+    /// A writable tensor that has taken over `values`.
+    ///
+    /// # Safety
+    /// The elements described must be among them.
+    #[inline(always)]
+    pub(super) unsafe fn in_vec<T: Copy + Send>(self, values: Vec<T>) -> Tensor {
+        let (storage, buffer) = Storage::from_vec(values);
+        // SAFETY: the caller's promise; nothing else can reach the vector now.
+        unsafe { self.0.rehomed(storage, buffer.cast()).assume_writable() }
     }
 
     /// # Safety

@@ -6,7 +6,7 @@ use ::image::{DynamicImage, ImageBuffer, Pixel};
 
 use super::Rejected;
 use super::checks::{expect_typed, no_such_dtype};
-use super::handover::{Unowned, adopt_vec, copy_to_vec, raw_view};
+use super::handover::{Unowned, copy_to_vec, raw_view};
 use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::layout::Extent;
@@ -31,14 +31,14 @@ use crate::{
 impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<ImageBuffer<P, Vec<T>>> for Tensor {
     type Error = Rejected<ImageBuffer<P, Vec<T>>>;
 
-    #[inline]
+    #[inline(always)]
     fn try_from(image: ImageBuffer<P, Vec<T>>) -> Result<Self, Self::Error> {
-        let describe = |image: &ImageBuffer<P, Vec<T>>| {
-            let data = image.as_raw().as_ptr().cast_mut().cast();
-            Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape_of(image)))
-        };
-        // SAFETY: an image's vector starts with all of its pixels, row by row.
-        unsafe { adopt_vec(image, describe, ImageBuffer::into_raw) }
+        let data = image.as_raw().as_ptr().cast_mut().cast();
+        match Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape_of(&image))) {
+            // SAFETY: an image's vector starts with all of its pixels, row by row.
+            Ok(unowned) => Ok(unsafe { unowned.in_vec(image.into_raw()) }),
+            Err(error) => Err(Rejected::new(error, image)),
+        }
     }
 }
 
@@ -145,7 +145,7 @@ impl<T: Element> Deref for SharedPixels<T> {
 impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<Tensor> for ImageBuffer<P, SharedPixels<T>> {
     type Error = Rejected<Tensor>;
 
-    #[inline]
+    #[inline(always)]
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
         let check = |tensor: &Tensor| {
             expect_typed::<T>(tensor, None)?;

@@ -10,7 +10,7 @@ use ::nalgebra::{
 
 use super::Rejected;
 use super::checks::expect_typed;
-use super::handover::{Unowned, adopt_vec, copy_to_vec, raw_view};
+use super::handover::{Unowned, copy_to_vec, raw_view};
 use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::layout::Extent;
@@ -37,12 +37,12 @@ where
 
     #[inline]
     fn try_from(matrix: Matrix<T, R, C, VecStorage<T, R, C>>) -> Result<Self, Self::Error> {
-        let describe = |matrix: &Matrix<T, R, C, _>| {
-            let ((shape, strides), data) = (axes(matrix), matrix.as_ptr().cast_mut().cast());
-            Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape).strides(&strides))
-        };
-        // SAFETY: the matrix's own description of its vector.
-        unsafe { adopt_vec(matrix, describe, |matrix| matrix.data.into()) }
+        let ((shape, strides), data) = (axes(&matrix), matrix.as_ptr().cast_mut().cast());
+        match Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape).strides(&strides)) {
+            // SAFETY: the matrix's own description of its vector.
+            Ok(unowned) => Ok(unsafe { unowned.in_vec(matrix.data.into()) }),
+            Err(error) => Err(Rejected::new(error, matrix)),
+        }
     }
 }
 

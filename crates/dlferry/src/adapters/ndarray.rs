@@ -7,7 +7,7 @@ use ::ndarray::{
 
 use super::Rejected;
 use super::checks::expect_typed;
-use super::handover::{Unowned, adopt_vec, copy_to_vec, raw_view};
+use super::handover::{Unowned, copy_to_vec, raw_view};
 use crate::element::checked_dtype;
 use crate::error::{Result, error};
 use crate::{AsView, DType, Element, Fixed, Rank, RawParts, Tensor, View, ViewMut};
@@ -26,7 +26,7 @@ use crate::{AsView, DType, Element, Fixed, Rank, RawParts, Tensor, View, ViewMut
 impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
     type Error = Rejected<Array<T, D>>;
 
-    #[inline]
+    #[inline(always)]
     fn try_from(array: Array<T, D>) -> Result<Self, Self::Error> {
         // SAFETY: `T`'s own dtype.
         unsafe { adopt(array, checked_dtype::<T>()) }
@@ -37,7 +37,7 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
 impl<D: Dimension> TryFrom<Array<bool, D>> for Tensor {
     type Error = Rejected<Array<bool, D>>;
 
-    #[inline]
+    #[inline(always)]
     fn try_from(array: Array<bool, D>) -> Result<Self, Self::Error> {
         // SAFETY: a `bool` is one initialised byte, and is never read as a `bool` again.
         unsafe { adopt(array, DType::BOOL) }
@@ -68,8 +68,11 @@ unsafe fn adopt<T: Copy + Send, D: Dimension>(
     array: Array<T, D>,
     dtype: DType,
 ) -> Result<Tensor, Rejected<Array<T, D>>> {
-    // SAFETY: an owned array's elements lie in its vector.
-    unsafe { adopt_vec(array, |array| Unowned::new(parts(array, dtype)), Array::into_raw_vec) }
+    match Unowned::new(parts(&array, dtype)) {
+        // SAFETY: an owned array's elements lie in its vector.
+        Ok(unowned) => Ok(unsafe { unowned.in_vec(array.into_raw_vec()) }),
+        Err(error) => Err(Rejected::new(error, array)),
+    }
 }
 
 impl Tensor {
@@ -85,11 +88,22 @@ impl Tensor {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn dimension<D: Dimension>(lengths: &[usize]) -> D {
-    let mut dimension = D::zeros(lengths.len());
-    dimension.slice_mut().copy_from_slice(lengths);
-    dimension
+    // With a length that it knows, the compiler needs no call to memcpy, which would cost more.
+    #[inline(always)]
+    fn copy<D: Dimension>(lengths: &[usize]) -> D {
+        let mut dimension = D::zeros(lengths.len());
+        dimension.slice_mut().copy_from_slice(lengths);
+        dimension
+    }
+    match *lengths {
+        [a] => copy(&[a]),
+        [a, b] => copy(&[a, b]),
+        [a, b, c] => copy(&[a, b, c]),
+        [a, b, c, d] => copy(&[a, b, c, d]),
+        _ => copy(lengths),
+    }
 }
 
 /// Builds an ndarray view of a view's elements. ndarray's constructors take no negative stride,
@@ -102,18 +116,20 @@ fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
     let (shape, strides) = (view.shape(), view.strides());
     let (shape, strides) = (shape.as_ref(), strides.as_ref());
     let mut lowest = view.as_ptr().cast_mut();
+    let lengths = dimension::<D>(shape);
     if view.is_empty() {
-        return build(dimension::<D>(shape).into(), lowest);
+        return build(lengths.into(), lowest);
     }
-    let mut steps = D::zeros(shape.len());
-    let used = || shape.iter().zip(strides).enumerate().filter(|(_, (length, _))| **length > 1);
-    for (axis, (&length, &stride)) in used() {
-        steps[axis] = stride.unsigned_abs();
+    let mut steps = lengths.clone();
+    for ((step, &length), &stride) in steps.slice_mut().iter_mut().zip(shape).zip(strides) {
+        *step = if length > 1 { stride.unsigned_abs() } else { 0 };
         lowest = lowest.wrapping_offset(stride.min(0) * (length as isize - 1));
     }
-    let mut array = build(dimension::<D>(shape).strides(steps), lowest);
-    for (axis, _) in used().filter(|(_, (_, stride))| **stride < 0) {
-        array.invert_axis(Axis(axis));
+    let mut array = build(lengths.strides(steps), lowest);
+    for (axis, (&length, &stride)) in shape.iter().zip(strides).enumerate() {
+        if length > 1 && stride < 0 {
+            array.invert_axis(Axis(axis));
+        }
     }
     array
 }

@@ -18,12 +18,12 @@ struct Export<M> {
 
 impl Tensor {
     /// Exports the tensor without a copy, with its read-only and padded flags.
-    #[inline]
+    #[inline(always)]
     pub fn into_dlpack(self) -> ManagedTensor {
         self.into_dlpack_flagged(0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_dlpack_flagged(self, mut flags: u64) -> ManagedTensor {
         if self.is_read_only() {
             flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
@@ -82,13 +82,15 @@ impl Tensor {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn export<M: Raw>(tensor: Tensor, flags: u64) -> NonNull<M> {
-    let managed = M::new(tensor.dl_tensor(), flags, delete::<M>);
-    let export = Box::into_raw(Box::new(Export { managed, tensor }));
-    // SAFETY: the box is live. The tensor has moved into it, so it is described afresh.
+    // Filled in place, which saves moving the tensor twice more.
+    let export = Box::into_raw(Box::<Export<M>>::new_uninit()).cast::<Export<M>>();
+    // SAFETY: the box is live, and both fields are written. The tensor is described where it rests.
     unsafe {
-        *(*export).managed.tensor_mut() = (*export).tensor.dl_tensor();
+        (&raw mut (*export).tensor).write(tensor);
+        let managed = M::new((*export).tensor.dl_tensor(), flags, delete::<M>);
+        (&raw mut (*export).managed).write(managed);
         NonNull::new_unchecked(export.cast())
     }
 }

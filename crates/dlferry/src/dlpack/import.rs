@@ -16,6 +16,7 @@ impl Tensor {
     ///
     /// # Errors
     /// If its major version is not 1, or its description is malformed. It is released then.
+    #[inline]
     pub fn from_dlpack(managed: ManagedTensor) -> Result<Self> {
         // SAFETY: the promises made to `ManagedTensor::from_raw`.
         unsafe { import(managed.into_raw()) }
@@ -34,6 +35,7 @@ impl Tensor {
 
 /// # Safety
 /// As for [`ManagedTensor::from_raw`].
+#[inline(always)]
 unsafe fn import<M: Raw>(managed: NonNull<M>) -> Result<Tensor> {
     unsafe fn release<M: Raw>([managed, _]: Context) {
         // SAFETY: the tensor below, released once.

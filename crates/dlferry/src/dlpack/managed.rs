@@ -16,8 +16,6 @@ use crate::tensor::Descriptor;
 pub(crate) trait Raw: Sized + 'static {
     fn new(tensor: DLTensor, flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self;
 
-    fn tensor_mut(&mut self) -> &mut DLTensor;
-
     /// Works whatever the version is.
     unsafe fn deleter(this: *mut Self) -> Option<unsafe extern "C" fn(*mut Self)>;
 
@@ -43,17 +41,12 @@ impl Raw for DLManagedTensorVersioned {
     }
 
     #[inline]
-    fn tensor_mut(&mut self) -> &mut DLTensor {
-        &mut self.dl_tensor
-    }
-
-    #[inline]
     unsafe fn deleter(this: *mut Self) -> Option<unsafe extern "C" fn(*mut Self)> {
         // SAFETY: this field is in the same place in every version.
         unsafe { (*this).deleter }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn describe<'a>(this: *mut Self) -> Result<Descriptor<'a>> {
         // SAFETY: this field is in the same place in every version.
         let DLPackVersion { major, minor } = unsafe { (*this).version };
@@ -68,10 +61,6 @@ impl Raw for DLManagedTensorVersioned {
 impl Raw for DLManagedTensor {
     fn new(dl_tensor: DLTensor, _flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self {
         Self { dl_tensor, manager_ctx: std::ptr::null_mut(), deleter: Some(deleter) }
-    }
-
-    fn tensor_mut(&mut self) -> &mut DLTensor {
-        &mut self.dl_tensor
     }
 
     unsafe fn deleter(this: *mut Self) -> Option<unsafe extern "C" fn(*mut Self)> {

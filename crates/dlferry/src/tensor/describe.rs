@@ -81,7 +81,7 @@ impl Descriptor<'_> {
     /// # Safety
     /// If the description is valid, `storage` must keep the memory that it describes alive
     /// and initialised, and writable if it says so.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn into_tensor(self, storage: Storage) -> Result<Tensor> {
         let mut layout = Layout::blank(self.shape.len())?;
         let (shape, strides) = layout.parts_mut();

@@ -161,7 +161,6 @@ impl Tensor {
     }
 
     #[inline]
-    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     pub(crate) fn into_storage(self) -> Storage {
         self.storage
     }

@@ -108,12 +108,14 @@ impl Tensor {
     }
 
     /// The same tensor, kept alive by `storage` and reached through the pointer `buffer`.
+    /// The storage that it had must own nothing.
     ///
     /// # Safety
     /// As for [`Tensor::from_raw_parts`], and `buffer` must point into the same allocation.
     #[inline(always)]
     pub(crate) unsafe fn rehomed(self, storage: Storage, buffer: *mut u8) -> Self {
         let place = Place::at(buffer.with_addr(self.place.data.addr()));
+        std::mem::forget(self.storage);
         Self { place, storage, ..self }
     }
 
