@@ -56,11 +56,3 @@ impl<T> fmt::Debug for Rejected<T> {
     }
 }
 
-impl<T> std::error::Error for Rejected<T> {}
-
-#[cfg(feature = "pyo3")]
-impl<T> From<Rejected<T>> for pyo3::PyErr {
-    fn from(rejected: Rejected<T>) -> Self {
-        Error::from(rejected).into()
-    }
-}
