@@ -6,13 +6,13 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use dlferry::{ManagedTensor, ReadGuard, SharedPixels, Tensor};
+use dlferry::{Fixed, ManagedTensor, ReadGuard, SharedPixels, Tensor};
 use dlpark::TryFromDlpack;
 use dlpark::allocation::{dynamic, fixed};
 use dlpark::interop::image::DlpackContainer;
 use dlpark::versioned::Dlpack;
 use image::{ImageBuffer, Rgb, RgbImage};
-use ndarray::{Array3, ArrayViewD};
+use ndarray::{Array3, ArrayView3, ArrayViewD};
 
 const ROUNDS: usize = 500;
 const BATCH: usize = 64;
@@ -97,6 +97,25 @@ const CASES: &[(&str, [Case; 2])] = &[
                     black_box(&unsafe { ArrayViewD::<u8>::try_from_dlpack(&tensor, ()) }.unwrap());
                 };
                 time_import(side, view)
+            },
+        ],
+    ),
+    (
+        "DLPack to ArrayView3",
+        [
+            |side| {
+                time_import(side, |managed| {
+                    let tensor = Tensor::from_dlpack(managed).unwrap();
+                    let guard = ReadGuard::<u8, Fixed<3>>::try_from(tensor).unwrap();
+                    black_box(&ArrayView3::from(guard.view()));
+                })
+            },
+            |side| {
+                time_import(side, |managed| {
+                    let tensor = dlpark_import(managed);
+                    let view = unsafe { ArrayViewD::<u8>::try_from_dlpack(&tensor, ()) }.unwrap();
+                    black_box::<&ArrayView3<u8>>(&view.into_dimensionality().unwrap());
+                })
             },
         ],
     ),

@@ -4,8 +4,7 @@ use std::fmt;
 
 use crate::error::{Error, ErrorKind};
 
-/// A conversion that failed, with its input untouched. `?` turns it into an [`Error`] or a
-/// Python exception.
+/// A conversion that failed, with its input untouched. `?` turns it into an [`Error`].
 pub struct Rejected<T>(Box<(Error, T)>);
 
 impl<T> Rejected<T> {
@@ -37,13 +36,6 @@ impl<T> From<Rejected<T>> for Error {
     }
 }
 
-#[cfg(feature = "pyo3")]
-impl<T> From<Rejected<T>> for pyo3::PyErr {
-    fn from(rejected: Rejected<T>) -> Self {
-        Error::from(rejected).into()
-    }
-}
-
 impl<T> fmt::Display for Rejected<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.0.0, f)
@@ -56,3 +48,11 @@ impl<T> fmt::Debug for Rejected<T> {
     }
 }
 
+impl<T> std::error::Error for Rejected<T> {}
+
+#[cfg(feature = "pyo3")]
+impl<T> From<Rejected<T>> for pyo3::PyErr {
+    fn from(rejected: Rejected<T>) -> Self {
+        Error::from(rejected).into()
+    }
+}

@@ -73,8 +73,14 @@ impl Descriptor<'_> {
                 }
             }
         }
-        let extent = Extent::measure(shape, strides, self.dtype.item_bits(self.packing))
-            .map_err(|overflow| overflow.describe(ErrorKind::Malformed, shape, strides))?;
+        let extent = match Extent::measure(shape, strides, self.dtype.item_bits(self.packing)) {
+            Ok(extent) => extent,
+            Err(overflow) => {
+                // Copies, so that the axes' address stays here and they can live in registers.
+                let (shape, strides) = (shape.to_vec(), strides.to_vec());
+                return Err(overflow.describe(ErrorKind::Malformed, &shape, &strides));
+            }
+        };
         Ok((locate(self.place, self.device, extent)?, extent))
     }
 
