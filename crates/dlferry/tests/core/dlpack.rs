@@ -83,7 +83,7 @@ fn legal_descriptors() {
         |it: &mut Foreign| (it.strides, it.managed.dl_tensor.byte_offset) = ([-3, 1], 12);
     assert_eq!(imported(reversed).unwrap(), [3, 4, 5, 0, 1, 2]);
     let empty = |it: &mut Foreign| (it.shape, it.managed.dl_tensor.data) = ([0, 3], null_mut());
-    assert_eq!(imported(empty).unwrap(), []);
+    assert!(imported(empty).unwrap().is_empty());
 }
 
 #[test]
