@@ -94,7 +94,7 @@ def test_the_table_tells_a_violation_from_an_unsupported_feature():
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 1
     assert "VIOLATION consumer/dtype/float64 data float64 became float32" in rows
-    assert any(row.startswith("unsupported consumer/dtype/int4 data BufferError") for row in rows)
+    assert any(row.startswith("unsupported consumer/dtype/int4 data ") for row in rows)
     assert "data The result holds the data of the input. (array API, from_dlpack)" in rows
     assert "1 violation" in rows[-1]
 

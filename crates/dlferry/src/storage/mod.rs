@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 
-#[cfg(feature = "pyo3")]
+#[cfg(any(feature = "pyo3", feature = "safetensors"))]
 pub(crate) use allocate::ALIGNMENT;
 pub(crate) use allocate::Fill;
 #[cfg(any(feature = "pyo3", feature = "rlmesh", feature = "safetensors"))]
