@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
 from support import programs
-from support.frameworks import STANDARD
+from support.frameworks import STANDARD, sample
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True)
 
@@ -74,6 +74,12 @@ def test_torch_table(x):
 def test_jax_buffer(x, as_bfloat16):
     x = jnp.asarray(x.real.astype(jnp.bfloat16) if as_bfloat16 else x)
     assert seen(x) == seen(Plain(x))
+
+
+def test_a_jax_array_that_is_not_row_major():
+    transposed = sample("float32").T
+    x = jnp.from_dlpack(transposed)
+    assert seen(x) == seen(Plain(x)) == (seen(transposed)[0], True)
 
 
 @seeded

@@ -128,9 +128,24 @@ extern "C" fn own_welcome(guest: Guest) {
     REGISTRY.lock_all().welcome(guest);
 }
 
+/// The first thread to borrow, whose stripe is 0, is known by addresses this close to one of its
+/// stack. That spares it thread-local storage, which is a call in a shared library. A wrong guess
+/// only costs speed, since any stripe will do.
+const STACK_WINDOW: usize = 128 << 10;
+static FIRST_STACK: AtomicUsize = AtomicUsize::new(0);
+
+#[inline(always)]
+fn stack_address() -> usize {
+    let marker = std::mem::MaybeUninit::<u8>::uninit();
+    marker.as_ptr().addr()
+}
+
 #[inline]
 fn home_stripe() -> usize {
     thread_local!(static HOME: Cell<usize> = const { Cell::new(STRIPES) });
+    if stack_address().wrapping_sub(FIRST_STACK.load(Ordering::Relaxed)) < STACK_WINDOW {
+        return 0;
+    }
     HOME.with(|home| {
         if home.get() >= STRIPES {
             home.set(next_stripe());
@@ -151,6 +166,7 @@ fn next_stripe() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     let thread = THREADS.fetch_add(1, Ordering::Relaxed);
     if thread == 0 {
+        FIRST_STACK.store(stack_address().wrapping_sub(STACK_WINDOW / 2), Ordering::Relaxed);
         // SAFETY: `unlock` undoes `lock`.
         unsafe { around_fork(lock, unlock) };
     }

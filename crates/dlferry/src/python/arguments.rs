@@ -9,7 +9,7 @@ use super::import::{self, Import, Keeper};
 use super::{owners, release_pending};
 use crate::borrow::Access;
 use crate::view::{Claimed, forward_reads, forward_writes};
-use crate::{AnyRank, AsView, Element, Fixed, Rank, Tensor, View, ViewMut};
+use crate::{AnyRank, AsView, Element, Error, Fixed, Rank, Tensor, View, ViewMut};
 
 /// An argument to read: a host tensor of `T`, from any framework, borrowed without a copy.
 ///
@@ -78,22 +78,29 @@ impl<'py, T: Element, R: Rank> TensorRef<'py, T, R> {
         match NumPy::describe_plain(source, T::DTYPE) {
             Some(descriptor) => {
                 // SAFETY: NumPy's word, and `source` is held for longer than the claim.
-                let claimed = unsafe { Claimed::new(&descriptor, access) }?;
+                let claimed = unsafe { Claimed::new(&descriptor, access) };
+                let claimed = claimed.map_err(|error| *boxed(error))?;
                 Ok(Self { claimed, keeper: Keeper::Source, source: source.clone() })
             }
-            None => Self::borrow_by_route(source, access),
+            None => {
+                // Taken apart, so that the common case above is not built in memory too.
+                let (claimed, keeper) = Self::borrow_by_route(source, access)?;
+                Ok(Self { claimed, keeper, source: source.clone() })
+            }
         }
     }
 
     #[inline(never)]
-    fn borrow_by_route(source: &Bound<'py, PyAny>, access: Access) -> PyResult<Self> {
+    fn borrow_by_route(
+        source: &Bound<'py, PyAny>,
+        access: Access,
+    ) -> PyResult<(Claimed<T, R>, Keeper)> {
         let Import { descriptor, keeper, flaw } = Import::of(source, false)?;
         if let Some(flaw) = flaw {
             return Err(flaw.refusal().into());
         }
         // SAFETY: the producer's word, and its keeper is held for longer than the claim.
-        let claimed = unsafe { Claimed::new(&descriptor, access) }?;
-        Ok(Self { claimed, keeper, source: source.clone() })
+        Ok((unsafe { Claimed::new(&descriptor, access) }?, keeper))
     }
 
     /// The elements as a plain view, which can be used with the interpreter released.
@@ -101,6 +108,13 @@ impl<'py, T: Element, R: Rank> TensorRef<'py, T, R> {
     pub fn view(&self) -> View<'_, T, R> {
         self.claimed.view()
     }
+}
+
+/// An error that is returned directly is written over the argument, which keeps that in memory.
+#[cold]
+#[inline(never)]
+fn boxed(error: Error) -> Box<PyErr> {
+    Box::new(error.into())
 }
 
 impl<T: Element, R: Rank> TensorMut<'_, T, R> {

@@ -122,24 +122,39 @@ impl Clone for Storage {
 }
 
 impl Drop for Storage {
+    /// Passes its fields by value, so that whatever holds it can stay in registers.
+    #[inline(always)]
     fn drop(&mut self) {
-        let handles = *self.handles.get_mut();
-        if !handles.is_null() {
-            // SAFETY: the counter lives as long as any handle.
-            if unsafe { &*handles }.fetch_sub(1, Ordering::Release) != 1 {
-                return;
-            }
-            fence(Ordering::Acquire);
-            // SAFETY: this was the last handle.
-            drop(unsafe { Box::from_raw(handles) });
+        let [first, second] = self.context;
+        // SAFETY: the fields of a handle that is never used again.
+        unsafe { drop_handle(*self.handles.get_mut(), first, second, self.kind) }
+    }
+}
+
+/// # Safety
+/// The arguments must be the fields of a handle, which this consumes.
+#[inline(never)]
+unsafe fn drop_handle(
+    handles: *mut AtomicUsize,
+    first: *mut c_void,
+    second: *mut c_void,
+    kind: &OwnerKind,
+) {
+    if !handles.is_null() {
+        // SAFETY: the counter lives as long as any handle.
+        if unsafe { &*handles }.fetch_sub(1, Ordering::Release) != 1 {
+            return;
         }
-        // SAFETY: this was the last handle, so the owner is released once.
-        unsafe {
-            if self.kind.nests {
-                nesting::release(self.kind.release, self.context);
-            } else {
-                (self.kind.release)(self.context);
-            }
+        fence(Ordering::Acquire);
+        // SAFETY: this was the last handle.
+        drop(unsafe { Box::from_raw(handles) });
+    }
+    // SAFETY: this was the last handle, so the owner is released once.
+    unsafe {
+        if kind.nests {
+            nesting::release(kind.release, [first, second]);
+        } else {
+            (kind.release)([first, second]);
         }
     }
 }

@@ -64,6 +64,7 @@ impl<S: AsRef<[usize]> + ?Sized> Shape for &S {
 /// number of values, or if memory runs out.
 impl Tensor {
     /// Takes over a vector's memory, without a copy.
+    #[inline(always)]
     pub fn from_vec<T: Element>(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
         let len = values.len();
         let (storage, data) = Storage::from_vec(values);
@@ -146,7 +147,7 @@ impl Tensor {
     }
 
     /// Repeats one value.
-    #[inline]
+    #[inline(always)]
     pub fn full<T: Element>(shape: impl AsRef<[usize]>, value: T) -> Result<Self> {
         // SAFETY: every slot is written.
         unsafe { Self::build(shape.as_ref(), |slots| slots.fill(MaybeUninit::new(value))) }
@@ -195,7 +196,7 @@ impl Tensor {
     }
 
     /// `storage` keeps `len` elements alive at `data`.
-    #[inline]
+    #[inline(always)]
     fn adopt<T: Element>(
         shape: &[usize],
         data: *mut T,

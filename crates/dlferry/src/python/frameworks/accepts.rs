@@ -53,6 +53,13 @@ pub(super) struct Accepts {
     pub copies_host: Option<&'static str>,
 }
 
+impl Accepts {
+    #[inline(always)]
+    pub(super) fn has(&self, dtype: DType) -> bool {
+        self.dtypes.iter().any(|group| group.contains(&dtype))
+    }
+}
+
 const COMMON: &[DType] = &[
     D::FLOAT32,
     D::UINT8,

@@ -4,7 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use super::plan::{Obstacle, Plan, Request};
+use super::plan::{Obstacle, Plan, Request, needs_no_plan};
 use super::{Framework, device, numpy, torch};
 use crate::python::capsule;
 use crate::python::class::PyTensor;
@@ -126,6 +126,20 @@ impl<'py> Target<'py> {
 #[inline(always)]
 pub(super) fn to_framework<'py>(
     py: Python<'py>,
+    tensor: Tensor,
+    framework: Framework,
+    request: &Request,
+) -> PyResult<Bound<'py, PyAny>> {
+    if needs_no_plan(&tensor, framework, request) {
+        export(py, tensor, framework)
+    } else {
+        to_framework_by_plan(py, tensor, framework, request)
+    }
+}
+
+#[inline(never)]
+fn to_framework_by_plan<'py>(
+    py: Python<'py>,
     mut tensor: Tensor,
     framework: Framework,
     request: &Request,
@@ -144,6 +158,11 @@ pub(super) fn to_framework<'py>(
         framework.import(py)?;
         tensor = copy_as_planned(py, tensor, Some(framework), &plan, request)?;
     }
+    export(py, tensor, framework)
+}
+
+#[inline(always)]
+fn export(py: Python<'_>, tensor: Tensor, framework: Framework) -> PyResult<Bound<'_, PyAny>> {
     match framework {
         Framework::NumPy => numpy::export(py, tensor),
         Framework::Torch => torch::export(py, tensor),

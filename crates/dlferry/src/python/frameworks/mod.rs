@@ -124,13 +124,13 @@ impl Tensor {
     }
 
     /// Converts to a `numpy.ndarray`.
-    #[inline]
+    #[inline(always)]
     pub fn into_numpy(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         deliver::to_framework(py, self, Framework::NumPy, &Request::default())
     }
 
     /// Converts to a `torch.Tensor`.
-    #[inline]
+    #[inline(always)]
     pub fn into_torch(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
         deliver::to_framework(py, self, Framework::Torch, &Request::default())
     }

@@ -65,7 +65,6 @@ impl Obstacle {
 impl Plan {
     /// Replaces `tensor` with an equivalent view if the framework spells its dtype differently.
     /// With no framework, the result is for our own `Tensor`, which takes anything.
-    #[inline(always)]
     pub(in crate::python) fn new(
         py: Python<'_>,
         tensor: &mut Tensor,
@@ -112,13 +111,27 @@ impl Plan {
     }
 }
 
-/// The dtype and packing in which `target` holds values of `wanted`.
+/// Whether this is the usual case: a CPU tensor of whole bytes that `target` shares as it is.
 #[inline(always)]
+pub(super) fn needs_no_plan(tensor: &Tensor, target: Framework, request: &Request) -> bool {
+    let (accepts, dtype) = (target.accepts(), tensor.dtype());
+    request.dtype.is_none()
+        && request.copy != CopyMode::Always
+        && tensor.device().is_cpu()
+        && tensor.is_contiguous()
+        && accepts.copies_host.is_none()
+        && dtype.bits() >= 8
+        && accepts.has(dtype)
+        && !(target == Framework::Jax && NEEDS_JAX_X64.contains(&dtype))
+        && obstacle(accepts, tensor).is_none()
+}
+
+/// The dtype and packing in which `target` holds values of `wanted`.
 fn spelling(py: Python<'_>, target: Framework, wanted: DType) -> PyResult<(DType, Packing)> {
-    let Accepts { title, dtypes, subbyte: (packing, lanes), .. } = *target.accepts();
+    let Accepts { title, subbyte: (packing, lanes), .. } = *target.accepts();
     let is_subbyte = wanted.bits() < 8;
     let listed = if is_subbyte { wanted.lane() } else { wanted };
-    if !dtypes.iter().any(|group| group.contains(&listed)) {
+    if !target.accepts().has(listed) {
         bail!(Unsupported, "{title} has no dtype {wanted}; choose one that it has with dtype=");
     }
     if target == Framework::Jax && NEEDS_JAX_X64.contains(&wanted) && !jax_has_x64(py)? {

@@ -1,6 +1,6 @@
 //! The buffer protocol, as a consumer.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::slice;
 
 use dlferry_sys::*;
@@ -13,13 +13,18 @@ use crate::python::owners;
 use crate::tensor::{Descriptor, Place, Strides, Writability};
 use crate::{DType, Device, MAX_RANK, Packing};
 
-pub(super) fn import<'a>(object: &Bound<'_, PyAny>) -> PyResult<Import<'a>> {
+pub(super) const ANY_LAYOUT: c_int = ffi::PyBUF_RECORDS_RO;
+/// Spares the exporter working out strides; it refuses any other layout.
+pub(super) const ROW_MAJOR: c_int = ffi::PyBUF_ND | ffi::PyBUF_FORMAT;
+
+#[inline]
+pub(super) fn import<'a>(object: &Bound<'_, PyAny>, layouts: c_int) -> PyResult<Import<'a>> {
     // Boxed, because exporters point from the struct into itself.
     let buffer = Box::into_raw(Box::new(ffi::Py_buffer::new()));
     // SAFETY: on failure the box is still ours. On success the storage takes it, and keeps
     // it and all that it points to in place.
     let (storage, buffer) = unsafe {
-        if ffi::PyObject_GetBuffer(object.as_ptr(), buffer, ffi::PyBUF_RECORDS_RO) != 0 {
+        if ffi::PyObject_GetBuffer(object.as_ptr(), buffer, layouts) != 0 {
             drop(Box::from_raw(buffer));
             return Err(PyErr::fetch(object.py()));
         }

@@ -93,13 +93,13 @@ impl<'a> Import<'a> {
             },
             Route::Masked => Self::of_temporary(&numpy::unmasked_data(object)?)?,
             Route::Scalar => Self::of_temporary(&object.call_method0(intern!(py, "__array__"))?)?,
-            Route::Jax => match buffer::import(object) {
+            Route::Jax => match buffer::import(object, buffer::ROW_MAJOR) {
                 Ok(import) => import,
-                // bfloat16 and the like have no buffer format, nor has device memory.
+                // There is none for bfloat16 and the like, other layouts or device memory.
                 Err(_) => protocol::import(object, stream::jax_is_on_cpu(object))?,
             },
             Route::Pil => image::import(object)?,
-            Route::Buffer => buffer::import(object)?,
+            Route::Buffer => buffer::import(object, buffer::ANY_LAYOUT)?,
             Route::Capsule => capsule::consume(object, None)?,
             Route::Protocol => {
                 // CuPy is asked for its device, since it must be given a stream.

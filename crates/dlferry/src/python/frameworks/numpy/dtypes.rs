@@ -45,6 +45,15 @@ pub(super) fn built_in(number: c_int) -> Option<DType> {
     *BUILT_IN.get(number as usize)?
 }
 
+/// For a `dtype` known at compile time, this is a comparison and no look-up.
+#[inline(always)]
+pub(super) fn is_built_in_as(number: c_int, dtype: DType) -> bool {
+    let numbers = (0..).zip(BUILT_IN).fold(0_u32, |numbers, (number, built_in)| {
+        numbers | u32::from(built_in == Some(dtype)) << number
+    });
+    numbers.checked_shr(number as u32).is_some_and(|rest| rest & 1 == 1)
+}
+
 pub(super) fn known_extension(scalar_type: *mut ffi::PyObject) -> Option<DType> {
     let is_it =
         |slot: &OnceLock<Py<PyAny>>| slot.get().is_some_and(|known| known.as_ptr() == scalar_type);
@@ -66,7 +75,7 @@ pub(super) fn learn_extension(scalar_type: &Bound<'_, PyAny>) -> PyResult<bool> 
 }
 
 /// The `numpy.dtype` of a known dtype of one lane.
-#[inline]
+#[inline(always)]
 pub(super) fn object(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>> {
     static OBJECTS: [PyOnceLock<Py<PyAny>>; COUNT] = [const { PyOnceLock::new() }; COUNT];
     let index = dtype.index().filter(|_| dtype.lanes() == 1);

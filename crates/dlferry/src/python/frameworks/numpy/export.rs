@@ -52,7 +52,7 @@ pub(super) fn base_type(py: Python<'_>) -> PyResult<Py<PyType>> {
 }
 
 /// Shares a tensor that is on the host and whose elements are whole bytes.
-#[inline]
+#[inline(always)]
 pub(in crate::python::frameworks) fn export(
     py: Python<'_>,
     tensor: Tensor,

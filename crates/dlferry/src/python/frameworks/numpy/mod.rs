@@ -89,7 +89,7 @@ impl NumPy {
         unsafe {
             let array = object.as_ptr().cast::<Array>();
             let (number, order) = abi::dtype_of(array);
-            let plain = dtypes::built_in(number) == Some(wanted)
+            let plain = dtypes::is_built_in_as(number, wanted)
                 && Flaw::of_byte_order(order, wanted).is_none();
             plain.then(|| describe(array, wanted))
         }

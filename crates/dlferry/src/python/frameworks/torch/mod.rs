@@ -247,7 +247,7 @@ fn shorten(py: Python<'_>, error: PyErr) -> PyErr {
 }
 
 /// Shares a tensor that PyTorch accepts.
-#[inline]
+#[inline(always)]
 pub(super) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     let torch = Torch::get(py)?;
     // The standard does not say who releases a tensor that the table refuses, and a capsule
