@@ -34,8 +34,10 @@ fn from_dlpack<'py>(
     assume_writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     Converter::to_tensor(copy.into()).convert(x, |tensor| {
-        // SAFETY: the Python caller has taken on the condition, as with `ctypes`.
-        if assume_writable { unsafe { tensor.assume_writable() } } else { tensor }
+        if assume_writable {
+            // SAFETY: the Python caller has taken on the condition, as with `ctypes`.
+            *tensor = unsafe { tensor.clone().assume_writable() };
+        }
     })
 }
 
@@ -64,7 +66,7 @@ fn convert<'py>(
     saturate: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let converter = Converter::new(to, Request { dtype, contiguous, copy: copy.into(), saturate })?;
-    nested::map(x, &|array| converter.convert(array, |tensor| tensor))
+    nested::map(x, &|array| converter.convert(array, |_| ()))
 }
 
 /// Says whether and why `convert` would copy, without converting.

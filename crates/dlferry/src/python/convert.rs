@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::frameworks::{Framework, Request, Target};
-use super::import::{self, Flaw, Import};
-use super::route::{Route, kind_of, qualified_name};
+use super::frameworks::{Framework, Request, Target, arrow, needs_no_plan, to_framework};
+use super::import::{Flaw, Import};
+use super::route::{Kind, Route, kind_of, qualified_name};
 use crate::error::bail;
 use crate::{CopyMode, Tensor};
 
@@ -19,6 +19,7 @@ pub struct Converter<'py> {
 
 impl<'py> Converter<'py> {
     /// `to` is a framework's name, or an example of the kind of array to make.
+    #[inline]
     pub fn new(to: &Bound<'py, PyAny>, request: Request) -> PyResult<Self> {
         let target = match to.cast::<PyString>() {
             Ok(name) => Target::Framework(name.to_cow()?.parse()?),
@@ -40,32 +41,51 @@ impl<'py> Converter<'py> {
     }
 
     /// Converts one array. `adjust` sees the tensor between import and delivery.
+    #[inline(always)]
     pub fn convert(
         &self,
         source: &Bound<'py, PyAny>,
-        adjust: impl FnOnce(Tensor) -> Tensor,
+        adjust: impl FnOnce(&mut Tensor),
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (kind, mut request) = (kind_of(source)?, self.request);
+        let (kind, request) = (kind_of(source)?, &self.request);
         if matches!(kind.route, Route::Pil) && request.copy == CopyMode::Never {
             bail!(CopyNeeded, "the image must be copied, but copy=False: {IMAGE_COPIES}");
         }
-        let (tensor, mended) = import::share_or_mend(source, request.copy)?;
-        if mended.is_some() {
-            request.copy = CopyMode::IfNeeded;
-        } else if self.is_already_done(source, &tensor)? {
+        let import = Import::of(source, true)?;
+        if let Some(flaw) = import.need_to_mend() {
+            if request.copy == CopyMode::Never {
+                return Err(flaw.refusal().into());
+            }
+            let request = Request { copy: CopyMode::IfNeeded, ..*request };
+            return self.target.convert(source.py(), import.into_mended(source, flaw)?, &request);
+        }
+        let mut tensor = import.into_tensor()?;
+        if self.is_already_done(source, kind, &tensor)? {
             return Ok(source.clone());
         }
-        self.target.convert(source.py(), adjust(tensor), &request)
+        adjust(&mut tensor);
+        match (&self.target, kind.route) {
+            // PyArrow's way in for NumPy is quicker than its way in for DLPack.
+            (Target::Framework(Framework::PyArrow), Route::NumPy)
+                if needs_no_plan(&tensor, Framework::PyArrow, request) =>
+            {
+                arrow::from_numpy(source)
+            }
+            (Target::Framework(framework), _) => {
+                to_framework(source.py(), tensor, *framework, request)
+            }
+            (target, _) => target.convert(source.py(), tensor, request),
+        }
     }
 
     /// Why converting `source` would copy it, if it would.
     pub fn reason_to_copy(&self, source: &Bound<'py, PyAny>) -> PyResult<Option<String>> {
-        let (py, route) = (source.py(), kind_of(source)?.route);
+        let (py, kind @ Kind { route, .. }) = (source.py(), kind_of(source)?);
         if matches!(route, Route::Capsule) {
             bail!(Argument, "a capsule can be looked at only once; explain dlferry.from_dlpack(x)");
         }
         let import = Import::of(source, true)?;
-        let flaw = import.flaw.or_else(|| Flaw::of_strides(&import.descriptor)).map(Flaw::reason);
+        let flaw = import.need_to_mend().map(Flaw::reason);
         if let Some(reason) = flaw.or(matches!(route, Route::Pil).then_some(IMAGE_COPIES)) {
             // The copy will do for any framework that has its dtype.
             let stand_in = Tensor::zeros([0], import.descriptor.dtype)?;
@@ -73,23 +93,29 @@ impl<'py> Converter<'py> {
             return Ok(Some(reason.to_owned()));
         }
         let tensor = import.into_tensor()?;
-        if self.is_already_done(source, &tensor)? {
+        if self.is_already_done(source, kind, &tensor)? {
             return Ok(None);
         }
         self.target.reason_to_copy(py, &tensor, &self.request)
     }
 
     /// Whether `source` is itself the array that is asked for.
-    fn is_already_done(&self, source: &Bound<'py, PyAny>, tensor: &Tensor) -> PyResult<bool> {
-        let (kind, Request { dtype, contiguous, copy, .. }) = (kind_of(source)?, self.request);
-        // A scalar is no array, and PyArrow has two kinds of them.
-        let is_array =
-            !matches!(kind.route, Route::Scalar) && kind.framework != Some(Framework::PyArrow);
-        Ok(is_array
-            && kind.framework.is_some()
+    #[inline]
+    fn is_already_done(
+        &self,
+        source: &Bound<'py, PyAny>,
+        kind: Kind,
+        tensor: &Tensor,
+    ) -> PyResult<bool> {
+        let Request { dtype, contiguous, copy, .. } = self.request;
+        Ok(kind.framework.is_some()
             && kind.framework == self.target.framework()
             && copy != CopyMode::Always
             && dtype.is_none_or(|dtype| dtype == tensor.dtype())
-            && (!contiguous || tensor.is_contiguous()))
+            && (!contiguous || tensor.is_contiguous())
+            // A scalar is no array, and PyArrow has two kinds of them.
+            && !matches!(kind.route, Route::Scalar)
+            && (kind.framework != Some(Framework::PyArrow)
+                || arrow::is_array(source)? == matches!(self.target, Target::ArrowArray)))
     }
 }

@@ -9,7 +9,7 @@ pub use super::copy::*;
 pub use super::frameworks::Request;
 #[allow(unused_imports, reason = "empty without the features that need it")]
 pub use super::pickle::*;
-use crate::{CopyMode, Tensor};
+use crate::Tensor;
 
 /// This extension's `Tensor` class.
 pub fn tensor_type(py: Python<'_>) -> PyResult<Bound<'_, PyType>> {
@@ -20,5 +20,9 @@ pub fn tensor_type(py: Python<'_>) -> PyResult<Bound<'_, PyType>> {
 /// Imports any array for reading. Unlike extracting a `Tensor`, it also takes what only a copy
 /// can give: big-endian data, uneven strides, and PyTorch's conjugated and negated views.
 pub fn import_for_reading(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    Ok(super::import::share_or_mend(object, CopyMode::IfNeeded)?.0)
+    let import = super::import::Import::of(object, true)?;
+    match import.need_to_mend() {
+        Some(flaw) => import.into_mended(object, flaw),
+        None => import.into_tensor(),
+    }
 }

@@ -37,6 +37,8 @@ struct Queue {
 
 static QUEUE: SpinLock<Queue> =
     SpinLock::new(Queue { jobs: Vec::new(), call_is_pending: false, closed: false, alarm: None });
+/// PyTorch releases every tensor detached, so the queue keeps some room.
+const KEPT_CAPACITY: usize = 64;
 static HAS_JOBS: AtomicBool = AtomicBool::new(false);
 
 /// Releases, now, the Python objects of tensors that were dropped on other threads.
@@ -101,22 +103,22 @@ fn run(py: Python<'_>, job: Job) {
     }
 }
 
-#[cold]
+#[inline(never)]
 fn drain(py: Python<'_>) {
     thread_local!(static DRAINING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
     // Jobs queue more jobs. Leaving them to the outermost call keeps the stack flat.
     if DRAINING.replace(true) {
         return;
     }
-    loop {
+    while HAS_JOBS.load(Ordering::Relaxed) {
         let mut queue = QUEUE.lock();
-        HAS_JOBS.store(false, Ordering::Relaxed);
-        let jobs = std::mem::take(&mut queue.jobs);
-        drop(queue);
-        if jobs.is_empty() {
-            break;
+        let job = queue.jobs.pop();
+        if queue.jobs.is_empty() {
+            HAS_JOBS.store(false, Ordering::Relaxed);
+            queue.jobs.shrink_to(KEPT_CAPACITY);
         }
-        jobs.into_iter().for_each(|job| run(py, job));
+        drop(queue);
+        job.into_iter().for_each(|job| run(py, job));
     }
     DRAINING.set(false);
 }

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::plan::{Obstacle, Plan, Request, needs_no_plan};
-use super::{Framework, device, numpy, torch};
+use super::{Framework, arrow, device, numpy, torch};
 use crate::python::capsule;
 use crate::python::class::PyTensor;
 use crate::python::copy::detach_if_large;
@@ -34,11 +34,7 @@ impl<'py> Target<'py> {
     pub(in crate::python) fn like(example: &Bound<'py, PyAny>) -> PyResult<Self> {
         let (py, kind) = (example.py(), kind_of(example)?);
         Ok(match (kind.framework, kind.route) {
-            (Some(Framework::PyArrow), _)
-                if example.is_instance(&Framework::PyArrow.import(py)?.getattr("Array")?)? =>
-            {
-                Self::ArrowArray
-            }
+            (Some(Framework::PyArrow), _) if arrow::is_array(example)? => Self::ArrowArray,
             (Some(framework), _) => Self::Framework(framework),
             (None, Route::Table(table)) => Self::Table(table),
             (None, Route::Sibling(table)) => Self::Sibling(table),
@@ -106,10 +102,7 @@ impl<'py> Target<'py> {
         let plan = self.plan(py, &mut tensor, request)?;
         let tensor = copy_as_planned(py, tensor, self.framework(), &plan, request)?;
         match self {
-            Self::ArrowArray if tensor.ndim() == 1 => Framework::PyArrow
-                .import(py)?
-                .getattr("Array")?
-                .call_method1("from_dlpack", (tensor,)),
+            Self::ArrowArray if tensor.ndim() == 1 => arrow::export_array(py, tensor),
             Self::ArrowArray => to_framework(py, tensor, Framework::PyArrow, &Request::default()),
             Self::Table(table) => {
                 table.await_on_current_stream(py, &tensor)?;
@@ -124,7 +117,7 @@ impl<'py> Target<'py> {
 
 /// Inlined, so that a framework known at compile time leaves only its own checks.
 #[inline(always)]
-pub(super) fn to_framework<'py>(
+pub(in crate::python) fn to_framework<'py>(
     py: Python<'py>,
     tensor: Tensor,
     framework: Framework,
@@ -209,9 +202,7 @@ fn export_by_protocol(
 ) -> PyResult<Bound<'_, PyAny>> {
     let (module, from_dlpack) = (framework.import(py)?, intern!(py, "from_dlpack"));
     match framework {
-        Framework::PyArrow => {
-            module.getattr(intern!(py, "Tensor"))?.call_method1(from_dlpack, (tensor,))
-        }
+        Framework::PyArrow => arrow::export(py, tensor),
         Framework::TensorFlow => {
             let capsule = capsule::legacy(py, tensor.into_dlpack_legacy(CopyMode::Never)?)?;
             let dlpack =

@@ -1,6 +1,7 @@
 //! Handing tensors to frameworks.
 
 mod accepts;
+pub(super) mod arrow;
 mod deliver;
 mod device;
 pub(super) mod numpy;
@@ -16,8 +17,9 @@ use pyo3::sync::PyOnceLock;
 
 use crate::error::{Error, error};
 use crate::{CopyMode, Tensor};
-pub(super) use deliver::Target;
+pub(super) use deliver::{Target, to_framework};
 pub use plan::Request;
+pub(super) use plan::needs_no_plan;
 
 /// A Python framework that tensors can be returned to.
 ///
@@ -82,7 +84,16 @@ impl Framework {
 impl FromStr for Framework {
     type Err = Error;
 
+    #[inline]
     fn from_str(text: &str) -> Result<Self, Error> {
+        let exact = Self::ALL.into_iter().find(|framework| framework.accepts().name == text);
+        exact.map_or_else(|| Self::from_loose_name(text), Ok)
+    }
+}
+
+impl Framework {
+    #[cold]
+    fn from_loose_name(text: &str) -> Result<Self, Error> {
         const SHORT: [(&str, Framework); 7] = [
             ("np", Framework::NumPy),
             ("pytorch", Framework::Torch),

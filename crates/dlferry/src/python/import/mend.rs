@@ -34,6 +34,7 @@ impl Flaw {
         (foreign && dtype.itemsize() > 1).then_some(Self::Swapped)
     }
 
+    #[inline]
     pub(in crate::python) fn of_strides(given: &Descriptor<'_>) -> Option<Self> {
         let Strides::Bytes(strides) = given.strides else { return None };
         let mask = given.dtype.itemsize() as isize - 1;

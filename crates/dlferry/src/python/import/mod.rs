@@ -14,11 +14,11 @@ use super::class::PyTensor;
 use super::frameworks::numpy::{self, NumPy};
 use super::route::{Route, kind_of};
 use super::{Framework, capsule, owners, release_pending, stream};
+use crate::Tensor;
 use crate::dlpack::Raw;
 use crate::error::bail;
 use crate::storage::Storage;
 use crate::tensor::{Descriptor, Writability};
-use crate::{CopyMode, Tensor};
 pub(super) use mend::Flaw;
 
 /// What keeps imported memory alive.
@@ -127,6 +127,7 @@ impl<'a> Import<'a> {
     }
 
     /// Validates a lasting import. No Python code may have run since it was made.
+    #[inline(always)]
     pub(super) fn into_tensor(self) -> PyResult<Tensor> {
         if let Some(flaw) = self.flaw {
             return Err(flaw.refusal().into());
@@ -136,7 +137,22 @@ impl<'a> Import<'a> {
         Ok(unsafe { descriptor.into_tensor(storage) }?)
     }
 
+    /// Why only a copy can give the right values, if that is so.
+    #[inline]
+    pub(super) fn need_to_mend(&self) -> Option<Flaw> {
+        self.flaw.or_else(|| Flaw::of_strides(&self.descriptor))
+    }
+
+    /// That copy, of a lasting import of `source`. No Python code may have run since it was made.
+    #[cold]
+    pub(super) fn into_mended(self, source: &Bound<'_, PyAny>, flaw: Flaw) -> PyResult<Tensor> {
+        let (descriptor, storage) = self.into_parts()?;
+        // SAFETY: the producer's word.
+        unsafe { flaw.mend(source, descriptor, storage) }
+    }
+
     /// The description and the storage of a lasting import.
+    #[inline(always)]
     fn into_parts(self) -> PyResult<(Descriptor<'a>, Storage)> {
         match self.keeper {
             Keeper::Storage(storage) => Ok((self.descriptor, storage)),
@@ -148,24 +164,4 @@ impl<'a> Import<'a> {
 /// Imports any tensor without a copy.
 pub(super) fn share(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     Import::of(object, true)?.into_tensor()
-}
-
-/// Imports any tensor, by a copy if its memory cannot be read as it is and `copy` allows.
-/// Returns the flaw that the copy mended. `CopyMode::Always` does not force one here.
-pub(super) fn share_or_mend(
-    object: &Bound<'_, PyAny>,
-    copy: CopyMode,
-) -> PyResult<(Tensor, Option<Flaw>)> {
-    let import = Import::of(object, true)?;
-    let flaw = import.flaw.or_else(|| Flaw::of_strides(&import.descriptor));
-    let (descriptor, storage) = import.into_parts()?;
-    // SAFETY: the producer's word, and no Python code has run since it was given.
-    let tensor = unsafe {
-        match flaw {
-            None => descriptor.into_tensor(storage)?,
-            Some(flaw) if copy == CopyMode::Never => return Err(flaw.refusal().into()),
-            Some(flaw) => flaw.mend(object, descriptor, storage)?,
-        }
-    };
-    Ok((tensor, flaw))
 }
