@@ -43,7 +43,7 @@ mod dlferry_cuda_example {
     /// The address that a kernel would get for the first element, whatever the strides.
     #[pyfunction]
     fn address(x: CudaRef<'_, f32>) -> PyResult<u64> {
-        Ok(Launch::on(&x)?.read_strided(&x)?)
+        Launch::on(&x)?.read_strided(&x)
     }
 
     /// Does all that a kernel of three arrays needs but launch it, and returns its stream.

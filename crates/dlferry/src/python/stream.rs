@@ -131,15 +131,12 @@ impl Exchange {
     }
 
     /// Records the library's current stream in an import that came through the table.
-    #[inline]
+    #[inline(never)]
     pub(super) fn note_stream<'a>(
         self,
         py: Python<'_>,
         import: Import<'a>,
     ) -> PyResult<Import<'a>> {
-        if !matches!(import.keeper, Keeper::Storage(_)) {
-            return Ok(import);
-        }
         let stream = self.current_stream(py, import.descriptor.device)?;
         Ok(import.ready_on((stream, None)))
     }

@@ -9,9 +9,10 @@ use crate::borrow::{Access, Claim};
 use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, bail};
 use crate::layout::Extent;
+use crate::python::exchange::Exchange;
 use crate::python::import::{Import, Keeper};
-use crate::python::owners;
 use crate::python::route::{Route, kind_of};
+use crate::python::{owners, release_pending};
 use crate::storage::Storage;
 use crate::tensor::Descriptor;
 use crate::{AnyRank, DType, Device, Element, Packing, Rank, Stream, Tensor};
@@ -54,7 +55,8 @@ pub(super) struct Untyped<'py> {
     pub address: u64,
     pub extent: Extent,
     pub device: Device,
-    pub stream: Stream,
+    /// Set if it is ready on this table's current stream, which is asked for when it is needed.
+    pub table: Option<Exchange>,
     pub is_immutable: bool,
     pub frees_in_stream_order: bool,
     keeper: Keeper,
@@ -62,16 +64,30 @@ pub(super) struct Untyped<'py> {
 }
 
 impl Untyped<'_> {
+    #[inline]
+    pub(super) fn stream(&self) -> PyResult<Stream> {
+        match self.table {
+            Some(table) => table.current_stream(self.source.py(), self.device),
+            None => Ok(self.storage().map_or(Stream::DEFAULT, Storage::stream)),
+        }
+    }
+
+    #[inline]
     pub(super) fn storage(&self) -> Option<&Storage> {
         if let Keeper::Storage(storage) = &self.keeper { Some(storage) } else { None }
     }
 }
 
 impl<'py, T: Element, R: Rank> CudaRef<'py, T, R> {
-    #[inline]
+    #[inline(always)]
     fn borrow(source: &Bound<'py, PyAny>, access: Access) -> PyResult<Self> {
+        release_pending(source.py());
         let kind = kind_of(source)?;
-        let Import { descriptor: given, keeper, flaw } = Import::of(source, false)?;
+        let Import { descriptor: given, keeper, flaw } = match kind.route {
+            // SAFETY: the route was chosen for this object's type.
+            Route::Torch(torch, table) => unsafe { torch.import(source, table, false) },
+            _ => Import::of(source, false),
+        }?;
         let (dtype, ndim) = (checked_dtype::<T>(), given.shape.len());
         if given.dtype != dtype
             || R::NDIM.is_some_and(|wanted| wanted != ndim)
@@ -95,16 +111,15 @@ impl<'py, T: Element, R: Rank> CudaRef<'py, T, R> {
         }
         let address = place.data.addr();
         let claim = Claim::new(address, (shape, strides), size_of::<T>() * 8, extent, access)?;
-        let stream = match (&keeper, kind.route) {
-            (Keeper::Storage(storage), _) => storage.stream(),
-            (_, Route::Torch(_, Some(table))) => table.current_stream(source.py(), given.device)?,
-            _ => Stream::DEFAULT,
+        let table = match (&keeper, kind.route) {
+            (Keeper::Torch, Route::Torch(_, table)) => table,
+            _ => None,
         };
         let untyped = Untyped {
             address: address as u64,
             extent,
             device: Device::cuda(given.device.id()),
-            stream,
+            table,
             is_immutable: matches!(kind.route, Route::Jax),
             frees_in_stream_order: super::frees_in_stream_order(kind.framework),
             keeper,
@@ -147,13 +162,6 @@ impl<'py, T: Element, R: Rank> CudaRef<'py, T, R> {
     #[inline]
     pub fn device(&self) -> Device {
         self.untyped.device
-    }
-
-    /// The stream on which the values are ready: the current one of PyTorch, CuPy or a library
-    /// with an exchange table, that of a `Tensor`, and otherwise the default stream.
-    #[inline]
-    pub fn stream(&self) -> Stream {
-        self.untyped.stream
     }
 
     #[inline]
@@ -203,7 +211,7 @@ impl<T, R: Rank> Drop for CudaMut<'_, T, R> {
 impl<'py, T: Element, R: Rank> FromPyObject<'_, 'py> for CudaRef<'py, T, R> {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         Self::borrow(&object, Access::Read)
     }
@@ -212,7 +220,7 @@ impl<'py, T: Element, R: Rank> FromPyObject<'_, 'py> for CudaRef<'py, T, R> {
 impl<'py, T: Element, R: Rank> FromPyObject<'_, 'py> for CudaMut<'py, T, R> {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let inner = CudaRef::borrow(&object, Access::Write)?;
         Ok(Self { inner, role: Role::Argument { is_written: false } })

@@ -1,6 +1,7 @@
 //! The stream that a call's kernels run on, and its order with every argument's.
 
 use std::cell::RefCell;
+use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
@@ -9,7 +10,8 @@ use pyo3::prelude::*;
 
 use super::arguments::{CudaMut, CudaRef, Role, Untyped};
 use crate::cuda::{DeviceView, DeviceViewMut, Gpu};
-use crate::error::{Result, bail};
+use crate::error::bail;
+use crate::python::exchange::Exchange;
 use crate::storage::Storage;
 use crate::{Device, Element, Rank, Stream};
 
@@ -39,6 +41,8 @@ use crate::{Device, Element, Rank, Stream};
 pub struct Launch<'py> {
     stream: Arc<CudaStream>,
     pub(super) handle: Stream,
+    /// The table whose current stream this is, if any.
+    table: Option<Exchange>,
     pub(super) stream_keeper: Option<Storage>,
     /// The argument whose stream this is.
     pub(super) example: Bound<'py, PyAny>,
@@ -61,12 +65,13 @@ impl<'py> Launch<'py> {
     /// # Errors
     /// If there is no driver, or it has no such device.
     #[inline]
-    pub fn on<T, R: Rank>(argument: &CudaRef<'py, T, R>) -> Result<Self> {
-        let Untyped { device, stream: handle, source, .. } = &argument.untyped;
-        let gpu = Gpu::enter(*device)?;
+    pub fn on<T, R: Rank>(argument: &CudaRef<'py, T, R>) -> PyResult<Self> {
+        let Untyped { device, table, source, .. } = &argument.untyped;
+        let (gpu, handle) = (Gpu::enter(*device)?, argument.untyped.stream()?);
         Ok(Self {
-            stream: gpu.borrow_stream(*handle)?,
-            handle: *handle,
+            stream: gpu.borrow_stream(handle)?,
+            handle,
+            table: *table,
             stream_keeper: argument.untyped.storage().and_then(Storage::stream_keeper),
             example: source.clone(),
             guests: RefCell::default(),
@@ -95,7 +100,7 @@ impl<'py> Launch<'py> {
     pub fn read<'a, T: Element, R: Rank>(
         &'a self,
         argument: &'a CudaRef<'py, T, R>,
-    ) -> Result<DeviceView<'a, T>> {
+    ) -> PyResult<DeviceView<'a, T>> {
         expect_contiguous(argument)?;
         let address = self.read_strided(argument)?;
         // SAFETY: the argument is borrowed and contiguous, and is now ordered with the stream.
@@ -110,7 +115,7 @@ impl<'py> Launch<'py> {
     pub fn write<'a, T: Element, R: Rank>(
         &'a self,
         argument: &'a mut CudaMut<'py, T, R>,
-    ) -> Result<DeviceViewMut<'a, T>> {
+    ) -> PyResult<DeviceViewMut<'a, T>> {
         expect_contiguous(argument)?;
         let address = self.write_strided(argument)?;
         // SAFETY: as in `read`; the argument is claimed for writing, and borrowed exclusively.
@@ -122,7 +127,7 @@ impl<'py> Launch<'py> {
     /// # Errors
     /// As for [`read`](Self::read), but any layout will do.
     #[inline]
-    pub fn read_strided<T, R: Rank>(&self, argument: &CudaRef<'py, T, R>) -> Result<CUdeviceptr> {
+    pub fn read_strided<T, R: Rank>(&self, argument: &CudaRef<'py, T, R>) -> PyResult<CUdeviceptr> {
         let argument = &argument.untyped;
         if argument.device != self.device() {
             bail!(
@@ -132,7 +137,8 @@ impl<'py> Launch<'py> {
                 argument.device
             );
         }
-        if argument.stream != self.handle || !argument.frees_in_stream_order {
+        let has_our_table = self.table.zip(argument.table).is_some_and(|(a, b)| ptr::eq(a.0, b.0));
+        if !has_our_table {
             self.admit(argument)?;
         }
         Ok(argument.address)
@@ -146,7 +152,7 @@ impl<'py> Launch<'py> {
     pub fn write_strided<T, R: Rank>(
         &self,
         argument: &mut CudaMut<'py, T, R>,
-    ) -> Result<CUdeviceptr> {
+    ) -> PyResult<CUdeviceptr> {
         let address = self.read_strided(argument)?;
         if let Role::Argument { is_written } = &mut argument.role {
             *is_written = true;
@@ -154,14 +160,15 @@ impl<'py> Launch<'py> {
         Ok(address)
     }
 
-    fn admit(&self, argument: &Untyped<'py>) -> Result<()> {
-        if argument.extent.len == 0 {
+    fn admit(&self, argument: &Untyped<'py>) -> PyResult<()> {
+        let stream = argument.stream()?;
+        if argument.extent.len == 0 || (stream == self.handle && argument.frees_in_stream_order) {
             return Ok(());
         }
-        self.gpu.order(argument.stream, self.handle)?;
+        self.gpu.order(stream, self.handle)?;
         self.guests.borrow_mut().push(Guest {
             // Even after a read, a later write on its own stream must not overtake the work.
-            waiter: (!argument.is_immutable).then_some(argument.stream),
+            waiter: (!argument.is_immutable).then_some(stream),
             storage: argument.storage().cloned(),
             outlives_work: !argument.frees_in_stream_order,
             _source: argument.source.clone(),
@@ -186,7 +193,7 @@ impl<'py> Launch<'py> {
 }
 
 #[inline]
-fn expect_contiguous<T: Element, R: Rank>(argument: &CudaRef<'_, T, R>) -> Result<()> {
+fn expect_contiguous<T: Element, R: Rank>(argument: &CudaRef<'_, T, R>) -> PyResult<()> {
     if !argument.is_contiguous() {
         bail!(
             Layout,

@@ -116,11 +116,12 @@ impl Torch {
             check_room(shape, strides, dtype.itemsize(), room as isize)?;
         }
         if !descriptor.device.is_host() {
-            if table.tells_stream_of(descriptor.device) {
+            if !table.tells_stream_of(descriptor.device) {
+                // The table does not synchronise, and `__dlpack__` does.
+                return self.import_plainly(tensor);
+            } else if lasting {
                 return table.note_stream(py, Import { descriptor, keeper, flaw });
             }
-            // The table does not synchronise, and `__dlpack__` does.
-            return self.import_plainly(tensor);
         }
         Ok(Import { descriptor, keeper, flaw })
     }
