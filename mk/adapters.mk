@@ -36,18 +36,27 @@ test-each-adapter:
 			|| exit; \
 	done
 
-# In a copy of the workspace, so that the lock file is left alone.
+# The same tests from a user's crate, which is free to hold ndarray back.
 OLD_NDARRAY := .build/old-ndarray
 
+define OLD_NDARRAY_MANIFEST
+package = { name = "old-ndarray", edition = "2024" }
+features = { default = ["ndarray"], ndarray = ["dep:ndarray"] }
+test = [{ name = "ndarray", path = "../../crates/dlferry/tests/adapter_ndarray.rs" }]
+workspace = {}
+
+[dependencies]
+dlferry = { path = "../../crates/dlferry", features = ["ndarray"] }
+ndarray = { version = ">=0.15", optional = true }
+proptest = { version = "1", default-features = false, features = ["std"] }
+endef
+
+test-old-ndarray: export MANIFEST := $(OLD_NDARRAY_MANIFEST)
 test-old-ndarray:
-	rm -rf $(OLD_NDARRAY) && mkdir -p $(OLD_NDARRAY)/crates
-	cp -pR crates/dlferry crates/dlferry-sys $(OLD_NDARRAY)/crates
-	cp -p Cargo.lock README.md $(OLD_NDARRAY)
-	sed 's|^members = .*|members = ["crates/*"]|' Cargo.toml > $(OLD_NDARRAY)/Cargo.toml
-	cd $(OLD_NDARRAY) && for version in 0.15.6 0.16.1; do \
-		cargo update ndarray --precise $$version && \
-		cargo test --target-dir $(CARGO_TARGET_DIR)/old-ndarray -p dlferry --features ndarray \
-			--test adapter_ndarray || exit; \
+	mkdir -p $(OLD_NDARRAY)
+	cd $(OLD_NDARRAY) && echo "$$MANIFEST" > Cargo.toml && cp ../../Cargo.lock . && \
+	cargo fetch -q && for version in 0.15.6 0.16.1; do \
+		cargo update ndarray --precise $$version && cargo test || exit; \
 	done
 
 APT_GET = $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq -y

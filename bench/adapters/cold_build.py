@@ -11,7 +11,9 @@ LIMIT_SECONDS = 15
 def build_seconds() -> float:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        subprocess.run(["cargo", "build", "-q", "-p", "dlferry", "--target-dir", folder], check=True)
+        subprocess.run(
+            ["cargo", "build", "-q", "-p", "dlferry", "--target-dir", folder], check=True
+        )
         return time.perf_counter() - start
 
 

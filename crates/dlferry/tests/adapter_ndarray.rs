@@ -112,7 +112,10 @@ proptest! {
     /// Each axis is (length, first index, step), and two of them are swapped.
     #[test]
     fn any_slice_keeps_its_values_and_addresses(
-        axes in prop::collection::vec((0..4usize, 0..2usize, prop::sample::select(&[-2, -1, 1, 1, 3][..])), 1..8),
+        axes in prop::collection::vec(
+            (0..4usize, 0..2usize, prop::sample::select(&[-2, -1, 1, 1, 3][..])),
+            1..8,
+        ),
         swap in any::<prop::sample::Index>(),
     ) {
         let shape: Vec<_> = axes.iter().map(|axis| axis.0 + axis.1).collect();

@@ -5,8 +5,7 @@ use candle_core::{CpuStorage, DType as Candle, Device, Storage, StorageRef};
 use super::Rejected;
 use super::checks::no_such_dtype;
 use super::handover::copy_to_vec;
-use crate::error::{Error, Result, bail, error};
-use crate::tensor::expect_host;
+use crate::error::{Result, bail, error};
 use crate::{DType, RawParts, Tensor, bf16, dispatch, f16};
 
 /// Shares a CPU tensor, read-only, with its strides and offset.
@@ -95,32 +94,33 @@ fn share(tensor: &candle_core::Tensor) -> Result<Tensor> {
     whole.as_strided(tensor.dims(), strides, tensor.layout().start_offset())
 }
 
-macro_rules! copies {
-    ($($element:ty),*; $($dtype:ident $raw:ident),*) => {
-        impl Tensor {
-            /// Copies a host tensor of any strides to a candle CPU tensor. candle keeps its
-            /// elements in a `Vec` of its own, so it cannot share any.
-            ///
-            /// # Errors
-            /// If candle lacks the dtype, or the tensor cannot be [copied](Self::copy).
-            pub fn copy_to_candle(&self) -> Result<candle_core::Tensor> {
-                expect_host(&self.descriptor())?;
-                let (shape, cpu) = (self.shape(), &Device::Cpu);
-                let copied = match self.dtype() {
-                    $(DType::$dtype => {
-                        candle_core::Tensor::from_raw_buffer(&self.to_bytes()?, Candle::$raw, shape, cpu)
-                    })*
-                    dtype => dispatch!(dtype, T in [$($element),*] => {
-                        candle_core::Tensor::from_vec(copy_to_vec::<T>(self)?, shape, cpu)
-                    })
-                    .map_err(|_: Error| {
-                        no_such_dtype(self, "candle", [$(DType::of::<$element>(),)* $(DType::$dtype),*])
-                    })?,
-                };
-                copied.map_err(|refusal| error!(Unsupported, "candle cannot hold {self}: {refusal}"))
-            }
-        }
-    };
-}
+/// The 8-bit floats, for which candle has types of its own.
+const BYTE_FLOATS: [(DType, Candle); 2] =
+    [(DType::FLOAT8_E4M3FN, Candle::F8E4M3), (DType::FLOAT8_E8M0FNU, Candle::F8E8M0)];
 
-copies!(u8, u32, i16, i32, i64, bf16, f16, f32, f64; FLOAT8_E4M3FN F8E4M3, FLOAT8_E8M0FNU F8E8M0);
+impl Tensor {
+    /// Copies a host tensor of any strides to a candle CPU tensor. candle keeps its elements in a
+    /// `Vec` of its own, so it cannot share any.
+    ///
+    /// # Errors
+    /// If candle lacks the dtype, or the tensor cannot be [copied](Self::copy).
+    pub fn copy_to_candle(&self) -> Result<candle_core::Tensor> {
+        let (shape, cpu) = (self.shape(), &Device::Cpu);
+        macro_rules! copy_as_one_of {
+            ($($element:ty),*) => {
+                dispatch!(self.dtype(), T in [$($element),*] => {
+                    candle_core::Tensor::from_vec(copy_to_vec::<T>(self)?, shape, cpu)
+                })
+                .map_err(|_| {
+                    let dtypes = [$(DType::of::<$element>()),*].into_iter();
+                    no_such_dtype(self, "candle", dtypes.chain(BYTE_FLOATS.map(|row| row.0)))
+                })?
+            };
+        }
+        match BYTE_FLOATS.iter().find(|row| row.0 == self.dtype()) {
+            Some(row) => candle_core::Tensor::from_raw_buffer(&self.to_bytes()?, row.1, shape, cpu),
+            None => copy_as_one_of!(u8, u32, i16, i32, i64, bf16, f16, f32, f64),
+        }
+        .map_err(|refusal| error!(Unsupported, "candle cannot hold {self}: {refusal}"))
+    }
+}

@@ -227,10 +227,10 @@ macro_rules! dynamic_images {
             fn try_from(image: DynamicImage) -> Result<Self, Self::Error> {
                 match image {
                     $($(DynamicImage::$variant(buffer) => {
-                        Self::try_from(buffer).map_err(|rejected| rejected.map(DynamicImage::$variant))
+                        Self::try_from(buffer).map_err(|back| back.map(DynamicImage::$variant))
                     })+)*
                     image => {
-                        let error = error!(DType, "no dtype is known for {:?} pixels", image.color());
+                        let error = error!(DType, "no dtype fits {:?} pixels", image.color());
                         Err(Rejected::new(error, image))
                     }
                 }

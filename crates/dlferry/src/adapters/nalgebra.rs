@@ -129,8 +129,9 @@ macro_rules! views_out {
             #[inline]
             fn try_from(view: $view2<'a, T>) -> Result<Self> {
                 let (shape, strides) = by_columns((view.shape(), view.strides()))?;
+                let first = view.as_ptr() as _;
                 // SAFETY: the view's own elements, and its access passes to the result.
-                let storage = unsafe { $storage::from_raw_parts(view.as_ptr() as _, shape, strides) };
+                let storage = unsafe { $storage::from_raw_parts(first, shape, strides) };
                 Ok(Self::from_data(storage))
             }
         }
@@ -158,9 +159,9 @@ macro_rules! views_out {
             fn try_from(view: $view1<'a, T>) -> Result<Self> {
                 let ([len], [step]) = (view.shape(), view.strides());
                 let ((rows, _), strides) = by_columns(([len, 1], [step, 0]))?;
+                let first = view.as_ptr() as _;
                 // SAFETY: the view's own elements, and its access passes to the result.
-                let storage =
-                    unsafe { $storage::from_raw_parts(view.as_ptr() as _, (rows, U1), strides) };
+                let storage = unsafe { $storage::from_raw_parts(first, (rows, U1), strides) };
                 Ok(Self::from_data(storage))
             }
         }

@@ -80,7 +80,7 @@ impl Tensor {
     /// [view](Self::read).
     ///
     /// # Errors
-    /// If the dtype is not `T`, the rank is not `D`'s, or the tensor cannot be [copied](Self::copy).
+    /// If the dtype or rank is another, or the tensor cannot be [copied](Self::copy).
     pub fn copy_to_ndarray<T: Element, D: Dimension>(&self) -> Result<Array<T, D>> {
         expect_typed::<T>(self, D::NDIM)?;
         Array::from_shape_vec(dimension::<D>(self.shape()), copy_to_vec(self)?)
@@ -137,7 +137,8 @@ fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
 macro_rules! views_out {
     ($([$($generics:tt)*] $rank:ty => $dimension:ty;)*) => {$(
         /// The same elements, with any strides.
-        impl<'a, T: Element, $($generics)*> From<View<'a, T, $rank>> for ArrayView<'a, T, $dimension>
+        impl<'a, T: Element, $($generics)*> From<View<'a, T, $rank>>
+            for ArrayView<'a, T, $dimension>
         where
             $dimension: Dimension,
         {
