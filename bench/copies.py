@@ -1,27 +1,19 @@
-"""Times copies and casts beside memcpy, NumPy with ml_dtypes, PyTorch and NumKong."""
+"""Times copies and casts beside memcpy, NumPy with ml_dtypes, PyTorch and NumKong, as Markdown."""
 
 import math
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import dlferry
 import ml_dtypes  # noqa: F401  (gives NumPy the dtype names)
 import numkong
 import numpy as np
 import torch
-from timing import (
-    Target,
-    argument_parser,
-    best_times,
-    describe_machine,
-    print_table,
-    print_targets,
-    write_json,
-)
-
-import dlferry
+from timing import Target, argument_parser, best_times, describe_machine, write_json
 
 Call = Callable[[], object]
 Times = dict[str, float]
@@ -52,6 +44,8 @@ class Case:
     source: Any
     dtype: str
     limit: float
+    # Whether the memcpy also takes the channels that lie between the source's elements.
+    with_gaps: bool = False
 
 
 def values(shape: list[int], dtype: str) -> Any:
@@ -81,6 +75,19 @@ def layouts() -> Iterator[Case]:
     yield Case("uint8 NHWC to float32 NCHW", images.transpose(0, 3, 1, 2), "float32", 2)
 
 
+def more_layouts() -> Iterator[Case]:
+    photo = values([3000, 4000, 3], "uint8")
+    sources = {
+        "uint8 4096 x 4096, transposed": values([4096, 4096], "uint8").T,
+        "uint8 3000 x 4000 x 3, rotated": np.rot90(photo),
+        "the same, mirrored": photo[:, ::-1],
+        "uint8 4096 x 4096 x 3, one channel": values([4096, 4096, 3], "uint8")[..., 1],
+        "float32 2048 x 2048 x 4, one channel": values([2048, 2048, 4], "float32")[..., 1],
+    }
+    for name, source in sources.items():
+        yield Case(name, source, source.dtype.name, 3)
+
+
 def random_layouts(count: int, seed: int) -> Iterator[Case]:
     """Permutations, flips and channel picks whose results have 16 to 32 MiB."""
     rng = random.Random(seed)
@@ -107,7 +114,7 @@ def random_layouts(count: int, seed: int) -> Iterator[Case]:
             source = np.flip(source, axis)
             name += f", flip {axis}"
         order = rng.sample(range(len(shape)), len(shape))
-        yield Case(f"{name}, to {order}", source.transpose(order), dtype, 3)
+        yield Case(f"{name}, to {order}", source.transpose(order), dtype, 3, with_gaps=True)
 
 
 def casts(count: int) -> Iterator[Case]:
@@ -117,6 +124,12 @@ def casts(count: int) -> Iterator[Case]:
         wide = values([count], "float32")
         yield Case(f"float32 to {dtype}", np.abs(wide) if "e8m0" in dtype else wide, dtype, limit)
         yield Case(f"{dtype} to float32", narrow, "float32", limit)
+
+
+def squares() -> Iterator[Case]:
+    square = values([4, 4], "float32")
+    yield Case("contiguous", square, "float32", 1)
+    yield Case("transposed", square.T, "float32", 1)
 
 
 def as_torch(array: Any) -> torch.Tensor | None:
@@ -144,9 +157,8 @@ def contenders(case: Case, peers: bool) -> dict[str, Call]:
     calls: dict[str, Call] = {"dlferry": partial(dlferry.copyto, as_ours(target), as_ours(source))}
     if not peers:
         return calls
-    calls["NumPy"] = partial(np.copyto, target, source, casting="unsafe")
-    if source.dtype == target.dtype:
-        calls["NumPy"] = partial(np.copyto, target, source)
+    casting = {} if source.dtype == target.dtype else {"casting": "unsafe"}
+    calls["NumPy"] = partial(np.copyto, target, source, **casting)
     torch_source, torch_target = as_torch(source), as_torch(target)
     if torch_source is not None and torch_target is not None:
         calls["PyTorch"] = partial(torch_target.copy_, torch_source)
@@ -157,10 +169,12 @@ def contenders(case: Case, peers: bool) -> dict[str, Call]:
 
 
 def memcpy(case: Case) -> Call:
-    """Copies as many bytes as the larger side has; a channel pick reads all of its channels."""
+    """Copies as many bytes as the larger side has."""
     source = case.source
-    span = 1 + sum(abs(step) * (n - 1) for n, step in zip(source.shape, source.strides, strict=True))
-    size = max(span, source.size * np.dtype(case.dtype).itemsize)
+    size = source.size * max(source.itemsize, np.dtype(case.dtype).itemsize)
+    if case.with_gaps:
+        low, high = np.lib.array_utils.byte_bounds(source)
+        size = high - low
     return partial(np.copyto, np.ones(size, np.uint8), np.ones(size, np.uint8))
 
 
@@ -181,42 +195,50 @@ def time_large(case: Case, rounds: int, peers: bool) -> Times:
     return best_times(calls, rounds, 0) | slow
 
 
-def report_large(title: str, cases: Iterator[Case], rounds: int) -> list[Target]:
+def print_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints a blank line and a table, with the first column to the left and the rest right."""
+    print()
+    for line in [header, ["---", *["--:"] * (len(header) - 1)], *rows]:
+        print("|", " | ".join(line), "|", flush=True)
+
+
+def cells(times: Times, columns: Sequence[str], unit: float, decimals: int) -> list[str]:
+    return [f"{times[c] / unit:.{decimals}f}" if c in times else "-" for c in columns]
+
+
+def report_large(title: str, cases: Iterable[Case], rounds: int) -> list[Target]:
     columns = ["dlferry", "2 threads", "fresh", *PEERS]
     rows, targets = [], []
     for case in cases:
         times = time_large(case, rounds, peers=True)
-        ratios = (f"{times[c] / times['memcpy']:.2f}" if c in times else "-" for c in columns)
+        ratios = cells(times, columns, times["memcpy"], 2)
         rows.append([case.name, f"{times['memcpy'] / 1e6:.1f}", *ratios])
         targets.append(Target(case.name, times["dlferry"], times["memcpy"], case.limit))
-    print_table([f"{title}, x memcpy", "memcpy, ms", *columns], rows)
+    print_markdown([f"{title}, x memcpy", "memcpy, ms", *columns], rows)
     return targets
 
 
-def report_random(cases: Iterator[Case], rounds: int) -> Target:
+def report_random(cases: Iterable[Case], rounds: int) -> Target:
     targets = []
     for case in cases:
         times = time_large(case, rounds, peers=False)
         targets.append(Target(case.name, times["dlferry"], times["memcpy"], case.limit))
     targets.sort(key=lambda target: -target.ratio)
-    rows = [[target.name, f"{target.ratio:.2f}"] for target in targets[:5]]
-    rows.append([f"median of {len(targets)}", f"{targets[len(targets) // 2].ratio:.2f}"])
-    print_table(["The slowest random layouts", "x memcpy"], rows)
-    worst = targets[0]
-    return Target("the worst random layout", worst.ours, worst.theirs, worst.limit)
+    rows = [[target.name, f"{target.ratio:.2f}"] for target in targets[:3]]
+    rows.append([f"the median of {len(targets)}", f"{targets[len(targets) // 2].ratio:.2f}"])
+    print_markdown(["The slowest random layouts", "x memcpy"], rows)
+    return targets[0]
 
 
-def report_small(rounds: int) -> list[Target]:
-    square = values([4, 4], "float32")
-    copies = [Case("4 x 4", square, "float32", 1), Case("4 x 4, transposed", square.T, "float32", 1)]
+def report_small(title: str, cases: Iterable[Case], rounds: int, rivals: list[str]) -> list[Target]:
+    columns = ["dlferry", *PEERS]
     rows, targets = [], []
-    for case in [*casts(4096), *copies]:
+    for case in cases:
         times = best_times(contenders(case, peers=True), rounds)
-        rows.append([case.name, *(f"{times[c]:.0f}" if c in times else "-" for c in ["dlferry", *PEERS])])
-        ours = times.pop("dlferry")
-        theirs = min(times.values()) if case.source.ndim == 1 else times["NumPy"]
-        targets.append(Target(f"{case.name}, in cache", ours, theirs, 1))
-    print_table(["4,096 values or 4 x 4, ns", "dlferry", *PEERS], rows)
+        rows.append([case.name, *cells(times, columns, 1, 0)])
+        fastest = min(times[rival] for rival in rivals if rival in times)
+        targets.append(Target(f"{title}: {case.name}", times["dlferry"], fastest, case.limit))
+    print_markdown([f"{title}, ns", *columns], rows)
     return targets
 
 
@@ -227,11 +249,19 @@ def report_scaling(rounds: int) -> None:
         calls = {case.source.size: contenders(case, peers=False)["dlferry"] for case in cases}
         small, large = best_times(calls, rounds, 0).values()
         rows.append([f"float32, transposed, to {dtype}", f"{large / small:.1f}"])
-    print_table(["From 34 MiB to ten times that", "x time"], rows)
+    print_markdown(["From 34 MiB to ten times that", "x time"], rows)
+
+
+def report_targets(targets: list[Target]) -> None:
+    missed = [target for target in targets if not target.met]
+    print(f"\n{len(targets) - len(missed)} of {len(targets)} targets are met.")
+    if missed:
+        rows = [[target.name, f"{target.ratio:.2f}", f"{target.limit:.2f}"] for target in missed]
+        print_markdown(["MISSED", "ratio", "limit"], rows)
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, rounds=9)
+    parser = argument_parser(__doc__, rounds=11)
     parser.add_argument("--seed", type=int, default=0, help="of the random layouts")
     arguments = parser.parse_args()
     rounds = arguments.rounds
@@ -239,13 +269,14 @@ def main() -> None:
     torch.set_num_threads(1)
     print(describe_machine("numpy", "ml_dtypes", "torch", "numkong"))
 
-    targets = report_large("Layouts", layouts(), rounds)
-    targets.append(report_random(random_layouts(60, arguments.seed), rounds))
+    targets = report_large("Layouts", chain(layouts(), more_layouts()), rounds)
+    targets.append(report_random(random_layouts(100, arguments.seed), rounds))
     targets += report_large("2^24 values", casts(1 << 24), rounds)
-    targets += report_small(10 * rounds)
+    in_cache = (replace(case, limit=1) for case in casts(4096))
+    targets += report_small("4,096 values", in_cache, 20 * rounds, PEERS)
+    targets += report_small("4 x 4 float32", squares(), 20 * rounds, ["NumPy"])
     report_scaling(rounds)
-    in_microseconds = [Target(t.name, t.ours / 1e3, t.theirs / 1e3, t.limit) for t in targets]
-    print_targets(in_microseconds, "µs", 2)
+    report_targets(targets)
     write_json(arguments.json, {"targets": targets})
 
 

@@ -4,13 +4,12 @@ import os
 import subprocess
 import sys
 
+import dlferry
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from support.casts import NARROW_FLOATS, SUB_BYTE_BITS, assert_same_bits, cast, reference
-
-import dlferry
 
 SMALL_INTEGERS = ["int4", "uint4", "int8", "uint8", "int16", "uint16"]
 INTEGERS = [*SMALL_INTEGERS, "int32", "uint32", "int64", "uint64"]

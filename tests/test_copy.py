@@ -1,9 +1,9 @@
 """copyto and its relatives, against NumPy."""
 
-import subprocess
 import sys
 import threading
 
+import dlferry
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,8 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import forge
-
-import dlferry
+from support.programs import run
 
 DTYPES = ["uint8", "int16", "float32", "float64", "complex128"]
 
@@ -48,7 +47,9 @@ def views(draw, shape, dtype):
 @given(st.data())
 def test_random_layouts_match_numpy(data):
     shape = data.draw(st.lists(st.integers(0, 5) | st.integers(6, 24), max_size=4))
-    from_dtype, to_dtype = sorted(data.draw(st.tuples(*[st.sampled_from(DTYPES)] * 2)), key=DTYPES.index)
+    from_dtype, to_dtype = sorted(
+        data.draw(st.tuples(*[st.sampled_from(DTYPES)] * 2)), key=DTYPES.index
+    )
     source, source_view = data.draw(views(shape, from_dtype))
     target, target_view = data.draw(views(shape, to_dtype))
     target[...] = 255
@@ -66,6 +67,7 @@ LARGE = {
     "channels reversed": ((1300, 1301, 3), lambda a: a[..., ::-1]),
     "rotated": ((1536, 1024, 3), np.rot90),
     "one channel, transposed": ((2200, 2100, 2), lambda a: a[..., 1].T),
+    "one channel": ((2200, 2101, 3), lambda a: a[..., 2]),
     "repeated": ((1500, 1000, 1), lambda a: np.broadcast_to(a, (1500, 1000, 3))),
     "every axis reversed": ((2,) * 23, lambda a: a.T),
 }
@@ -85,6 +87,14 @@ def test_large_packed_copies(threads):
     values = random_array((2049, 1025), "uint8") % 16
     packed = dlferry.from_dlpack(values).astype("uint4").permute((1, 0)).contiguous()
     assert packed.astype("uint8").tobytes() == values.T.tobytes()
+
+
+@pytest.mark.parametrize("rank", [0, 6, 7, 12])
+def test_small_arrays_of_any_rank(rank):
+    source = random_array((2,) * rank, "int16").T
+    target = np.zeros(source.shape, "float32")
+    dlferry.copyto(target, source)
+    assert np.array_equal(target, source)
 
 
 def test_frameworks_mix():
@@ -132,6 +142,8 @@ def test_bad_copies_leave_the_destination_alone():
         (BufferError, "read-only", read_only, ones),
         (BufferError, "read-only", jnp.zeros(4), ones),
         (BufferError, "overlap itself", torch.from_numpy(target)[:1].expand(4), ones),
+        (BufferError, "overlap itself", np.lib.stride_tricks.as_strided(target, (4,), (0,)), ones),
+        (BufferError, "endian|byte order", target.view(">f4"), ones),
         (TypeError, "on cpu", target, on_device),
         (TypeError, "imaginary part", target, ones * 1j),
         (TypeError, "list", target, [1, 1, 1, 1]),
@@ -219,16 +231,11 @@ def test_large_copies_release_the_interpreter():
         thread.join()
 
 
-def run_python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_threads_work_in_a_forked_child():
-    assert run_python("""
-import os, signal, numpy as np, dlferry
+    assert run("""
+import os, signal, warnings, numpy as np, dlferry
+warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
 def copy():
     source = np.arange(4_000_000, dtype="int32").reshape(2000, 2000).T
     return dlferry.from_dlpack(source).tobytes() == source.tobytes()
@@ -244,7 +251,7 @@ os.wait()
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_extra_memory_stays_under_two_mebibytes():
-    growth = run_python("""
+    growth = run("""
 import numpy as np, dlferry
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])

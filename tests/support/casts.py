@@ -1,9 +1,8 @@
 """Casts between NumPy arrays by dlferry, and bit-for-bit comparison of the results."""
 
+import dlferry
 import ml_dtypes  # noqa: F401  (gives NumPy the dtype names)
 import numpy as np
-
-import dlferry
 
 FLOAT8 = [
     f"float8_{name}"

@@ -14,7 +14,7 @@ const MANY_TERMS: usize = 5;
 pub(super) enum Gather {
     Transpose(unsafe fn(&Transposition, Ends, &mut Ahead), Transposition),
     Shuffle(unsafe fn(&Shuffle, Ends, &mut Ahead), Shuffle),
-    Items { copy_row: ItemLoop, size: usize, row: Axis, cells: Vec<Offset> },
+    Items { copy_row: ItemLoop, size: usize, row: Axis, cells: Vec<Offset>, groups: Vec<Offset> },
 }
 
 impl Gather {
@@ -50,7 +50,10 @@ impl Gather {
         let long = long.or_else(|| (0..axes.len()).max_by_key(|&index| axes[index].len));
         let mut axes = axes.to_vec();
         let row = long.map_or(Axis::UNIT, |index| axes.remove(index));
-        Self::Items { copy_row: item_loop(size), size, row, cells: positions(&axes) }
+        // Two short tables, where one might be larger than the tile.
+        let (inner, outer) = axes.split_at(axes.len().div_ceil(2));
+        let (cells, groups) = (positions(inner), positions(outer));
+        Self::Items { copy_row: item_loop(size), size, row, cells, groups }
     }
 
     /// # Safety
@@ -62,9 +65,10 @@ impl Gather {
             match self {
                 Self::Transpose(kernel, plan) => kernel(plan, ends, ahead),
                 Self::Shuffle(kernel, plan) => kernel(plan, ends, ahead),
-                &Self::Items { copy_row, size, row, ref cells } => {
+                &Self::Items { copy_row, size, row, ref cells, ref groups } => {
                     let piece = (1024 / size).max(1);
-                    for &cell in cells {
+                    let group = |&start: &Offset| cells.iter().map(move |&cell| start + cell);
+                    for cell in groups.iter().flat_map(group) {
                         for done in (0..row.len).step_by(piece) {
                             let len = piece.min(row.len - done);
                             ahead.fetch(len * size);

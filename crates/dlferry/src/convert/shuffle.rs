@@ -50,7 +50,12 @@ pub(super) fn plan(axes: &[Axis], size: usize) -> Option<Shuffle> {
         }
     }
     cells.resize(cells.len().next_multiple_of(CELLS), *cells.last()?);
-    Some(Shuffle { blocks, terms, cells: cells.as_chunks().0.to_vec() })
+    // Several plain streams are what the processor fetches fastest.
+    let sweeps = outer.is_empty() && last - first < cut.offset(steps).src;
+    let groups = cells.len() / CELLS;
+    let index = |group, place| if sweeps { place * groups + group } else { group * CELLS + place };
+    let group = |group| std::array::from_fn(|place| cells[index(group, place)]);
+    Some(Shuffle { blocks, terms, cells: (0..groups).map(group).collect(), sweeps })
 }
 
 /// How much of `axis` a pattern takes: whole blocks if possible, and about two cache lines.

@@ -29,7 +29,6 @@ pub(super) unsafe fn copy(axes: &[Axis], ends: Ends, cast: &Cast, whole: usize) 
     let tile_bytes = if cached { TILE_BYTES / 4 } else { TILE_BYTES };
     let tiling = Tiling::new(axes, (tile_bytes / footprint).max(1), cast.dst_size);
     let mut tile: Axes = tiling.tile.iter().copied().collect();
-    let lines = if cached { Vec::new() } else { source_lines(&tile, size) };
 
     let mut outbox =
         wants_outbox(&tile, cast, cached).then(|| Outbox::new(&mut tile, cast, !cached));
@@ -41,6 +40,8 @@ pub(super) unsafe fn copy(axes: &[Axis], ends: Ends, cast: &Cast, whole: usize) 
         tile.simplify();
         gather = Gather::new(&tile, size, level);
     }
+    let sweeps = inbox.is_none() && matches!(&gather, Gather::Shuffle(_, plan) if plan.sweeps);
+    let lines = if cached || sweeps { Vec::new() } else { source_lines(&tiling.tile, size) };
     let passes = 1 + usize::from(inbox.is_some()) + usize::from(outbox.is_some());
     let work = passes * volume(&tile) * size;
 
@@ -82,7 +83,8 @@ fn wants_inbox(tile: &[Axis], size: usize, gather: &Gather) -> bool {
     let gaps = across.src.unsigned_abs() > size;
     let rivals = axes.iter().filter(|axis| axis.src != 0 && axis.src % CONFLICTING_STRIDE == 0);
     let crowded = rivals.map(|axis| axis.len).product::<usize>() > 16;
-    (gaps && gather.is_slow()) || (crowded && !matches!(gather, Gather::Transpose(..)))
+    let scattered = gather.is_slow() || axes[0].src.unsigned_abs() >= LINE;
+    (gaps && scattered) || (crowded && !matches!(gather, Gather::Transpose(..)))
 }
 
 fn wants_outbox(tile: &[Axis], cast: &Cast, cached: bool) -> bool {

@@ -12,7 +12,6 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering, fence};
 #[cfg(any(feature = "pyo3", feature = "safetensors"))]
 pub(crate) use allocate::ALIGNMENT;
 pub(crate) use allocate::Fill;
-#[cfg(any(feature = "pyo3", feature = "rlmesh", feature = "safetensors"))]
 pub(crate) use allocate::advise_huge_pages;
 
 /// Two words that mean something to one kind of owner.

@@ -9,7 +9,7 @@ use crate::borrow::Access;
 pub use crate::convert::scalar::Scalar;
 use crate::convert::{Conversion, Mode, Side};
 use crate::error::{Result, bail, error};
-use crate::storage::Fill;
+use crate::storage::{Fill, advise_huge_pages};
 use crate::{DType, Packing};
 
 /// Copies work on any strides and alignment. Each fails for device memory, for a conflicting
@@ -119,6 +119,7 @@ impl Tensor {
         bytes
             .try_reserve_exact(len)
             .map_err(|_| error!(OutOfMemory, "cannot allocate {len} bytes"))?;
+        advise_huge_pages(bytes.as_mut_ptr(), len);
         self.write_bytes(&mut bytes.spare_capacity_mut()[..len])?;
         // SAFETY: `write_bytes` has initialised them all.
         unsafe { bytes.set_len(len) };

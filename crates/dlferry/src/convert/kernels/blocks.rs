@@ -59,6 +59,8 @@ pub(in crate::convert) struct Shuffle {
     pub terms: Vec<Term>,
     /// Where the program runs.
     pub cells: Vec<[Offset; CELLS]>,
+    /// Whether each place in a group of cells moves straight through its own part of the source.
+    pub sweeps: bool,
 }
 
 /// Some bytes of the source block at `offset`.
