@@ -1,5 +1,6 @@
 //! Casts between `f32` and the narrower floats. All are [`Loop`](super::super::Loop)s.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use crate::convert::kernels::{
@@ -67,7 +68,10 @@ unsafe fn encode_half(params: &Params, src: *const u8, dst: *mut u8, count: usiz
     unsafe {
         in_rounds!(at in count, src, else plainly::<EncodeHalf>(params, src, dst, count), {
             for at in [at, at + 8, at + 16, at + 24] {
-                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(load(src.add(at * 4)));
+                let floats = load(src.add(at * 4));
+                let mut halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats);
+                // Keeps the store out of the conversion, which would halve its rate on Zen.
+                asm!("/* {} */", inout(xmm_reg) halves, options(pure, nomem, nostack));
                 store(dst.add(at * 2), halves);
             }
         })
@@ -91,13 +95,15 @@ unsafe fn encode_bfloat16(params: &Params, src: *const u8, dst: *mut u8, count: 
     let apart = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     // Seeing the pattern, the compiler replaces two shuffles with six.
     let apart = std::hint::black_box(_mm256_broadcastsi128_si256(apart));
-    let round = |a, b| {
-        let (a, b) = (_mm256_shuffle_epi8(a, apart), _mm256_shuffle_epi8(b, apart));
+    // The vector that straddles two others swaps their inner halves, so the result is in order.
+    let round = |a, middle, b| {
+        let a = _mm256_shuffle_epi8(_mm256_blend_epi32::<0xf0>(a, middle), apart);
+        let b = _mm256_shuffle_epi8(_mm256_blend_epi32::<0xf0>(middle, b), apart);
         let (dropped, kept) = (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
         // The top bit that is dropped rounds up, unless it is a tie and the rest is even.
         let even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
         let up = _mm256_srli_epi16::<15>(_mm256_subs_epu16(dropped, even));
-        _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_add_epi16(kept, up))
+        _mm256_add_epi16(kept, up)
     };
     // SAFETY: as above.
     unsafe {
@@ -107,8 +113,8 @@ unsafe fn encode_bfloat16(params: &Params, src: *const u8, dst: *mut u8, count: 
             if has_nan(floats) {
                 plainly::<EncodeBfloat16>(params, src, dst, STEP);
             } else {
-                store(dst, round(a, b));
-                store(dst.add(32), round(c, d));
+                store(dst, round(a, load(src.add(16)), b));
+                store(dst.add(32), round(c, load(src.add(80)), d));
             }
         })
     }
