@@ -108,7 +108,7 @@ def test_the_matrix_survives_a_crash_and_sees_wrong_values():
     assert to_faulty["float64"] == "wrong"
 
 
-def test_the_matrix_as_a_table():
+def test_the_matrix_with_rlmesh_as_a_table():
     done = dlferry("matrix", "numpy", "rlmesh")
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 0

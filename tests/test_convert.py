@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pytest
-import rlmesh
 import torch
 from PIL import Image
 from support import programs
@@ -201,6 +200,8 @@ def test_buffers_and_columns(target, x):
 
 @every_target
 def test_rlmesh_tensors(target):
+    import rlmesh  # Here, since it has no free-threaded wheel.
+
     x = rlmesh.Tensor(sample("float32").tobytes(), [4, 6], "float32")
     assert target.read(dlferry.convert(x, target.name)).tolist() == sample("float32").tolist()
 

@@ -1,16 +1,13 @@
 """The Python examples in docstrings and in the manual run, and print what they show."""
 
 import doctest
-from pathlib import Path
 
 import dlferry
 import dlferry.conformance
 import pytest
+from support import manual
 
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if ">>>" in page.read_text()
-]
+PAGES = [page for page in manual.PAGES if ">>>" in page.read_text()]
 
 
 def docstrings():

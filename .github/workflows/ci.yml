@@ -1,0 +1,79 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", command: .ci/run }
+          - { python: "3.12", command: make test test-stress }
+          - { python: "3.12", command: make test-install test-msrv test-cross test-workflow }
+          - { python: "3.14t", command: make test-free-threaded }
+    name: ${{ matrix.command }} (${{ matrix.python }})
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: dtolnay/rust-toolchain@stable
+        with:
+          components: clippy, rustfmt
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Make room for PyTorch and the builds
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: ${{ matrix.command }}
+
+  # The makefiles and some tests assume Linux, so these run the portable part directly.
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: dtolnay/rust-toolchain@stable
+      - run: cargo test -p dlferry --features half,rayon,rlmesh,safetensors,shared-memory
+      - run: pip install . ./examples/extension ./tests/extension
+      - run: pip install hypothesis jax ml_dtypes numpy pillow pyarrow pytest torch
+      - run: >-
+          pytest -q tests/test_borrows.py tests/test_cast.py tests/test_convert_pairs.py
+          tests/test_copy.py tests/test_lifetimes.py tests/test_stress.py tests/test_torch.py
+
+  miri:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: dtolnay/rust-toolchain@nightly
+        with:
+          components: miri
+      - run: cargo miri test -p dlferry --test core
+        env:
+          MIRIFLAGS: -Zmiri-disable-isolation
+          PROPTEST_CASES: "8"

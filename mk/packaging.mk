@@ -1,0 +1,67 @@
+# What is published, and checks that it builds and installs for users.
+
+.PHONY: crates dist doc test-cross test-install test-manual test-msrv test-workflow
+
+test-full:: test-cross test-install test-msrv test-workflow
+
+ci:: doc test-manual
+
+# $(call from_conda,FOLDER,PACKAGES,ALTERNATIVE) fetches tools into .build/FOLDER.
+define from_conda
+@command -v micromamba > /dev/null || { echo "install micromamba, or pass $(3)"; exit 1; }
+micromamba create -q -y -p $(CURDIR)/.build/$(1) -c conda-forge $(2)
+endef
+
+DIST ?= $(CURDIR)/dist
+DIST_PROFILE ?= release
+BUILD_WHEEL = $(PY) -m maturin build -q --locked --profile $(DIST_PROFILE) --out $(DIST)
+
+dist: $(VENV)/.demo crates free-python
+	$(PY) -m maturin sdist --out $(DIST)
+	$(BUILD_WHEEL) --interpreter $(PY)
+	$(FREE_BUILD) $(BUILD_WHEEL) --interpreter $(FREE_PY)
+
+crates:
+	rm -f $(DIST)/dlferry-* $(CARGO_TARGET_DIR)/package/*.crate
+	cargo package --locked --allow-dirty -p dlferry-sys -p dlferry
+	mkdir -p $(DIST) && cp $(CARGO_TARGET_DIR)/package/*.crate $(DIST)
+
+# Unoptimised, and so kept out of dist/.
+test-install:
+	$(MAKE) dist DIST=$(CURDIR)/.build/dist DIST_PROFILE=dev
+	$(PY) scripts/check_install.py --dist .build/dist --free-python $(FREE_PY) $(ARGS)
+
+doc: $(UV)
+	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --all-features -p dlferry -p dlferry-sys
+
+test-manual: env
+	$(PY) -m pytest -q tests/full/test_manual_rust.py
+
+MSRV := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+# burn and ort need a later Rust, and candle names none.
+MSRV_FEATURES := arrow cuda image nalgebra ndarray pyo3 rayon rlmesh safetensors shared-memory
+CROSS_TARGETS := x86_64-apple-darwin x86_64-pc-windows-msvc
+FETCHED_RUST := $(CURDIR)/.build/rust-$(MSRV)
+# A folder whose bin/ has that Rust. `test-cross` needs the standard libraries in it too.
+OLD_RUST ?= $(FETCHED_RUST)
+OLD_CHECK = PATH="$(OLD_RUST)/bin:$$PATH" CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/msrv \
+	cargo check --locked -p dlferry-py -p dlferry
+
+$(FETCHED_RUST):
+	$(call from_conda,rust-$(MSRV),rust=$(MSRV) $(CROSS_TARGETS:%=rust-std-%=$(MSRV)),OLD_RUST=<folder>)
+
+test-msrv: | $(UV) $(OLD_RUST)
+	$(OLD_RUST)/bin/rustc --version | grep -F 'rustc $(MSRV).'
+	$(OLD_CHECK) --features "$(MSRV_FEATURES:%=dlferry/%)"
+
+test-cross: | $(UV) $(OLD_RUST)
+	$(OLD_CHECK) $(CROSS_TARGETS:%=--target %)
+
+FETCHED_ACTIONLINT := $(CURDIR)/.build/actionlint/bin/actionlint
+ACTIONLINT ?= $(or $(shell command -v actionlint),$(FETCHED_ACTIONLINT))
+
+$(FETCHED_ACTIONLINT):
+	$(call from_conda,actionlint,actionlint,ACTIONLINT=<program>)
+
+test-workflow: | $(filter $(FETCHED_ACTIONLINT),$(ACTIONLINT))
+	$(ACTIONLINT) .github/workflows/*.yml

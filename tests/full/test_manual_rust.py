@@ -1,0 +1,120 @@
+"""Builds every Rust block of the README and the manual into one extension, and calls it."""
+
+import ctypes
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support.manual import PAGES, ROOT, code_blocks
+
+MANIFEST = f"""
+[package]
+name = "manual"
+edition = "2024"
+
+[lib]
+crate-type = ["cdylib"]
+
+[dependencies]
+arrow-array = {{ version = "60", default-features = false }}
+dlferry = {{ path = '{ROOT / "crates/dlferry"}', features = ["arrow", "cuda", "ndarray", "pyo3"] }}
+ndarray = {{ version = "0.17", default-features = false }}
+pyo3 = "0.30"
+
+[profile.dev]
+debug = "line-tables-only"
+
+[workspace]
+"""
+
+PRELUDE = "use dlferry::prelude::*; use pyo3::prelude::*;"
+
+# What a block leaves out, by a phrase in it. BLOCK stands for the block.
+SURROUNDINGS = {
+    "kernel::axpy": """
+        use crate::kernel;
+        fn expect_same_shape(_: &[usize], _: &[usize]) -> PyResult<()> { Ok(()) }
+        BLOCK
+    """,
+    "rejected.into_input()": """
+        use {arrow_array::{Array, ArrayRef}, dlferry::ErrorKind};
+        #[pyfunction]
+        fn arrow_length(tensor: Tensor) -> PyResult<usize> { BLOCK Ok(array.len()) }
+    """,
+}
+
+
+def source():
+    blocks = [block for page in PAGES for block in code_blocks(page, "rust")]
+    modules = [f'#[path = r"{ROOT / "examples/cuda/src/kernel.rs"}"] mod kernel;']
+    calls = []
+    for number, block in enumerate(blocks):
+        around = next((text for key, text in SURROUNDINGS.items() if key in block), "BLOCK")
+        code = around.replace("BLOCK", block)
+        names = re.findall(r"#\[pyfunction\]\s*fn (\w+)", code)
+        adds = "".join(f"m.add_function(wrap_pyfunction!({name}, m)?)?;" for name in names)
+        modules.append(f"""
+            mod block{number} {{
+                {"" if "use pyo3::prelude" in block else PRELUDE}
+                {code}
+                pub fn register(m: &Bound<'_, PyModule>) -> PyResult<()> {{ {adds} Ok(()) }}
+            }}
+        """)
+        calls.append(f"block{number}::register(m)?;")
+    return f"""
+        use pyo3::prelude::*;
+        {"".join(modules)}
+        #[pymodule]
+        fn manual(m: &Bound<'_, PyModule>) -> PyResult<()> {{ {"".join(calls)} Ok(()) }}
+    """
+
+
+@pytest.fixture(scope="module")
+def manual():
+    folder = ROOT / ".build/manual"
+    (folder / "src").mkdir(parents=True, exist_ok=True)
+    (folder / "Cargo.toml").write_text(MANIFEST)
+    (folder / "src/lib.rs").write_text(source())
+    shutil.copy(ROOT / "Cargo.lock", folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYO3_PYTHON", sys.executable)
+        patch.setenv("PYO3_BUILD_EXTENSION_MODULE", "1")
+        command = ["cargo", "build", "-q", "--message-format=json-render-diagnostics"]
+        messages = subprocess.check_output(command, cwd=folder).splitlines()
+    # The last message says that the build has finished.
+    library = json.loads(messages[-2])["filenames"][0]
+    spec = importlib.util.spec_from_file_location("manual", library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("make", [np.float32, torch.tensor], ids=["numpy", "torch"])
+def test_the_functions(manual, make):
+    x = make([[1.0, 2.0], [3.0, 4.0]])
+    assert type(manual.double(x)) is type(manual.column_sums(x)) is type(x)
+    assert manual.double(x).tolist() == [[2, 4], [6, 8]]
+    assert manual.column_sums(x).tolist() == [4, 6]
+    assert manual.total(x) == 10
+    assert manual.arrow_length(x[:, 0]) == 2
+    manual.clamp_(x, 2.5)
+    assert x.tolist() == [[1, 2], [2.5, 2.5]]
+    with pytest.raises(TypeError, match="cuda"):
+        manual.axpy(2, x, x)
+
+
+def test_the_c_function(manual):
+    python, name = ctypes.PyDLL(None), b"dltensor_versioned"
+    transpose = ctypes.CDLL(manual.__file__).transpose
+    for function in (python.PyCapsule_GetPointer, transpose):
+        function.restype = ctypes.c_void_p
+    capsule = ctypes.py_object(np.float32([[1, 2], [3, 4]]).__dlpack__(max_version=(1, 0)))
+    result = transpose(ctypes.c_void_p(python.PyCapsule_GetPointer(capsule, name)))
+    python.PyCapsule_SetPointer(capsule, ctypes.c_void_p(result))
+    assert manual.column_sums(capsule.value).tolist() == [3, 7]
