@@ -97,6 +97,15 @@ def test_small_arrays_of_any_rank(rank):
     assert np.array_equal(target, source)
 
 
+@pytest.mark.parametrize("size", [2047, 2048, 5001])
+def test_a_destination_that_trails_the_source_within_its_page(size):
+    memory = random_array(8192 + 16 + size + 1, "uint8")
+    wanted = memory.copy()
+    wanted[8192 + 16 : -1] = memory[:size]
+    dlferry.copyto(memory[8192 + 16 : -1], memory[:size])
+    assert np.array_equal(memory, wanted)
+
+
 def test_frameworks_mix():
     target = torch.zeros(3, 2, dtype=torch.bfloat16)
     version = target._version

@@ -5,6 +5,8 @@
 
 use std::mem::MaybeUninit;
 
+use super::axes::Ends;
+use super::items::copy_run;
 use super::kernels::{Level, Loop, Params, elementwise};
 use super::narrow::{self, Narrow};
 use super::scalar::{Scalar, float_format, integer_range, ones};
@@ -109,7 +111,7 @@ impl Cast {
         // SAFETY: `push` has written `len` stages; the rest is the caller's promise.
         unsafe {
             match std::slice::from_raw_parts(self.stages.as_ptr().cast(), self.len) {
-                [] => src.copy_to_nonoverlapping(dst, count * self.src_size),
+                [] => copy_run(Ends { src, dst }, count * self.src_size),
                 stages @ [_, _, ..] => self.run_chain(stages, src, dst, count * self.parts),
                 [(run, params)] => run(params, src, dst, count * self.parts),
             }

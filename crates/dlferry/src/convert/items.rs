@@ -68,10 +68,32 @@ unsafe fn in_two_moves<const N: usize>(ends: Ends, axis: Axis, size: usize) {
     }
 }
 
+/// `memcpy`, but around its worst case: for middling sizes glibc uses `rep movsb`, which on
+/// Zen 3 is 15 times slower if the destination is just after the source within its page.
+/// Neighbouring allocations often are.
+///
+/// # Safety
+/// Both sides must hold `len` bytes, and be disjoint.
+#[inline]
+pub(super) unsafe fn copy_run(Ends { src, dst }: Ends, len: usize) {
+    const SHORT: usize = 2048;
+    let trails = (1..32).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096));
+    // SAFETY: the pieces make up the caller's run.
+    unsafe {
+        if cfg!(target_arch = "x86_64") && trails && (SHORT..1 << 20).contains(&len) {
+            for done in (0..len).step_by(SHORT) {
+                src.add(done).copy_to_nonoverlapping(dst.add(done), SHORT.min(len - done));
+            }
+        } else {
+            src.copy_to_nonoverlapping(dst, len);
+        }
+    }
+}
+
 unsafe fn by_memcpy(ends: Ends, axis: Axis, size: usize) {
     for step in 0..axis.len {
         let item = ends.at(axis.offset(step));
         // SAFETY: every step lands on an item of `size` bytes.
-        unsafe { item.src.copy_to_nonoverlapping(item.dst, size) };
+        unsafe { copy_run(item, size) };
     }
 }

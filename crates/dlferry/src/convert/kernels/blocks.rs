@@ -223,6 +223,7 @@ unsafe fn eight_rows_at_a_time<P: Pair, const N: usize>(
 
 /// Takes two neighbouring squares. `form` is a constant at each call, so its branches vanish.
 #[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the index also names the row or the column")]
 unsafe fn two_at_a_time<P: Pair, const N: usize>(
     form: Form,
     plan: &Transposition,
