@@ -100,9 +100,26 @@ def test_read_only_memory_is_shared_with_torch_only_on_request():
     assert dlferry.convert(opted_in, "torch").data_ptr() == x.ctypes.data
 
 
+@every_target
+@pytest.mark.parametrize(
+    "x",
+    [
+        aligned(np.int32([[1, 2]]))[::-1],
+        np.lib.stride_tricks.as_strided(aligned(np.int32([[1, 2]])), strides=(3, 4)),
+        aligned(np.ulonglong([[1, 2]])),
+        aligned(np.longlong([[1, 2]])),
+    ],
+)
+def test_quirks_that_from_numpy_may_refuse(target, x):
+    with jax_x64():
+        result = dlferry.convert(x, target.name, copy=False)
+    assert (target.read(result).tolist(), target.address(result)) == ([[1, 2]], x.ctypes.data)
+
+
 def test_read_only_memory_stays_so_in_numpy_and_pyarrow():
     assert not dlferry.convert(jnp.ones(2), "numpy").flags.writeable
     assert not dlferry.convert(b"ab", "pyarrow").is_mutable
+    assert not dlferry.convert(np.frombuffer(b"ab", "u1"), "pyarrow").is_mutable
 
 
 @every_target

@@ -8,13 +8,14 @@ import dlferry_example as ex
 import dlferry_probe as probe
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
 from support import programs
-from support.frameworks import STANDARD, sample
+from support.frameworks import BASIC, STANDARD, sample
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True)
 
@@ -67,6 +68,15 @@ def test_torch_table(x):
     tensor = torch.from_numpy(x)
     assert seen(tensor) == seen(Plain(tensor))
     assert seen(tensor)[0][5] == x.tobytes()
+
+
+@seeded
+@given(arrays(BASIC, steps=(1, 1, 2, 3)), st.booleans())
+def test_pyarrow_buffer(x, read_only):
+    if read_only:
+        x.flags.writeable = False
+    tensor = pa.Tensor.from_numpy(x)
+    assert seen(tensor) == seen(Plain(tensor)) == seen(x)
 
 
 @settings(seeded, max_examples=60)

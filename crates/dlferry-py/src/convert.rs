@@ -33,7 +33,7 @@ fn from_dlpack<'py>(
     copy: Option<bool>,
     assume_writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Converter::to_tensor(copy.into()).convert(x, |tensor| {
+    Converter::to_tensor(copy.into()).convert_adjusted(x, |tensor| {
         if assume_writable {
             // SAFETY: the Python caller has taken on the condition, as with `ctypes`.
             *tensor = unsafe { tensor.clone().assume_writable() };
@@ -66,7 +66,7 @@ fn convert<'py>(
     saturate: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let converter = Converter::new(to, Request { dtype, contiguous, copy: copy.into(), saturate })?;
-    nested::map(x, &|array| converter.convert(array, |_| ()))
+    nested::map(x, &|array| converter.convert(array))
 }
 
 /// Says whether and why `convert` would copy, without converting.

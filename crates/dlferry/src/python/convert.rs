@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::frameworks::{Framework, Request, Target, arrow, needs_no_plan, to_framework};
+use super::frameworks::{Framework, Request, Target, arrow, by_from_numpy, to_framework};
 use super::import::{Flaw, Import};
 use super::route::{Kind, Route, kind_of, qualified_name};
 use crate::error::bail;
@@ -40,9 +40,20 @@ impl<'py> Converter<'py> {
         Self { target: Target::Tensor, request: Request { copy, ..Request::default() } }
     }
 
+    /// Converts one array.
+    #[inline]
+    pub fn convert(&self, source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        if let Target::Framework(framework) = self.target
+            && let Some(array) = by_from_numpy(source, framework, &self.request)
+        {
+            return Ok(array);
+        }
+        self.convert_adjusted(source, |_| ())
+    }
+
     /// Converts one array. `adjust` sees the tensor between import and delivery.
-    #[inline(always)]
-    pub fn convert(
+    #[inline(never)]
+    pub fn convert_adjusted(
         &self,
         source: &Bound<'py, PyAny>,
         adjust: impl FnOnce(&mut Tensor),
@@ -64,17 +75,9 @@ impl<'py> Converter<'py> {
             return Ok(source.clone());
         }
         adjust(&mut tensor);
-        match (&self.target, kind.route) {
-            // PyArrow's way in for NumPy is quicker than its way in for DLPack.
-            (Target::Framework(Framework::PyArrow), Route::NumPy)
-                if needs_no_plan(&tensor, Framework::PyArrow, request) =>
-            {
-                arrow::from_numpy(source)
-            }
-            (Target::Framework(framework), _) => {
-                to_framework(source.py(), tensor, *framework, request)
-            }
-            (target, _) => target.convert(source.py(), tensor, request),
+        match self.target {
+            Target::Framework(framework) => to_framework(source.py(), tensor, framework, request),
+            ref target => target.convert(source.py(), tensor, request),
         }
     }
 

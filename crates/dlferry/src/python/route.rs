@@ -119,6 +119,7 @@ fn classify(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> PyResult<Ki
         None if has_buffer && name.starts_with("jaxlib.") && name.ends_with(".ArrayImpl") => {
             Route::Jax
         }
+        None if has_buffer && name == "pyarrow.lib.Tensor" => Route::Buffer,
         None if has_buffer && !class.hasattr("__dlpack__")? => Route::Buffer,
         None if names.iter().any(|name| name == "PIL.Image.Image") => Route::Pil,
         None => Route::Protocol,

@@ -109,6 +109,20 @@ pub(super) fn is_attached() -> bool {
     }
 }
 
+/// `function(argument)`, without the tuple that an `abi3` build would make.
+#[inline]
+pub(super) fn call_with<'py>(
+    function: &Bound<'py, PyAny>,
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let end = ptr::null_mut::<ffi::PyObject>();
+    // SAFETY: we are attached, and the list of arguments ends with null.
+    unsafe {
+        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(function.py(), result)
+    }
+}
+
 /// `object.name(keyword=value)`, where `keywords` holds that one name, without the
 /// dictionary and the bound method that an ordinary call makes.
 pub(super) fn call_with_keyword<'py>(

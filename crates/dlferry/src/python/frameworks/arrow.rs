@@ -14,10 +14,9 @@ pub(in crate::python) fn is_array(object: &Object<'_>) -> PyResult<bool> {
     object.is_instance(ARRAY.import(object.py(), "pyarrow", "Array")?)
 }
 
-/// A `pyarrow.Tensor` over a NumPy array that it can share.
-pub(in crate::python) fn from_numpy<'py>(array: &Object<'py>) -> PyResult<Object<'py>> {
+pub(super) fn from_numpy(py: Python<'_>) -> PyResult<&Object<'_>> {
     static FUNCTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    constructor(array.py(), &FUNCTION, ("Tensor", "from_numpy"))?.call1((array,))
+    constructor(py, &FUNCTION, ("Tensor", "from_numpy"))
 }
 
 pub(super) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {

@@ -4,6 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
+use super::numpy::NumPy;
 use super::plan::{Obstacle, Plan, Request, needs_no_plan};
 use super::{Framework, arrow, device, numpy, torch};
 use crate::python::capsule;
@@ -11,6 +12,7 @@ use crate::python::class::PyTensor;
 use crate::python::copy::detach_if_large;
 use crate::python::exchange::Exchange;
 use crate::python::route::{Route, kind_of};
+use crate::python::runtime::call_with;
 use crate::python::stream::export_to_sibling;
 use crate::{CopyMode, DType, Tensor};
 
@@ -128,6 +130,25 @@ pub(in crate::python) fn to_framework<'py>(
     } else {
         to_framework_by_plan(py, tensor, framework, request)
     }
+}
+
+/// Shares an ordinary NumPy array through the framework's own function for those. PyArrow's is
+/// quicker than its DLPack import, and PyTorch's spares a queued release. Whatever that function
+/// refuses goes the usual way.
+#[inline]
+pub(in crate::python) fn by_from_numpy<'py>(
+    source: &Bound<'py, PyAny>,
+    framework: Framework,
+    request: &Request,
+) -> Option<Bound<'py, PyAny>> {
+    let from_numpy = match framework {
+        _ if request.dtype.is_some() || request.copy == CopyMode::Always => return None,
+        Framework::Torch => torch::from_numpy,
+        Framework::PyArrow => arrow::from_numpy,
+        _ => return None,
+    };
+    NumPy::dtype_if_ordinary(source).filter(|dtype| framework.accepts().has(*dtype))?;
+    call_with(from_numpy(source.py()).ok()?, source).ok()
 }
 
 #[inline(never)]

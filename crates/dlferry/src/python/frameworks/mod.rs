@@ -17,9 +17,8 @@ use pyo3::sync::PyOnceLock;
 
 use crate::error::{Error, error};
 use crate::{CopyMode, Tensor};
-pub(super) use deliver::{Target, to_framework};
+pub(super) use deliver::{Target, by_from_numpy, to_framework};
 pub use plan::Request;
-pub(super) use plan::needs_no_plan;
 
 /// A Python framework that tensors can be returned to.
 ///

@@ -113,11 +113,7 @@ impl Plan {
 
 /// Whether this is the usual case: a CPU tensor of whole bytes that `target` shares as it is.
 #[inline(always)]
-pub(in crate::python) fn needs_no_plan(
-    tensor: &Tensor,
-    target: Framework,
-    request: &Request,
-) -> bool {
+pub(super) fn needs_no_plan(tensor: &Tensor, target: Framework, request: &Request) -> bool {
     let (accepts, dtype) = (target.accepts(), tensor.dtype());
     request.dtype.is_none()
         && request.copy != CopyMode::Always

@@ -11,6 +11,7 @@ use crate::python::runtime::loaded_module;
 
 const FAMILIAR_ABIS: [c_uint; 2] = [0x0100_0009, 0x0200_0000];
 
+pub(super) const C_CONTIGUOUS: c_int = 0x0001;
 pub(super) const WRITEABLE: c_int = 0x0400;
 
 /// The start of `PyArrayObject`.

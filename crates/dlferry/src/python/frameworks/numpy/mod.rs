@@ -18,7 +18,7 @@ use crate::python::route::Route;
 use crate::python::runtime::{self, loaded_module};
 use crate::tensor::{Descriptor, Place, Strides, Writability};
 use crate::{DType, Device, Packing};
-use abi::{Api, Array, WRITEABLE};
+use abi::{Api, Array, C_CONTIGUOUS, WRITEABLE};
 pub(super) use export::export;
 
 /// A NumPy whose ABI we know.
@@ -112,6 +112,23 @@ impl NumPy {
                 .or_else(|| dtypes::known_extension(abi::scalar_type_of(array)))?;
             Flaw::of_byte_order(order, dtype).is_none().then(|| describe(array, dtype))
         }
+    }
+
+    /// The dtype of an exact `ndarray` that is built-in, native, aligned, row-major and writable.
+    #[inline]
+    pub(in crate::python) fn dtype_if_ordinary(object: &Bound<'_, PyAny>) -> Option<DType> {
+        if object.get_type_ptr() != ARRAY_TYPE.load(Ordering::Acquire) {
+            return None;
+        }
+        let array = object.as_ptr().cast::<Array>();
+        // SAFETY: an `ndarray` of a familiar ABI.
+        let ((number, order), data, flags) =
+            unsafe { (abi::dtype_of(array), (*array).data, (*array).flags) };
+        dtypes::built_in(number).filter(|dtype| {
+            Flaw::of_byte_order(order, *dtype).is_none()
+                && data.addr() & (dtype.itemsize() - 1) == 0
+                && flags & (C_CONTIGUOUS | WRITEABLE) == C_CONTIGUOUS | WRITEABLE
+        })
     }
 
     /// # Safety

@@ -247,6 +247,11 @@ fn shorten(py: Python<'_>, error: PyErr) -> PyErr {
     ))
 }
 
+pub(super) fn from_numpy(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static FUNCTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    FUNCTION.import(py, "torch", "from_numpy")
+}
+
 /// Shares a tensor that PyTorch accepts.
 #[inline(always)]
 pub(super) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
