@@ -32,7 +32,8 @@ test-more-frameworks: test-wheels
 
 test-numpy-versions: $(addprefix test-numpy-,$(NUMPY_VERSIONS))
 
+# The newest PyArrow refuses NumPy 1, so this also covers one that cannot import DLPack.
 test-numpy-%: test-wheels
-	$(call side_env,numpy-$*,'numpy==$*.*')
+	$(call side_env,numpy-$*,'numpy==$*.*' $(if $(filter 1.%,$*),'pyarrow<22'))
 	.build/numpy-$*/bin/python -m pytest -q $(NUMPY_TESTS) \
 		$(if $(filter 1.%,$*),tests/full/test_check_numpy_1.py)

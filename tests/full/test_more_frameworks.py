@@ -39,7 +39,9 @@ def test_tensorflow_never_gets_memory_that_would_abort_it(skew):
 
 def test_a_tensorflow_variable():
     variable = tf.Variable([1.0, 2.0])
-    assert dlferry.convert(variable, "numpy").tolist() == [1, 2]
+    value = dlferry.convert(variable, "numpy")
+    variable.assign_add([1, 1])
+    assert (value.tolist(), ex.total(variable)) == ([1, 2], 5)
 
 
 def test_a_lazy_mlx_array_is_evaluated():

@@ -30,6 +30,8 @@ pub(super) enum Route {
     /// The buffer protocol where that works, else `__dlpack__`.
     Jax,
     Pil,
+    /// A TensorFlow variable, through the tensor that is its present value.
+    Variable,
     /// A type's own exchange table.
     Table(Exchange),
     Buffer,
@@ -122,6 +124,9 @@ fn classify(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> PyResult<Ki
         None if has_buffer && name == "pyarrow.lib.Tensor" => Route::Buffer,
         None if has_buffer && !class.hasattr("__dlpack__")? => Route::Buffer,
         None if names.iter().any(|name| name == "PIL.Image.Image") => Route::Pil,
+        None if framework == Some(Framework::TensorFlow) && class.hasattr("read_value")? => {
+            Route::Variable
+        }
         None => Route::Protocol,
     };
     Ok(Kind { route, framework })

@@ -98,6 +98,7 @@ impl<'a> Import<'a> {
                 // There is none for bfloat16 and the like, other layouts or device memory.
                 Err(_) => protocol::import(object, stream::jax_is_on_cpu(object))?,
             },
+            Route::Variable => protocol::import(&object.call_method0("read_value")?, true)?,
             Route::Pil => image::import(object)?,
             Route::Buffer => buffer::import(object, buffer::ANY_LAYOUT)?,
             Route::Capsule => capsule::consume(object, None)?,
