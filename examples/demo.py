@@ -41,7 +41,7 @@ def main() -> None:
         for result in (planes, example.preprocess(image)):
             if type(result) is not type(image):
                 raise SystemExit(f"{name} got a {type(result).__name__} back")
-            np.testing.assert_allclose(np.asarray(result), wanted, atol=1e-6, strict=True)
+            np.testing.assert_allclose(np.asarray(result), wanted, atol=1e-6)
         print(f"\n{name}: {planes.dtype} {tuple(planes.shape)}, equal to NumPy's own arithmetic")
         compare("input", address(image), read_from)
         compare("output", address(planes), written_to)

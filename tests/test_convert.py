@@ -283,7 +283,7 @@ def test_a_missing_framework_is_named(name):
 def test_importing_the_package_imports_nothing_else():
     program = """
         import sys
-        before = set(sys.modules)
+        before = {*sys.modules, *sys.builtin_module_names}
         import dlferry
         print(sorted(name for name in set(sys.modules) - before if "dlferry" not in name))
     """

@@ -14,6 +14,7 @@ class Adapter:
     Give `from_dlpack`, `make` or both. Cases that need a missing part are skipped.
 
     >>> import numpy
+    >>> from dlferry.conformance import Adapter
     >>> adapter = Adapter(
     ...     from_dlpack=numpy.from_dlpack,
     ...     make=lambda data, dtype, shape: numpy.frombuffer(data, dtype).reshape(shape).copy(),

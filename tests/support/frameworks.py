@@ -124,8 +124,12 @@ class Jax(Framework):
     name, module = "jax", "jax.numpy"
     dtypes = DTYPES
     layouts = {"contiguous", "empty", "scalar"}
-    shares = {*layouts, "transposed", "offset"}
     alignment = 64
+
+    @property
+    def shares(self):
+        is_recent = importlib.import_module("jax").__version_info__ >= (0, 10)
+        return {*self.layouts, "offset", *["transposed"] * is_recent}
 
     def wrap(self, values):
         return self.lib.array(values)

@@ -94,8 +94,8 @@ impl<T, R: Rank> RawView<T, R> {
         // An empty view's pointer dangles, and must not be moved.
         let stride = if shape.contains(&0) { 0 } else { stride };
         let (first, axes) = (self.first, R::Inner::from_slices(shape, strides));
-        // SAFETY: each index is within the first axis.
         (0..length).map(move |index| RawView {
+            // SAFETY: each index is within the first axis.
             first: unsafe { first.offset(index as isize * stride) },
             axes,
         })

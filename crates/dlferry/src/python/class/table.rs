@@ -63,8 +63,8 @@ fn status(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> c_int {
 /// # Safety
 /// `object` must be a live Python object.
 unsafe fn with_tensor(object: *mut c_void, work: impl FnOnce(&Tensor) -> PyResult<()>) -> c_int {
-    // SAFETY: the caller's promise.
     status(|py| {
+        // SAFETY: the caller's promise.
         work(&unsafe { Borrowed::from_ptr(py, object.cast()) }.cast::<PyTensor>()?.get().tensor)
     })
 }

@@ -80,6 +80,9 @@ const OTHER_FLOAT8: &[DType] = &[D::FLOAT8_E3M4, D::FLOAT8_E4M3, D::FLOAT8_E4M3B
 /// JAX halves these without a word, unless `jax_enable_x64` is set.
 pub(super) const NEEDS_JAX_X64: &[DType] = &[D::INT64, D::UINT64, D::FLOAT64, D::COMPLEX128];
 
+/// JAX 0.7 takes a transposed tensor and reads it as row-major. This release is known not to.
+pub(super) const JAX_KEEPS_STRIDES_SINCE: (u32, u32) = (0, 10);
+
 const NUMPY: Accepts = Accepts {
     title: "NumPy",
     name: "numpy",

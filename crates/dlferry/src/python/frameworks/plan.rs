@@ -4,7 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::Framework;
-use super::accepts::{Accepts, Alignment, Layouts, NEEDS_JAX_X64, ReadOnly};
+use super::accepts::{Accepts, Alignment, JAX_KEEPS_STRIDES_SINCE, Layouts, NEEDS_JAX_X64, ReadOnly};
 use crate::dtype::Kind;
 use crate::error::{Result, bail};
 use crate::layout::overlaps_itself;
@@ -88,6 +88,8 @@ impl Plan {
             None
         } else if request.contiguous && !tensor.is_contiguous() {
             Some(Obstacle::NotContiguous)
+        } else if target == Some(Framework::Jax) && !tensor.is_contiguous() && jax_is_old(py)? {
+            Some(Obstacle::NotRowMajor)
         } else {
             target.and_then(|target| obstacle(target.accepts(), tensor))
         };
@@ -144,12 +146,17 @@ fn spelling(py: Python<'_>, target: Framework, wanted: DType) -> PyResult<(DType
     Ok(if is_subbyte { (wanted.with_lanes(lanes)?, packing) } else { (wanted, Packing::Packed) })
 }
 
-fn jax_has_x64(py: Python<'_>) -> PyResult<bool> {
+fn jax(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     Framework::Jax.import(py)?;
-    py.import(intern!(py, "jax"))?
-        .getattr(intern!(py, "config"))?
-        .getattr(intern!(py, "jax_enable_x64"))?
-        .is_truthy()
+    py.import(intern!(py, "jax"))
+}
+
+fn jax_has_x64(py: Python<'_>) -> PyResult<bool> {
+    jax(py)?.getattr(intern!(py, "config"))?.getattr(intern!(py, "jax_enable_x64"))?.is_truthy()
+}
+
+fn jax_is_old(py: Python<'_>) -> PyResult<bool> {
+    jax(py)?.getattr(intern!(py, "__version_info__"))?.lt(JAX_KEEPS_STRIDES_SINCE)
 }
 
 #[inline(always)]
