@@ -36,7 +36,7 @@ use crate::DType;
 use crate::error::{Result, bail};
 
 /// Shrinks the thresholds, so that small tensors take every route.
-const MINIATURE: bool = cfg!(any(test, miri));
+const MINIATURE: bool = cfg!(any(test, miri, fuzzing));
 /// A thread is worth waking for this many bytes.
 const SHARE_BYTES: usize = if MINIATURE { 8 << 10 } else { 1 << 20 };
 
