@@ -3,13 +3,14 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use super::Access;
 use super::crowd::Crowd;
 use crate::layout::{Pattern, Region};
+use crate::sync::AtomicBool;
 
-pub(super) const SLOTS: usize = 8;
+pub(super) const SLOTS: usize = if cfg!(dlferry_loom) { 2 } else { 8 };
 
 /// Whether each slot is in use. They sit outside the ledger's lock, so that ending a borrow
 /// is one store. A slot is only ever filled under the lock.

@@ -14,6 +14,8 @@
 
 mod crowd;
 mod ledger;
+#[cfg(all(test, dlferry_loom))]
+mod model;
 mod registry;
 pub(crate) mod table;
 

@@ -9,15 +9,15 @@
 //! sees the other. That one locks every stripe, checks exactly, and shrinks all the hulls.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};
+use std::sync::atomic::Ordering;
 
 use super::Access;
 use super::ledger::{Ledger, Occupied, SLOTS};
 use super::table::{Guest, GuestReply};
 use crate::layout::Region;
-use crate::sync::{SpinGuard, SpinLock};
+use crate::sync::{AtomicBool, AtomicUsize, SpinGuard, SpinLock, array_of, constructor, fence};
 
-pub(super) const STRIPES: usize = 16;
+pub(super) const STRIPES: usize = if cfg!(dlferry_loom) { 2 } else { 16 };
 
 /// Set among the writing stripes to send every borrow down the slow path.
 const DETOUR: usize = 1 << STRIPES;
@@ -40,8 +40,10 @@ struct Hull {
 }
 
 impl Hull {
-    const fn empty() -> Self {
-        Self { start: AtomicUsize::new(usize::MAX), end: AtomicUsize::new(0) }
+    constructor! {
+        fn empty() -> Self {
+            Self { start: AtomicUsize::new(usize::MAX), end: AtomicUsize::new(0) }
+        }
     }
 
     /// The two ends may come from different moments. Each still bounds the borrows that were
@@ -65,11 +67,13 @@ struct Stripe {
 }
 
 impl Stripe {
-    const fn new() -> Self {
-        Self {
-            occupied: [const { AtomicBool::new(false) }; SLOTS],
-            ledger: SpinLock::new(Ledger::new()),
-            hulls: Apart([Hull::empty(), Hull::empty()]),
+    constructor! {
+        fn new() -> Self {
+            Self {
+                occupied: array_of![AtomicBool::new(false); SLOTS],
+                ledger: SpinLock::new(Ledger::new()),
+                hulls: Apart([Hull::empty(), Hull::empty()]),
+            }
         }
     }
 }
@@ -95,11 +99,13 @@ pub(super) struct Exclusive<'a> {
 }
 
 impl Registry {
-    pub(super) const fn new() -> Self {
-        Self {
-            active: Apart([AtomicUsize::new(0), AtomicUsize::new(0)]),
-            stripes: [const { Stripe::new() }; STRIPES],
-            relations: SpinLock::new(Relations { retired: false, guests: Vec::new() }),
+    constructor! {
+        pub(super) fn new() -> Self {
+            Self {
+                active: Apart([AtomicUsize::new(0), AtomicUsize::new(0)]),
+                stripes: array_of![Stripe::new(); STRIPES],
+                relations: SpinLock::new(Relations { retired: false, guests: Vec::new() }),
+            }
         }
     }
 

@@ -6,26 +6,26 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Access;
 use super::registry::{Refusal, Registry, STRIPES};
 use crate::layout::{Pattern, Region};
-use crate::sync::around_fork;
+use crate::sync::{AtomicPtr, around_fork, global};
 
 /// The arguments are a region's start, end and pattern, and whether it is for writing.
 type Query<Reply> = extern "C" fn(usize, usize, Option<&Pattern>, bool) -> Reply;
 
 #[repr(C)]
 pub(crate) struct Table {
-    version: u64,
+    pub(super) version: u64,
     /// Returns a token, or [`CONFLICT`]. A published table never returns [`RETIRED`].
-    acquire: Query<usize>,
-    release: extern "C" fn(token: usize),
-    welcome: extern "C" fn(Guest),
+    pub(super) acquire: Query<usize>,
+    pub(super) release: extern "C" fn(token: usize),
+    pub(super) welcome: extern "C" fn(Guest),
 }
 
-const CONFLICT: usize = usize::MAX;
+pub(super) const CONFLICT: usize = usize::MAX;
 const RETIRED: usize = usize::MAX - 1;
 
 /// A registry that joined while it may have had live borrows, and still answers for them.
@@ -54,13 +54,13 @@ impl Guest {
     }
 }
 
-static REGISTRY: Registry = Registry::new();
+global!(static REGISTRY: Registry = Registry::new());
 
 /// This library's own table.
 pub(crate) static OWN: Table =
     Table { version: 1, acquire: own_acquire, release: own_release, welcome: own_welcome };
 
-static CURRENT: AtomicPtr<Table> = AtomicPtr::new(ptr::from_ref(&OWN).cast_mut());
+global!(static CURRENT: AtomicPtr<Table> = AtomicPtr::new(ptr::from_ref(&OWN).cast_mut()));
 
 /// Registers a borrow, unless it conflicts with a live one.
 #[inline(always)]
@@ -84,7 +84,7 @@ impl Table {
 }
 
 /// Sends this library's borrows to `host` from now on.
-#[cfg(feature = "pyo3")]
+#[cfg(any(feature = "pyo3", dlferry_loom))]
 pub(crate) fn join(host: &'static Table) {
     extern "C" fn reply(
         start: usize,
@@ -94,6 +94,8 @@ pub(crate) fn join(host: &'static Table) {
     ) -> GuestReply {
         REGISTRY.lock_all().reply(&Region { start, end, pattern }, access(write))
     }
+    // The first call hooks the locks to `fork`, and others may take them before we ever borrow.
+    home_stripe();
     if !ptr::eq(host, CURRENT.load(Ordering::Acquire)) {
         (host.welcome)(Guest(reply));
         // Both under the locks, so that no borrow is made here once the host is in use.
@@ -103,7 +105,7 @@ pub(crate) fn join(host: &'static Table) {
     }
 }
 
-fn access(write: bool) -> Access {
+pub(super) fn access(write: bool) -> Access {
     if write { Access::Write } else { Access::Read }
 }
 
@@ -143,7 +145,9 @@ fn stack_address() -> usize {
 #[inline]
 fn home_stripe() -> usize {
     thread_local!(static HOME: Cell<usize> = const { Cell::new(STRIPES) });
-    if stack_address().wrapping_sub(FIRST_STACK.load(Ordering::Relaxed)) < STACK_WINDOW {
+    if cfg!(dlferry_loom)
+        || stack_address().wrapping_sub(FIRST_STACK.load(Ordering::Relaxed)) < STACK_WINDOW
+    {
         return 0;
     }
     HOME.with(|home| {

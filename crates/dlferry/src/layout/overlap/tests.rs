@@ -51,6 +51,19 @@ fn samples(rank: usize, length: usize, stride: isize) -> impl Strategy<Value = S
     (0..200usize, 1..=4usize, axes).prop_map(|(first, size, axes)| Sample::new(first, size, &axes))
 }
 
+/// Slices of a 4 x 4 x 4 x 4 array of words, seen as whole words or as their low bytes.
+fn slices() -> impl Strategy<Value = Sample> {
+    let axis = (0..4usize, 1..=4usize, 1..=3usize);
+    (prop::array::uniform4(axis), prop::sample::select(&[1, 2, 4][..])).prop_map(|(picks, size)| {
+        let picks = picks.into_iter().zip([256, 64, 16, 4]);
+        let first = picks.clone().map(|((start, ..), bytes)| start * bytes).sum();
+        let axis = |((start, most, step), bytes): ((usize, usize, usize), usize)| {
+            (most.min((4 - start).div_ceil(step)), (step * bytes / size) as isize)
+        };
+        Sample::new(first, size, &picks.map(axis).collect::<Vec<_>>())
+    })
+}
+
 fn config() -> ProptestConfig {
     ProptestConfig {
         cases: if cfg!(miri) { 4 } else { 3000 },
@@ -71,6 +84,21 @@ proptest! {
     #[test]
     fn never_misses_an_overlap_beyond_the_axis_limit(a in samples(14, 2, 900), b in samples(2, 3, 50)) {
         prop_assert!(a.meets(&b) || a.bytes().is_disjoint(&b.bytes()));
+    }
+
+    /// Slices of one array meet each other's hulls far more often than unrelated layouts do, and
+    /// their axes merge.
+    #[test]
+    fn exact_for_slices_of_one_array([a, b] in [slices(), slices()]) {
+        prop_assert_eq!(a.meets(&b), !a.bytes().is_disjoint(&b.bytes()));
+    }
+
+    #[test]
+    fn packed_elements_lie_within_their_hull(a in samples(3, 4, 9), bits in 1..16isize) {
+        let extent = Extent::measure(&a.shape, &mut a.strides.clone(), bits as usize).unwrap();
+        let hull = -8 * extent.before as isize..=8 * (extent.span - extent.before) as isize - bits;
+        prop_assert!(a.offsets().iter().all(|offset| hull.contains(&(offset * bits))));
+        prop_assert!(bits == 8 || Pattern::of(&a.shape, &a.strides, bits as usize).is_none());
     }
 
     #[test]
@@ -98,6 +126,27 @@ fn huge_interleaved_slices_are_told_apart() {
     let left = Sample::new(0, 4, &[(n, 5), (2, 1)]);
     assert!(!left.meets(&Sample::new(8, 4, &[(n, 5), (3, 1)])));
     assert!(left.meets(&Sample::new(4, 4, &[(n, 5), (3, 1)])));
+}
+
+/// No sum of these strides is 8 more than a multiple of 1000, which the search cannot see.
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn a_search_that_gives_up_assumes_an_overlap() {
+    let tangled = |first, step: isize| {
+        let axes: Vec<_> = (0..8).map(|axis| (4, 1000 * (100 + step * axis))).collect();
+        Sample::new(first, 1, &[&axes[..7], &[(2, 3)]].concat())
+    };
+    let (a, b) = (tangled(0, 2), tangled(8, 7));
+    assert!(a.bytes().is_disjoint(&b.bytes()));
+    assert!(a.meets(&b));
+}
+
+#[test]
+fn the_largest_layouts_overflow_nothing() {
+    let most = isize::MAX;
+    let ends = Sample::new(0, 1, &[(2, most - 1)]);
+    assert!(ends.meets(&Sample::new(most as usize - 1, 1, &[(2, most / 2)])));
+    assert!(!ends.meets(&Sample::new(1, 1, &[(2, most / 2), (2, most / 3)])));
 }
 
 #[test]

@@ -3,7 +3,11 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
+
+mod primitives;
+
+pub(crate) use primitives::*;
 
 /// Unlike `Mutex` it unlocks with a plain store, which halves the cost of a borrow, and it
 /// can be unlocked in a forked child.
@@ -18,8 +22,10 @@ unsafe impl<T: Send> Sync for SpinLock<T> {}
 pub(crate) struct SpinGuard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
 
 impl<T> SpinLock<T> {
-    pub(crate) const fn new(value: T) -> Self {
-        Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    constructor! {
+        pub(crate) fn new(value: T) -> Self {
+            Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
+        }
     }
 
     #[inline]
@@ -36,9 +42,9 @@ impl<T> SpinLock<T> {
         while self.locked.load(Ordering::Relaxed) {
             if spins < 100 {
                 spins += 1;
-                std::hint::spin_loop();
+                spin_loop();
             } else {
-                std::thread::yield_now();
+                yield_now();
             }
         }
     }
