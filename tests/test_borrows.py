@@ -78,6 +78,21 @@ def test_an_extension_loaded_during_a_borrow_sees_it():
     assert "already borrowed" in programs.run(program)
 
 
+def test_a_borrow_is_seen_when_the_first_exchange_is_a_bare_capsule():
+    """TensorFlow is given one. The stand-in passes it straight to another extension."""
+    program = """
+        import sys, dlferry_example as ex, dlferry_probe as probe
+        from types import ModuleType, SimpleNamespace
+        tensorflow = sys.modules["tensorflow"] = ModuleType("tensorflow")
+        tensorflow.experimental = SimpleNamespace(dlpack=SimpleNamespace(from_dlpack=lambda x: x))
+        try:
+            probe.while_writing_for("tensorflow", ex.total)
+        except BufferError as error:
+            print(error)
+    """
+    assert "already borrowed" in programs.run(program)
+
+
 @pytest.mark.parametrize("make", [lambda: np.ones(64, "f4"), lambda: torch.ones(64)])
 def test_a_forgotten_borrow_causes_no_conflict_on_reused_memory(make):
     for _ in range(200):

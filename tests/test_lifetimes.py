@@ -73,6 +73,30 @@ def test_a_consumer_keeps_the_memory_and_then_lets_go(consume):
     assert is_released()
 
 
+@pytest.mark.parametrize(
+    "export",
+    [
+        "torch.from_dlpack(x)",
+        "torch.from_dlpack(x.__dlpack__())",
+        "probe.like(x, torch.ones(1))",
+    ],
+)
+def test_an_owner_is_dropped_attached_when_pytorch_lets_go_within_a_call(export):
+    program = f"""
+        import dlferry_probe as probe, torch
+        class Token:
+            def __del__(self):
+                print("released")
+        x = probe.holding(Token())
+        held = [{export}]
+        del x
+        probe.while_reading(torch.ones(1), held.clear)
+        probe.kept(b"")
+        print("end")
+    """
+    assert programs.run(program).split() == ["released", "end"]
+
+
 @every_source
 def test_calls_leave_the_reference_count_as_it_was(make):
     x = make()

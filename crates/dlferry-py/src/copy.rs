@@ -45,7 +45,9 @@ fn zeros(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
     };
     let lengths = match shape.try_iter() {
         // One more than the limit is enough to be refused, even if the iterator is endless.
-        Ok(items) => items.take(MAX_RANK + 1).map(|item| length(&item?)).collect::<PyResult<_>>()?,
+        Ok(items) => {
+            items.take(MAX_RANK + 1).map(|item| length(&item?)).collect::<PyResult<_>>()?
+        }
         Err(_) => vec![length(shape)?],
     };
     Ok(Tensor::zeros(lengths, dtype)?)

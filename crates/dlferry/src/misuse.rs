@@ -111,6 +111,21 @@ misuses! {
         good "let _ = unsafe { t.assume_writable() };" bad "let _ = t.assume_writable();"
         ""
     }
+    a_shape_that_chooses_its_own_indices {
+        "struct Own([usize; 1]); impl AsRef<[usize]> for Own { fn as_ref(&self) -> &[usize] { &self.0 } }"
+        good "let shape = &Own([1]);" bad "let shape = Own([1]);"
+        "Tensor::from_fn(shape, |_| 0_u8)?;"
+    }
+    a_row_that_outlives_the_next_borrow_of_its_guard {
+        "let mut guard = t.write::<u8>()?; let mut row = guard.outer_iter_mut().next().unwrap();"
+        good "row[0] = 2;" bad "guard[[0, 0]] = 2;"
+        "row[0] = 3;"
+    }
+    lengthening_a_view_by_assignment {
+        "let long = t.read::<u8>()?; let mut view = long.view(); { let short = t.read::<u8>()?;"
+        good "let _ = (short.view(), &mut view);" bad "view = short.view();"
+        "} view[[0, 0]];"
+    }
     a_closed_set_of_device_types {
         "match t.device().device_type() { DeviceType::CPU => {}"
         good "_ => {}" bad ""
@@ -127,8 +142,22 @@ misuses! {
     }
 }
 
+#[cfg(all(feature = "shared-memory", unix))]
+misuses! {
+    sharing_with_another_process_without_unsafe {
+        "let (socket, _) = std::os::unix::net::UnixStream::pair()?;"
+        good "let _ = unsafe { shared::send(&socket, &t) };" bad "let _ = shared::send(&socket, &t);"
+        ""
+    }
+}
+
 #[cfg(feature = "pyo3")]
 misuses! {
+    keeping_an_argument_beyond_the_call {
+        "fn f(x: python::TensorRef<'_, u8>) -> Box<dyn std::any::Any> {"
+        good "let x = x.to_vec();" bad ""
+        "Box::new(x) }"
+    }
     a_view_that_outlives_its_argument {
         "fn f(x: python::TensorRef<'_, u8>) -> usize { let view = x.view();"
         good "let _ = &x;" bad "drop(x);"

@@ -60,6 +60,18 @@ mod dlferry_probe {
         call.call0()
     }
 
+    /// Gives a framework a tensor that is being written, as this extension's first exchange.
+    #[pyfunction]
+    fn while_writing_for<'py>(framework: &str, call: &Object<'py>) -> PyResult<Object<'py>> {
+        let tensor = Tensor::full([4], 1.0_f32)?;
+        let _writer = tensor.write::<f32>()?;
+        call.call1((tensor.into_framework(
+            call.py(),
+            framework.parse()?,
+            dlferry::CopyMode::Never,
+        )?,))
+    }
+
     #[pyfunction]
     fn forget_borrow(x: TensorMut<'_, f32>) {
         std::mem::forget(x);

@@ -2,7 +2,7 @@
 
 use dlferry::__private::new_bytes;
 use dlferry::__wire::Message;
-use dlferry::{DType, Error, ErrorKind, Result, Tensor};
+use dlferry::{DType, Error, ErrorKind, MAX_RANK, Result, Tensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
@@ -49,14 +49,18 @@ pub(super) fn decode<T>(
     Ok(decoder(Lent(bytes))?)
 }
 
-/// A shape or a count from Python, with ValueError for what PyO3 calls an overflow.
-pub(super) fn lengths(shape: &[Bound<'_, PyAny>]) -> PyResult<Vec<usize>> {
-    let length = |length: &Bound<'_, PyAny>| match length.extract::<usize>() {
+/// A shape from Python. One axis too many is enough to be refused, however many there are.
+pub(super) fn lengths(shape: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    shape.try_iter()?.take(MAX_RANK + 1).map(|item| length(&item?)).collect()
+}
+
+/// A length or a count from Python, with ValueError for what PyO3 calls an overflow.
+pub(super) fn length(length: &Bound<'_, PyAny>) -> PyResult<usize> {
+    match length.extract::<usize>() {
         Err(error) if error.is_instance_of::<pyo3::exceptions::PyOverflowError>(length.py()) => {
             let fault = if length.lt(0)? { "is negative" } else { "overflows" };
             Err(PyValueError::new_err(format!("the dimension {length} {fault}")))
         }
         result => result,
-    };
-    shape.iter().map(length).collect()
+    }
 }

@@ -37,7 +37,7 @@ fn flatten(py: Python<'_>, tensor: Tensor) -> PyResult<(DTypeParts, bool, Tensor
 fn unflatten(
     data: &Bound<'_, PyAny>,
     dtype: &Bound<'_, PyAny>,
-    shape: Vec<Bound<'_, PyAny>>,
+    shape: &Bound<'_, PyAny>,
     padded: bool,
     copy: bool,
 ) -> PyResult<Tensor> {
@@ -49,6 +49,6 @@ fn unflatten(
         )));
     };
     let packing = if padded { Packing::Padded } else { Packing::Packed };
-    let tensor = typed(&buffers::flat(data)?, &buffers::lengths(&shape)?, dtype, packing)?;
+    let tensor = typed(&buffers::flat(data)?, &buffers::lengths(shape)?, dtype, packing)?;
     Ok(if copy { detach_if_large(data.py(), tensor.nbytes(), || tensor.copy())? } else { tensor })
 }

@@ -66,8 +66,8 @@ struct Spec(rlmesh::Spec);
 #[pymethods]
 impl Spec {
     #[new]
-    fn new(shape: Vec<Bound<'_, PyAny>>, dtype: DType) -> PyResult<Self> {
-        Ok(Self(rlmesh::Spec::new(buffers::lengths(&shape)?, dtype.try_into()?)?))
+    fn new(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Self> {
+        Ok(Self(rlmesh::Spec::new(buffers::lengths(shape)?, dtype.try_into()?)?))
     }
 
     #[getter]
@@ -121,7 +121,7 @@ impl Spec {
     }
 
     fn decode_batch(&self, batch: &Bound<'_, PyAny>, count: Bound<'_, PyAny>) -> PyResult<Tensor> {
-        let count = buffers::lengths(&[count])?[0];
+        let count = buffers::length(&count)?;
         buffers::decode(batch, |batch| {
             rlmesh::decode_batch(Bytes::from_owner(batch), &self.0, count)
         })

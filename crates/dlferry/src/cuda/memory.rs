@@ -161,7 +161,7 @@ impl Tensor {
                 sys::cuMemcpyDtoHAsync_v2(start.cast(), source, span, handle(stream)?).result()?;
                 gpu.synchronize(stream)?;
             }
-            host.into_tensor(storage)
+            host.with_storage(storage)
         }
     }
 

@@ -7,6 +7,7 @@ use dlferry_sys::*;
 
 use super::{CopyMode, LegacyManagedTensor, ManagedTensor, Raw};
 use crate::error::Result;
+use crate::storage::Storage;
 use crate::{Packing, Tensor};
 
 /// One allocation for the struct, which comes first, and the tensor that it points into.
@@ -16,15 +17,27 @@ struct Export<M> {
     tensor: Tensor,
 }
 
+/// Who gets an export, which decides how its deleter may let go of the memory.
+pub(crate) trait Consumer {
+    #[inline]
+    fn release(storage: Storage) {
+        drop(storage);
+    }
+}
+
+struct Anyone;
+
+impl Consumer for Anyone {}
+
 impl Tensor {
     /// Exports the tensor without a copy, with its read-only and padded flags.
     #[inline(always)]
     pub fn into_dlpack(self) -> ManagedTensor {
-        self.into_dlpack_flagged(0)
+        self.into_dlpack_for::<Anyone>(0)
     }
 
     #[inline(always)]
-    pub(crate) fn into_dlpack_flagged(self, mut flags: u64) -> ManagedTensor {
+    pub(crate) fn into_dlpack_for<C: Consumer>(self, mut flags: u64) -> ManagedTensor {
         if self.is_read_only() {
             flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
         }
@@ -32,7 +45,7 @@ impl Tensor {
             flags |= DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED;
         }
         // SAFETY: a fresh export of a valid tensor.
-        unsafe { ManagedTensor::from_raw(export(self, flags)) }
+        unsafe { ManagedTensor::from_raw(export::<_, C>(self, flags)) }
     }
 
     /// Exports the tensor for a consumer from before DLPack 1.0. Its struct has no flags, so
@@ -41,13 +54,20 @@ impl Tensor {
     /// # Errors
     /// If a copy is needed and is ruled out or fails.
     pub fn into_dlpack_legacy(self, copy: CopyMode) -> Result<LegacyManagedTensor> {
+        self.into_dlpack_legacy_for::<Anyone>(copy)
+    }
+
+    pub(crate) fn into_dlpack_legacy_for<C: Consumer>(
+        self,
+        copy: CopyMode,
+    ) -> Result<LegacyManagedTensor> {
         let tensor = if copy.decide(&self, self.legacy_obstacle())? {
             self.repacked(Packing::Packed)?
         } else {
             self
         };
         // SAFETY: a fresh export of a valid tensor, which needs no flag.
-        Ok(unsafe { LegacyManagedTensor::from_raw(export(tensor, 0)) })
+        Ok(unsafe { LegacyManagedTensor::from_raw(export::<_, C>(tensor, 0)) })
     }
 
     /// Why a legacy capsule cannot share this tensor, if it cannot.
@@ -83,24 +103,25 @@ impl Tensor {
 }
 
 #[inline(always)]
-fn export<M: Raw>(tensor: Tensor, flags: u64) -> NonNull<M> {
+fn export<M: Raw, C: Consumer>(tensor: Tensor, flags: u64) -> NonNull<M> {
     // Filled in place, which saves moving the tensor twice more.
     let export = Box::into_raw(Box::<Export<M>>::new_uninit()).cast::<Export<M>>();
     // SAFETY: the box is live, and both fields are written. The tensor is described where it rests.
     unsafe {
         (&raw mut (*export).tensor).write(tensor);
-        let managed = M::new((*export).tensor.dl_tensor(), flags, delete::<M>);
+        let managed = M::new((*export).tensor.dl_tensor(), flags, delete::<M, C>);
         (&raw mut (*export).managed).write(managed);
         NonNull::new_unchecked(export.cast())
     }
 }
 
-unsafe extern "C" fn delete<M: Raw>(managed: *mut M) {
+unsafe extern "C" fn delete<M: Raw, C: Consumer>(managed: *mut M) {
     if managed.is_null() {
         return;
     }
     // SAFETY: the box from `export`, which the consumer releases once.
     let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
     // An owner's destructor may panic, and neither that nor its payload's may unwind into C.
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(export))));
+    let release = || C::release(export.tensor.into_storage());
+    std::mem::forget(catch_unwind(AssertUnwindSafe(release)));
 }

@@ -41,11 +41,12 @@ unsafe fn import<M: Raw>(managed: NonNull<M>) -> Result<Tensor> {
         // SAFETY: the tensor below, released once.
         unsafe { M::delete(managed) }
     }
-    let kind = &const { OwnerKind { release: release::<M>, written: None, nests: true } };
+    let kind =
+        &const { OwnerKind { release: release::<M>, written: None, nests: true, opaque: true } };
     // SAFETY: the caller's promise. The storage comes first, to release on every path.
     unsafe {
         let storage = Storage::new([managed.as_ptr().cast(), null_mut()], kind);
-        M::describe(managed.as_ptr())?.into_tensor(storage)
+        M::describe(managed.as_ptr())?.with_storage(storage)
     }
 }
 

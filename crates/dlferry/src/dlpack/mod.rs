@@ -4,6 +4,8 @@ mod export;
 mod import;
 mod managed;
 
+#[cfg(feature = "pyo3")]
+pub(crate) use export::Consumer;
 pub(crate) use import::describe;
 pub(crate) use managed::Raw;
 pub use managed::{LegacyManagedTensor, ManagedTensor};

@@ -57,7 +57,9 @@ unsafe fn storage<K: Keeper>(keeper: *mut c_void, watcher: Option<&Bound<'_, PyA
         // SAFETY: a storage is released once.
         unsafe { run_when_attached(Job::Release(release_attached::<K>, context)) }
     }
-    let kind = &const { OwnerKind { release: release::<K>, written: Some(written), nests: true } };
+    let kind = &const {
+        OwnerKind { release: release::<K>, written: Some(written), nests: true, opaque: false }
+    };
     let watcher = watcher.map_or(null_mut(), |watcher| watcher.clone().into_ptr());
     // SAFETY: both functions wait for an attached thread.
     unsafe { Storage::new([keeper, watcher.cast()], kind) }

@@ -7,6 +7,7 @@
 //! and exit. After exit has begun it is left undone, and the process takes the memory.
 
 use std::ffi::{c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,13 +16,15 @@ use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
 
 use super::runtime::is_attached;
+use crate::dlpack::Consumer;
 use crate::storage::{Context, Storage};
 use crate::sync::{SpinLock, around_fork};
 
-/// A release, or a notice of a write with the storage that it concerns.
+/// A release, a notice of a write with the storage that it concerns, or a storage to drop.
 pub(super) enum Job {
     Release(unsafe fn(Python<'_>, Context), Context),
     Notify(unsafe fn(Python<'_>, Context), Storage),
+    Drop(Storage),
 }
 
 // SAFETY: the context is only used by an attached thread.
@@ -84,6 +87,25 @@ pub(super) unsafe fn run_when_attached(job: Job) {
     drop(alarm);
 }
 
+/// The consumer of every export that goes to Python.
+///
+/// PyTorch gives up the GIL to call a deleter. If that happens within a call that PyO3 made, PyO3
+/// still counts the thread as attached, and an owner that holds a `Py` would release it at once.
+/// So on a thread that Python knows, such an owner is dropped only while it really is attached.
+pub(super) struct Interpreter;
+
+impl Consumer for Interpreter {
+    #[inline]
+    fn release(storage: Storage) {
+        // SAFETY: the first may be called at any time, and a drop needs no promise.
+        unsafe {
+            if storage.is_opaque() && !ffi::PyGILState_GetThisThreadState().is_null() {
+                run_when_attached(Job::Drop(storage));
+            }
+        }
+    }
+}
+
 /// Runs a job with any exception that is being raised set aside, since deleters clear it.
 fn run(py: Python<'_>, job: Job) {
     let (mut kind, mut value, mut trace) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
@@ -96,6 +118,10 @@ fn run(py: Python<'_>, job: Job) {
         match job {
             Job::Release(release, context) => release(py, context),
             Job::Notify(notify, storage) => notify(py, storage.context()),
+            Job::Drop(storage) => {
+                // An owner's destructor may panic, which must not unwind into the interpreter.
+                std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(storage))));
+            }
         }
         if !kind.is_null() {
             ffi::PyErr_Restore(kind, value, trace);

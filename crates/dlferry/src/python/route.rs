@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyType};
+use pyo3::types::{PyCapsule, PyTuple, PyType};
 
 use super::class::PyTensor;
 use super::exchange::Exchange;
@@ -108,7 +108,8 @@ fn classify(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> PyResult<Ki
         return Ok(Kind { route, framework: Some(Framework::Torch) });
     }
     // The class comes first, then its bases.
-    let names: Vec<String> = class.mro().iter().map(|base| qualified_name(&base)).collect();
+    let bases = class.getattr("__mro__")?.cast_into::<PyTuple>()?;
+    let names: Vec<String> = bases.iter().map(|base| qualified_name(&base)).collect();
     let framework = names.iter().find_map(|name| {
         let package = name.split('.').next()?;
         PACKAGES.iter().find(|(known, _)| *known == package).map(|(_, framework)| *framework)
@@ -130,6 +131,14 @@ fn classify(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> PyResult<Ki
         None => Route::Protocol,
     };
     Ok(Kind { route, framework })
+}
+
+/// Whether instances of `class` are laid out as those of `base`. A metaclass can make `__mro__`
+/// and `issubclass` say anything, but not this.
+pub(super) fn derives_from(class: &Bound<'_, PyType>, base: &Bound<'_, PyAny>) -> bool {
+    let Ok(base) = base.cast::<PyType>() else { return false };
+    // SAFETY: two live types.
+    unsafe { ffi::PyType_IsSubtype(class.as_type_ptr(), base.as_type_ptr()) != 0 }
 }
 
 pub(super) fn qualified_name(class: &Bound<'_, PyAny>) -> String {

@@ -11,6 +11,7 @@ use pyo3::types::{PyBool, PyDict, PyInt};
 use super::exchange::Exchange;
 use super::frameworks::Framework;
 use super::import::{self, Import, Keeper, protocol};
+use super::release::Interpreter;
 use super::route::{Route, kind_of, qualified_name};
 use super::runtime::loaded_module;
 use super::{capsule, owners};
@@ -103,7 +104,7 @@ impl Import<'_> {
 #[inline]
 pub(super) fn export_to_sibling(tensor: Tensor) -> ManagedTensor {
     let stream = tensor.storage().stream();
-    let managed = tensor.into_dlpack();
+    let managed = tensor.into_dlpack_for::<Interpreter>(0);
     // SAFETY: the export is ours alone, and its deleter does not use the context.
     unsafe { (*managed.as_ptr().cast_mut()).manager_ctx = stream.as_raw() };
     managed

@@ -16,7 +16,7 @@ pub(crate) enum Fill {
     Zeros,
 }
 
-static ALLOCATION: OwnerKind = OwnerKind { release, written: None, nests: false };
+static ALLOCATION: OwnerKind = OwnerKind { release, written: None, nests: false, opaque: false };
 
 unsafe fn release([block, size]: Context) {
     // SAFETY: the block and the layout from `Storage::allocate`, released once.

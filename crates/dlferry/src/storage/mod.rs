@@ -25,6 +25,9 @@ pub(crate) struct OwnerKind {
     pub written: Option<unsafe fn(&Storage)>,
     /// Whether `release` can lead to the release of another storage.
     pub nests: bool,
+    /// Whether `release` runs a destructor that we know nothing about.
+    #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
+    pub opaque: bool,
 }
 
 /// A shared handle that keeps memory alive.
@@ -58,7 +61,9 @@ impl Storage {
             drop(unsafe { Box::from_raw(owner.cast::<O>()) });
         }
         let owner = Box::into_raw(Box::new(owner));
-        let kind = &const { OwnerKind { release: release::<O>, written: None, nests: true } };
+        let kind = &const {
+            OwnerKind { release: release::<O>, written: None, nests: true, opaque: true }
+        };
         // SAFETY: `O` may be dropped on any thread and at any time.
         (unsafe { Self::new([owner.cast(), null_mut()], kind) }, owner)
     }
@@ -72,7 +77,9 @@ impl Storage {
         let mut values = ManuallyDrop::new(values);
         let buffer = values.as_mut_ptr();
         let context = [buffer.cast(), ptr::without_provenance_mut(values.capacity())];
-        let kind = &const { OwnerKind { release: release::<T>, written: None, nests: false } };
+        let kind = &const {
+            OwnerKind { release: release::<T>, written: None, nests: false, opaque: false }
+        };
         // SAFETY: a buffer may be freed on any thread.
         (unsafe { Self::new(context, kind) }, buffer)
     }
@@ -84,6 +91,12 @@ impl Storage {
             // SAFETY: promised to `Storage::new`; this handle keeps the owner alive.
             unsafe { written(self) }
         }
+    }
+
+    #[cfg(feature = "pyo3")]
+    #[inline]
+    pub(crate) fn is_opaque(&self) -> bool {
+        self.kind.opaque
     }
 
     #[cfg(feature = "pyo3")]

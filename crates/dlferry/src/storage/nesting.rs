@@ -30,14 +30,14 @@ impl Drop for Level<'_> {
     fn drop(&mut self) {
         let Nesting { depth, postponed } = self.0;
         while depth.get() == 1 {
-            let batch = ManuallyDrop::into_inner(postponed.take());
-            if batch.is_empty() {
-                break;
-            }
-            for (release, context) in batch {
-                // SAFETY: the call that `release` below was asked to make.
-                unsafe { release(context) };
-            }
+            let mut waiting = ManuallyDrop::into_inner(postponed.take());
+            let Some((release, context)) = waiting.pop() else { break };
+            postponed.set(ManuallyDrop::new(waiting));
+            // Takes over if this release panics.
+            let successor = Level(self.0);
+            // SAFETY: the call that `release` below was asked to make.
+            unsafe { release(context) };
+            std::mem::forget(successor);
         }
         depth.set(depth.get() - 1);
     }

@@ -18,7 +18,8 @@ struct OnStream {
 }
 
 /// Its context is a boxed [`OnStream`] and the stream.
-static ON_STREAM: OwnerKind = OwnerKind { release, written: Some(written), nests: true };
+static ON_STREAM: OwnerKind =
+    OwnerKind { release, written: Some(written), nests: true, opaque: false };
 
 unsafe fn release([owner, _]: Context) {
     // SAFETY: the box from `Storage::on_stream`, released once.

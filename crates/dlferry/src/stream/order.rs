@@ -50,7 +50,7 @@ impl Tensor {
     /// `storage` must keep the memory alive, and `device` must be able to address it.
     pub(crate) unsafe fn restated(&self, device: Device, storage: Storage) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Descriptor { device, ..self.descriptor() }.into_tensor(storage) }
+        unsafe { Descriptor { device, ..self.descriptor() }.with_storage(storage) }
             .expect("a tensor's own description is valid")
     }
 

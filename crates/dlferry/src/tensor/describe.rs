@@ -84,15 +84,18 @@ impl Descriptor<'_> {
         Ok((locate(self.place, self.device, extent)?, extent))
     }
 
+    /// It takes a reference because a failure drops `storage`, which may free the shape, and
+    /// references that are passed by value must last for the whole call.
+    ///
     /// # Safety
     /// If the description is valid, `storage` must keep the memory that it describes alive
     /// and initialised, and writable if it says so.
     #[inline(always)]
-    pub(crate) unsafe fn into_tensor(self, storage: Storage) -> Result<Tensor> {
+    pub(crate) unsafe fn with_storage(&self, storage: Storage) -> Result<Tensor> {
         let mut layout = Layout::blank(self.shape.len())?;
         let (shape, strides) = layout.parts_mut();
         let (place, extent) = self.validate(shape, strides)?;
-        let Self { device, dtype, writability, .. } = self;
+        let Self { device, dtype, writability, .. } = *self;
         let packing = effective_packing(dtype, self.packing);
         Ok(Tensor { place, dtype, packing, writability, device, extent, layout, storage })
     }

@@ -104,7 +104,7 @@ impl Tensor {
             strides: strides.map_or(Strides::RowMajor, Strides::Elements),
         };
         // SAFETY: the caller's promise.
-        unsafe { descriptor.into_tensor(storage) }
+        unsafe { descriptor.with_storage(storage) }
     }
 
     /// The same tensor, kept alive by `storage` and reached through the pointer `buffer`.

@@ -1,9 +1,9 @@
 //! Borrows are tracked by address.
 
 use std::collections::HashSet;
-use std::sync::Barrier;
+use std::sync::{Barrier, Mutex};
 
-use dlferry::{DType, ErrorKind};
+use dlferry::{DType, ErrorKind, WriteGuard};
 use proptest::prelude::*;
 
 use crate::{assert_fails, counting, seeded, values};
@@ -83,10 +83,11 @@ fn many_live_borrows_are_all_tracked() {
 }
 
 #[test]
-#[cfg_attr(miri, ignore = "it leaks on purpose")]
 fn a_forgotten_guard_causes_no_conflict_on_reused_memory() {
+    // As `mem::forget`, but where a leak checker still finds them.
+    static FORGOTTEN: Mutex<Vec<WriteGuard<i32>>> = Mutex::new(Vec::new());
     for _ in 0..100 {
-        std::mem::forget(counting(&[16]).write::<i32>().unwrap());
+        FORGOTTEN.lock().unwrap().push(counting(&[16]).write().unwrap());
         counting(&[16]).write::<i32>().unwrap();
     }
 }

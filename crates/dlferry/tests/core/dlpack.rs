@@ -1,5 +1,6 @@
 //! Managed tensors, without Python.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
@@ -156,20 +157,39 @@ fn a_long_chain_of_imports_drops_on_a_small_stack() {
     assert_eq!((last.unwrap().join().unwrap(), Arc::strong_count(&owner)), (vec![7], 1));
 }
 
+/// An owner that holds something more.
+struct Holding<T>(Arc<[u8]>, T);
+
+impl<T> AsRef<[u8]> for Holding<T> {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+struct Panics;
+
+impl Drop for Panics {
+    fn drop(&mut self) {
+        std::panic::resume_unwind(Box::new(()));
+    }
+}
+
+#[test]
+fn a_panic_deep_in_a_chain_of_owners_leaks_nothing_then_or_later() {
+    let bytes = Arc::<[u8]>::from([1]);
+    let link = |inner| Tensor::from_owner([1], Holding(bytes.clone(), inner)).unwrap();
+    let chain = |end: Tensor| (0..40).fold(end, |inner, _| link(inner));
+    let panics = Holding(bytes.clone(), (Panics, chain(counting(&[1]))));
+    let tensor = chain(Tensor::from_owner([1], panics).unwrap());
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(tensor))).is_err());
+    assert_eq!(Arc::strong_count(&bytes), 1);
+    drop(chain(counting(&[1])));
+    assert_eq!(Arc::strong_count(&bytes), 1);
+}
+
 #[test]
 fn a_deleter_never_unwinds() {
-    struct Panics(Arc<[u8]>);
-    impl AsRef<[u8]> for Panics {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-    impl Drop for Panics {
-        fn drop(&mut self) {
-            std::panic::resume_unwind(Box::new(()));
-        }
-    }
     let bytes = Arc::<[u8]>::from([1]);
-    drop(Tensor::from_owner([1], Panics(bytes.clone())).unwrap().into_dlpack());
+    drop(Tensor::from_owner([1], Holding(bytes.clone(), Panics)).unwrap().into_dlpack());
     assert_eq!(Arc::strong_count(&bytes), 1);
 }

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use super::PyTensor;
 use crate::error::bail;
 use crate::python::copy::{copy_on_device, detach_if_large, to_device};
+use crate::python::release::Interpreter;
 use crate::python::{capsule, stream};
 use crate::{CopyMode, Device, DeviceType, Packing};
 
@@ -51,8 +52,8 @@ pub(super) fn export<'py>(
     }
     if is_versioned {
         let flags = if is_copied { DLPACK_FLAG_BITMASK_IS_COPIED } else { 0 };
-        capsule::versioned(py, tensor.into_dlpack_flagged(flags))
+        capsule::versioned(py, tensor.into_dlpack_for::<Interpreter>(flags))
     } else {
-        capsule::legacy(py, tensor.into_dlpack_legacy(CopyMode::Never)?)
+        capsule::legacy(py, tensor.into_dlpack_legacy_for::<Interpreter>(CopyMode::Never)?)
     }
 }

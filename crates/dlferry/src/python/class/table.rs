@@ -10,6 +10,7 @@ use super::PyTensor;
 use crate::dlpack::describe;
 use crate::error::{Result, bail, error};
 use crate::python::import::Import;
+use crate::python::release::Interpreter;
 use crate::python::runtime::static_capsule;
 use crate::python::stream::export_to_sibling;
 use crate::{ErrorKind, Packing, Stream, Tensor};
@@ -74,7 +75,7 @@ unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorV
     unsafe {
         with_tensor(object, |tensor| {
             tensor.make_ready_on(Stream::DEFAULT)?;
-            out.write(tensor.clone().into_dlpack().into_raw().as_ptr());
+            out.write(tensor.clone().into_dlpack_for::<Interpreter>(0).into_raw().as_ptr());
             Ok(())
         })
     }
@@ -156,7 +157,7 @@ unsafe extern "C" fn allocate(
     unsafe {
         let error = match allocate_like(*prototype) {
             Ok(tensor) => {
-                out.write(tensor.into_dlpack().into_raw().as_ptr());
+                out.write(tensor.into_dlpack_for::<Interpreter>(0).into_raw().as_ptr());
                 return 0;
             }
             Err(error) => error,

@@ -11,6 +11,7 @@ use crate::python::capsule;
 use crate::python::class::PyTensor;
 use crate::python::copy::detach_if_large;
 use crate::python::exchange::Exchange;
+use crate::python::release::Interpreter;
 use crate::python::route::{Route, kind_of};
 use crate::python::runtime::call_with;
 use crate::python::stream::export_to_sibling;
@@ -108,7 +109,7 @@ impl<'py> Target<'py> {
             Self::ArrowArray => to_framework(py, tensor, Framework::PyArrow, &Request::default()),
             Self::Table(table) => {
                 table.await_on_current_stream(py, &tensor)?;
-                table.wrap(py, tensor.into_dlpack())
+                table.wrap(py, tensor.into_dlpack_for::<Interpreter>(0))
             }
             Self::Sibling(table) => table.wrap(py, export_to_sibling(tensor)),
             Self::Namespace(namespace) => namespace.call_method1("from_dlpack", (tensor,)),
@@ -225,7 +226,10 @@ fn export_by_protocol(
     match framework {
         Framework::PyArrow => arrow::export(py, tensor),
         Framework::TensorFlow => {
-            let capsule = capsule::legacy(py, tensor.into_dlpack_legacy(CopyMode::Never)?)?;
+            let capsule = capsule::legacy(
+                py,
+                tensor.into_dlpack_legacy_for::<Interpreter>(CopyMode::Never)?,
+            )?;
             let dlpack =
                 module.getattr(intern!(py, "experimental"))?.getattr(intern!(py, "dlpack"))?;
             dlpack.call_method1(from_dlpack, (capsule,))

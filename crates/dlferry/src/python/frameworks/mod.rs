@@ -62,6 +62,8 @@ impl Framework {
         if let Some(module) = slot.get(py) {
             return Ok(module.bind(py).clone());
         }
+        // Not every way out to a framework makes a `Tensor` object, which would do this.
+        super::runtime::prepare(py)?;
         let module = py.import(accepts.module).map_err(|cause| {
             if !cause.is_instance_of::<PyImportError>(py) {
                 return cause;

@@ -73,7 +73,7 @@ impl Flaw {
     /// A fresh, row-major tensor with the right values.
     ///
     /// # Safety
-    /// As for [`Descriptor::into_tensor`], of the import of `source` that has this flaw.
+    /// As for [`Descriptor::with_storage`], of the import of `source` that has this flaw.
     pub(super) unsafe fn mend(
         self,
         source: &Bound<'_, PyAny>,
@@ -104,7 +104,7 @@ impl Flaw {
             ..given
         };
         // SAFETY: the same bytes as the caller's description.
-        let mut bytes = unsafe { as_bytes.into_tensor(storage) }?;
+        let mut bytes = unsafe { as_bytes.with_storage(storage) }?;
         let ndim = bytes.ndim() - 2;
         if self == Self::Swapped {
             bytes = bytes.flip(ndim + 1)?;

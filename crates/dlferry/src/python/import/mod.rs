@@ -135,7 +135,7 @@ impl<'a> Import<'a> {
         }
         let (descriptor, storage) = self.into_parts()?;
         // SAFETY: the producer's word.
-        Ok(unsafe { descriptor.into_tensor(storage) }?)
+        Ok(unsafe { descriptor.with_storage(storage) }?)
     }
 
     /// Why only a copy can give the right values, if that is so.

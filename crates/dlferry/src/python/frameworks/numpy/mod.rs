@@ -14,8 +14,8 @@ use pyo3::{ffi, intern};
 
 use crate::error::bail;
 use crate::python::import::{Flaw, Import, Keeper};
-use crate::python::route::Route;
-use crate::python::runtime::{self, loaded_module};
+use crate::python::route::{Route, derives_from};
+use crate::python::runtime::loaded_module;
 use crate::tensor::{Descriptor, Place, Strides, Writability};
 use crate::{DType, Device, Packing};
 use abi::{Api, Array, C_CONTIGUOUS, WRITEABLE};
@@ -36,7 +36,6 @@ impl NumPy {
     fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
         static NUMPY: PyOnceLock<Option<NumPy>> = PyOnceLock::new();
         let numpy = NUMPY.get_or_try_init(py, || {
-            runtime::prepare(py)?;
             super::Framework::NumPy.import(py)?;
             let Some(api) = Api::load(py)? else { return PyResult::Ok(None) };
             ARRAY_TYPE.store(api.array_type, Ordering::Release);
@@ -46,29 +45,22 @@ impl NumPy {
     }
 
     /// The route for one of NumPy's types, or a subclass.
-    pub(in crate::python) fn route_for(class: &Bound<'_, PyType>) -> PyResult<Option<Route>> {
+    pub(in crate::python) fn route_for<'py>(class: &Bound<'py, PyType>) -> PyResult<Option<Route>> {
         let py = class.py();
         let Some(numpy) = loaded_module(py, "numpy")? else { return Ok(None) };
-        let derives_from = |module: &Bound<'_, PyAny>, name| {
-            PyResult::Ok(
-                module
-                    .getattr_opt(name)?
-                    .is_some_and(|base| class.mro().iter().any(|own| own.is(&base))),
-            )
+        let base = |module: &Bound<'py, PyAny>, name| {
+            PyResult::Ok(module.getattr_opt(name)?.filter(|base| derives_from(class, base)))
         };
-        if derives_from(&numpy, "generic")? {
+        if base(&numpy, "generic")?.is_some() {
             return Ok(Some(Route::Scalar));
         }
-        if !derives_from(&numpy, "ndarray")? {
-            return Ok(None);
-        }
+        let Some(ndarray) = base(&numpy, "ndarray")? else { return Ok(None) };
         if let Some(masked) = loaded_module(py, "numpy.ma")?
-            && derives_from(&masked, "MaskedArray")?
+            && base(&masked, "MaskedArray")?.is_some()
         {
             return Ok(Some(Route::Masked));
         }
         // A subclass that leaves `__dlpack__` alone, such as `memmap`, exports its struct.
-        let ndarray = numpy.getattr("ndarray")?;
         let familiar = Self::get(py)?
             .is_some_and(|numpy| numpy.api.array_type.cast() == ndarray.as_ptr())
             && class.getattr("__dlpack__")?.is(ndarray.getattr("__dlpack__")?);

@@ -13,8 +13,9 @@ use crate::Tensor;
 use crate::error::bail;
 use crate::python::exchange::Exchange;
 use crate::python::import::{Flaw, Import, Keeper, protocol};
-use crate::python::route::Route;
-use crate::python::runtime::{self, loaded_module};
+use crate::python::release::Interpreter;
+use crate::python::route::{Route, derives_from};
+use crate::python::runtime::loaded_module;
 use crate::python::{capsule, owners, stream};
 use crate::tensor::{Descriptor, Strides};
 use internals::Internals;
@@ -43,7 +44,6 @@ impl Torch {
 
     #[cold]
     fn probe(py: Python<'_>) -> PyResult<Self> {
-        runtime::prepare(py)?;
         let module = Framework::Torch.import(py)?;
         let tensor_type = module.getattr("Tensor")?.cast_into::<PyType>()?;
         let table = Exchange::published_by(&tensor_type)?;
@@ -72,7 +72,7 @@ impl Torch {
         let py = class.py();
         let Some(module) = loaded_module(py, "torch")? else { return Ok(None) };
         let Some(tensor) = module.getattr_opt("Tensor")? else { return Ok(None) };
-        if !class.mro().iter().any(|base| base.is(&tensor)) {
+        if !derives_from(class, &tensor) {
             return Ok(None);
         }
         let torch = Self::get(py)?;
@@ -260,7 +260,7 @@ pub(super) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny
     // leaves no doubt. So the table gets only what every PyTorch that has one takes.
     let is_certain = tensor.device().is_cpu() && tensor.dtype().code() <= dlferry_sys::kDLBool.0;
     match torch.table {
-        Some(table) if is_certain => table.wrap(py, tensor.into_dlpack()),
+        Some(table) if is_certain => table.wrap(py, tensor.into_dlpack_for::<Interpreter>(0)),
         _ => torch.module.bind(py).call_method1(intern!(py, "from_dlpack"), (tensor,)),
     }
 }
