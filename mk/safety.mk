@@ -1,0 +1,56 @@
+# Evidence for the safety contract: fuzzers, sanitizers and a model checker.
+
+.PHONY: fuzz sanitize sanitize-rust sanitize-python sanitized-modules test-loom test-python-docs
+
+ci:: test-loom test-python-docs
+
+lint:: env
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
+
+# The examples and the compile-fail tests that need `pyo3`. Each is linked to libpython.
+test-python-docs: env
+	LD_LIBRARY_PATH="$$($(PY) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
+		cargo test -p dlferry --doc --features cuda,pyo3 -- python misuse
+
+test-loom:
+	RUSTFLAGS="--cfg dlferry_loom" cargo test --config profile.dev.package.loom.opt-level=2 \
+		--target-dir $(CARGO_TARGET_DIR)/loom -p dlferry --lib borrow::model
+
+# For Linux with GCC. RUSTC_BOOTSTRAP lets a stable compiler take the sanitizer's flag, and naming
+# the target keeps that flag away from build scripts.
+SANITIZED = RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Cforce-frame-pointers" \
+	CARGO_BUILD_TARGET=$$(rustc --print host-tuple) CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/asan
+ASAN_VENV := .build/asan
+
+sanitize: sanitize-rust sanitize-python
+
+sanitize-rust:
+	$(SANITIZED) ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=1 \
+		cargo test -p dlferry --tests --features "$(TEST_FEATURES)"
+
+sanitize-python: env
+	$(SANITIZED) MATURIN_PEP517_ARGS="--profile dev" \
+		$(MAKE) VENV=$(ASAN_VENV) PYTHON=$(PY) sanitized-modules
+	$(ASAN_VENV)/bin/python tests/support/sanitize.py -m pytest -q $(ARGS)
+
+sanitized-modules: env package example cuda-example
+	$(call install,./tests/extension)
+
+# `make fuzz-copy` runs one target. Corpora and failing inputs are kept in .build/fuzz.
+FUZZ_SECONDS ?= 600
+FUZZ := $(CURDIR)/.build/fuzz
+CARGO_FUZZ := $(CURDIR)/.build/cargo-fuzz/bin/cargo-fuzz
+
+$(CARGO_FUZZ):
+	cargo install -q --locked --debug --root $(CURDIR)/.build/cargo-fuzz cargo-fuzz
+
+fuzz: fuzz-descriptor fuzz-copy fuzz-wire
+
+# libFuzzer itself would inherit the sanitizer, and run many times slower.
+fuzz-%: export CXXFLAGS := -O2 -g0 -fno-sanitize=address
+fuzz-%: | $(CARGO_FUZZ)
+	mkdir -p $(FUZZ)/$*
+	RUSTC_BOOTSTRAP=1 $(CARGO_FUZZ) run --fuzz-dir fuzz --target-dir $(CARGO_TARGET_DIR)/fuzz \
+		--codegen-units 16 $* $(FUZZ)/$* $(wildcard fuzz/seeds/$*) -- \
+		-max_total_time=$(FUZZ_SECONDS) -timeout=60 -len_control=0 -max_len=1024 \
+		-artifact_prefix=$(FUZZ)/$*- -print_final_stats=1
