@@ -12,17 +12,17 @@ test-full:: test-more-frameworks test-numpy-versions
 define side_env
 $(UV) venv -q --allow-existing --python $(PY) .build/$(1)
 $(UV) pip install -q --python .build/$(1) --group dev $(2)
-$(UV) pip install -q --python .build/$(1) --no-deps --reinstall $(WHEELS)/*.whl
+$(UV) pip install -q --python .build/$(1) --no-deps --reinstall $(TEST_WHEELS)/*.whl
 endef
 
-WHEELS := .build/wheels
+TEST_WHEELS := .build/test-wheels
 
 .PHONY: test-wheels
 test-wheels: env
-	rm -rf $(WHEELS)
+	rm -rf $(TEST_WHEELS)
 	for project in . examples/extension tests/extension; do \
 		PATH="$(abspath $(VENV))/bin:$$PATH" $(UV) build -q --wheel --python $(PY) \
-			--no-build-isolation --out-dir $(WHEELS) $$project || exit; \
+			--no-build-isolation --out-dir $(TEST_WHEELS) $$project || exit; \
 	done
 
 test-more-frameworks: test-wheels
