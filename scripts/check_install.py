@@ -52,12 +52,14 @@ def only(folder: Path, pattern: str) -> Path:
 
 
 def run(*command: str | Path, cwd: Path = WORK) -> None:
+    # The build folders and the profile of `make dist`, so that dependencies are built once.
     target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+    is_free_threaded = any(VENV.glob("lib/python*t"))
     settings = {
         "PATH": f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "VIRTUAL_ENV": str(VENV),
-        "CARGO_TARGET_DIR": str(target / "install"),
-        "CARGO_PROFILE_DEV_DEBUG": "false",
+        "CARGO_TARGET_DIR": str(target / "free" if is_free_threaded else target),
+        "CARGO_PROFILE_DEV_DEBUG": "line-tables-only",
         "MATURIN_PEP517_ARGS": "--profile dev",
     }
     inherited = {k: v for k, v in os.environ.items() if k not in ("PYO3_PYTHON", "PYTHONPATH")}

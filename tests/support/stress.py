@@ -116,6 +116,7 @@ BUSY_AT_EXIT = {
     "detached": "ex.preprocess(image); probe.fill_detached(x, 1); dlferry.copyto(big, big.T)",
     "foreign threads": "probe.drop_later(x, 0.001); probe.fill_on_thread(x, 1)",
     "python producer": "ex.total(Producer())",
+    "python consumer": "probe.like(x, Consumer())",
 }
 
 
@@ -128,6 +129,20 @@ def exiting_program(statement):
             def __dlpack__(self, **options):
                 time.sleep(0.001)
                 return np.ones(4).__dlpack__(**options)
+
+            def __dlpack_device__(self):
+                time.sleep(0.001)
+                return 1, 0
+
+        class Consumer:
+            def __dlpack__(self, **options):
+                return np.ones(4).__dlpack__(**options)
+
+            def __array_namespace__(self):
+                return self
+
+            def from_dlpack(self, x):
+                time.sleep(0.001)
 
         class SlowExit:
             def __del__(self, sleep=time.sleep):

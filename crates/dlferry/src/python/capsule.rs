@@ -13,7 +13,7 @@ use pyo3::{ffi, intern};
 
 use super::import::Import;
 use super::route::qualified_name;
-use super::runtime::call_with_keyword;
+use super::runtime::{Arguments, call_method};
 use crate::dlpack::Raw;
 use crate::error::{Result, bail};
 use crate::{LegacyManagedTensor, ManagedTensor};
@@ -28,8 +28,10 @@ pub(super) fn request<'py>(producer: &Bound<'py, PyAny>) -> PyResult<Bound<'py, 
         PyResult::Ok((name.unbind(), version.into_any().unbind()))
     })?;
     let method = intern!(py, "__dlpack__");
-    match call_with_keyword(producer, method, name.bind(py), version.bind(py)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => producer.call_method0(method),
+    match call_method(producer, method, Arguments::Keyword(name.bind(py), version.bind(py))) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            call_method(producer, method, Arguments::None)
+        }
         result => result,
     }
 }

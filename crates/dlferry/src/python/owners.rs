@@ -1,5 +1,6 @@
 //! Storages for memory that Python owns. Each is released attached, whoever drops it.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 
@@ -85,6 +86,23 @@ pub(super) fn notify_of_write(watcher: &Bound<'_, PyAny>) {
     };
     if let Err(error) = outcome {
         error.write_unraisable(py, Some(watcher));
+    }
+}
+
+/// Marks a storage as written at another extension's request. A chain of imports passes the
+/// request back and forth, so those that come meanwhile are left to the outermost call.
+pub(super) fn pass_on_write(storage: &Storage) {
+    thread_local!(static WAITING: RefCell<Option<Vec<Storage>>> = const { RefCell::new(None) });
+    let is_outermost = WAITING.with_borrow_mut(|waiting| {
+        let is_outermost = waiting.is_none();
+        waiting.get_or_insert_default().push(storage.clone());
+        is_outermost
+    });
+    if is_outermost {
+        while let Some(next) = WAITING.with_borrow_mut(|waiting| waiting.as_mut()?.pop()) {
+            next.mark_written();
+        }
+        WAITING.set(None);
     }
 }
 

@@ -86,9 +86,11 @@ fn learn(object: &Bound<'_, PyAny>) -> PyResult<Kind> {
     runtime::prepare(object.py())?;
     let class = object.get_type();
     let kind = classify(object, &class)?;
-    if let Some(free) = slots(class.as_type_ptr()).find(|slot| slot.get().is_none()) {
-        // Losing a race for the slot only means classifying again.
-        let _ = free.set((class.unbind(), kind));
+    // Threads that meet a type at once share one slot, or they would crowd other types out.
+    for slot in slots(class.as_type_ptr()) {
+        if slot.get_or_init(|| (class.clone().unbind(), kind)).0.is(&class) {
+            break;
+        }
     }
     Ok(kind)
 }

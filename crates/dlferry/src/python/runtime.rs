@@ -3,11 +3,13 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyString, PyTuple};
+use pyo3::sync::critical_section::with_critical_section;
+use pyo3::types::{IntoPyDict, PyCapsule, PyString, PyTuple};
 
 use super::release;
 use crate::borrow::table::{self, Table};
@@ -42,13 +44,15 @@ fn prepare_now(py: Python<'_>) -> PyResult<()> {
 }
 
 fn share_borrow_table(py: Python<'_>) -> PyResult<()> {
+    // The first call makes the dictionary, with no lock of its own. Without a GIL, two extensions
+    // could each get one, so all of them lock an object that they have in common: `None`.
     // SAFETY: we are attached; the dictionary is borrowed, and may be null with no exception.
-    let shared = unsafe {
+    let shared = with_critical_section(py.None().bind(py), || unsafe {
         Bound::from_borrowed_ptr_or_opt(
             py,
             ffi::PyInterpreterState_GetDict(ffi::PyInterpreterState_Get()),
         )
-    };
+    });
     let shared = shared.ok_or_else(|| PyRuntimeError::new_err("the interpreter has no state"))?;
     let own = static_capsule(py, &table::OWN, BORROW_TABLE)?;
     let first = shared.call_method1("setdefault", (BORROW_TABLE.to_string_lossy(), own))?;
@@ -123,27 +127,57 @@ pub(super) fn call_with<'py>(
     }
 }
 
-/// `object.name(keyword=value)`, where `keywords` holds that one name, without the
-/// dictionary and the bound method that an ordinary call makes.
-pub(super) fn call_with_keyword<'py>(
+/// The arguments of [`call_method`].
+#[derive(Clone, Copy)]
+pub(super) enum Arguments<'a, 'py> {
+    None,
+    One(&'a Bound<'py, PyAny>),
+    /// A tuple of the one keyword, and its value.
+    Keyword(&'a Bound<'py, PyTuple>, &'a Bound<'py, PyAny>),
+}
+
+/// Calls a method that may be written in Python, without the tuple, the dictionary and the bound
+/// method that an ordinary call makes.
+///
+/// Before 3.13.8, a daemon thread that wants the GIL during exit is ended by unwinding its stack,
+/// which aborts the process at a Rust frame. Here it sleeps for good, as in later versions.
+#[inline]
+pub(super) fn call_method<'py>(
     object: &Bound<'py, PyAny>,
     name: &Bound<'py, PyString>,
-    keywords: &Bound<'py, PyTuple>,
-    value: &Bound<'py, PyAny>,
+    arguments: Arguments<'_, 'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    struct SleepIfUnwound;
+    impl Drop for SleepIfUnwound {
+        fn drop(&mut self) {
+            loop {
+                std::thread::sleep(Duration::MAX);
+            }
+        }
+    }
     type Object = *mut ffi::PyObject;
+    type Vectorcall = unsafe extern "C-unwind" fn(Object, *const Object, usize, Object) -> Object;
     // SAFETY: the pointer is null or that function.
-    let vectorcall: Option<unsafe extern "C" fn(Object, *const Object, usize, Object) -> Object> =
+    let vectorcall: Option<Vectorcall> =
         unsafe { std::mem::transmute(VECTORCALL_METHOD.load(Ordering::Relaxed)) };
-    let Some(vectorcall) = vectorcall.filter(|_| keywords.len() == 1) else {
-        let named = PyDict::new(object.py());
-        named.set_item(keywords.get_item(0)?, value)?;
-        return object.call_method(name, (), Some(&named));
+    let (vectorcall, positional, value, keywords) = match (vectorcall, arguments) {
+        (Some(call), Arguments::None) => (call, 1, ptr::null_mut(), ptr::null_mut()),
+        (Some(call), Arguments::One(value)) => (call, 2, value.as_ptr(), ptr::null_mut()),
+        (Some(call), Arguments::Keyword(names, value)) if names.len() == 1 => {
+            (call, 1, value.as_ptr(), names.as_ptr())
+        }
+        (_, Arguments::None) => return object.call_method0(name),
+        (_, Arguments::One(value)) => return object.call_method1(name, (value,)),
+        (_, Arguments::Keyword(names, value)) => {
+            let named = [(names.get_item(0)?, value)].into_py_dict(object.py())?;
+            return object.call_method(name, (), Some(&named));
+        }
     };
-    let arguments = [object.as_ptr(), value.as_ptr()];
-    // SAFETY: we are attached, and there is the receiver and one value for the one keyword.
+    let (values, guard) = ([object.as_ptr(), value], SleepIfUnwound);
+    // SAFETY: we are attached, and there is a value for each position and keyword.
     unsafe {
-        let result = vectorcall(name.as_ptr(), arguments.as_ptr(), 1, keywords.as_ptr());
+        let result = vectorcall(name.as_ptr(), values.as_ptr(), positional, keywords);
+        std::mem::forget(guard);
         Bound::from_owned_ptr_or_err(object.py(), result)
     }
 }

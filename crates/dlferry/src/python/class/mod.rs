@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use pyo3::{ffi, intern};
 
-use super::{copy, pickle, runtime};
+use super::{copy, owners, pickle, runtime};
 use crate::{CopyMode, DType, Device, ErrorKind, Tensor};
 pub(super) use buffer::address_for_python;
 
@@ -290,6 +290,6 @@ impl PyTensor {
 
     /// Other extensions built on dlferry call this after they write, so it must stay.
     fn _mark_written(&self) {
-        self.tensor.storage().mark_written();
+        owners::pass_on_write(self.tensor.storage());
     }
 }

@@ -13,7 +13,7 @@ use crate::python::copy::detach_if_large;
 use crate::python::exchange::Exchange;
 use crate::python::release::Interpreter;
 use crate::python::route::{Route, kind_of};
-use crate::python::runtime::call_with;
+use crate::python::runtime::{Arguments, call_method, call_with};
 use crate::python::stream::export_to_sibling;
 use crate::{CopyMode, DType, Tensor};
 
@@ -42,9 +42,11 @@ impl<'py> Target<'py> {
             (None, Route::Table(table)) => Self::Table(table),
             (None, Route::Sibling(table)) => Self::Sibling(table),
             (None, Route::Protocol) => {
-                match example.getattr_opt(intern!(py, "__array_namespace__"))? {
-                    Some(method) => Self::Namespace(method.call0()?),
-                    None => Self::Tensor,
+                let method = intern!(py, "__array_namespace__");
+                if example.hasattr(method)? {
+                    Self::Namespace(call_method(example, method, Arguments::None)?)
+                } else {
+                    Self::Tensor
                 }
             }
             _ => Self::Tensor,
@@ -112,7 +114,7 @@ impl<'py> Target<'py> {
                 table.wrap(py, tensor.into_dlpack_for::<Interpreter>(0))
             }
             Self::Sibling(table) => table.wrap(py, export_to_sibling(tensor)),
-            Self::Namespace(namespace) => namespace.call_method1("from_dlpack", (tensor,)),
+            Self::Namespace(namespace) => from_dlpack(namespace, &tensor.into_pyobject(py)?),
             _ => tensor.into_pyobject(py),
         }
     }
@@ -222,7 +224,7 @@ fn export_by_protocol(
     tensor: Tensor,
     framework: Framework,
 ) -> PyResult<Bound<'_, PyAny>> {
-    let (module, from_dlpack) = (framework.import(py)?, intern!(py, "from_dlpack"));
+    let module = framework.import(py)?;
     match framework {
         Framework::PyArrow => arrow::export(py, tensor),
         Framework::TensorFlow => {
@@ -232,7 +234,7 @@ fn export_by_protocol(
             )?;
             let dlpack =
                 module.getattr(intern!(py, "experimental"))?.getattr(intern!(py, "dlpack"))?;
-            dlpack.call_method1(from_dlpack, (capsule,))
+            from_dlpack(&dlpack, &capsule)
         }
         // Its `from_dlpack` narrows `float64`, and its constructor does not if told.
         Framework::Mlx if tensor.dtype() == DType::FLOAT64 => {
@@ -243,8 +245,15 @@ fn export_by_protocol(
             module.call_method1("asarray", (numpy::export(py, tensor)?,))
         }
         Framework::Jax | Framework::Mlx => {
-            module.call_method1(from_dlpack, (PyTensor::for_reader(py, tensor)?,))
+            from_dlpack(&module, PyTensor::for_reader(py, tensor)?.as_any())
         }
-        _ => module.call_method1(from_dlpack, (tensor,)),
+        _ => from_dlpack(&module, &tensor.into_pyobject(py)?),
     }
+}
+
+fn from_dlpack<'py>(
+    namespace: &Bound<'py, PyAny>,
+    producer: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    call_method(namespace, intern!(namespace.py(), "from_dlpack"), Arguments::One(producer))
 }

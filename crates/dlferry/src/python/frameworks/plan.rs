@@ -4,7 +4,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::Framework;
-use super::accepts::{Accepts, Alignment, JAX_KEEPS_STRIDES_SINCE, Layouts, NEEDS_JAX_X64, ReadOnly};
+use super::accepts::{
+    Accepts, Alignment, JAX_KEEPS_STRIDES_SINCE, Layouts, NEEDS_JAX_X64, ReadOnly,
+};
 use crate::dtype::Kind;
 use crate::error::{Result, bail};
 use crate::layout::overlaps_itself;

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use super::Import;
 use crate::error::bail;
 use crate::python::route::qualified_name;
+use crate::python::runtime::{Arguments, call_method};
 use crate::python::{capsule, stream};
 use crate::{Device, DeviceType};
 
@@ -45,9 +46,14 @@ pub(in crate::python) fn check_claim(claimed: Device, actual: Device) -> PyResul
 }
 
 pub(in crate::python) fn claimed_device(object: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
-    let Some(method) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else {
-        return Ok(None);
+    let (py, method) = (object.py(), intern!(object.py(), "__dlpack_device__"));
+    let (device_type, id) = match call_method(object, method, Arguments::None) {
+        Err(error)
+            if error.is_instance_of::<PyAttributeError>(py) && !object.hasattr(method)? =>
+        {
+            return Ok(None);
+        }
+        answer => answer?.extract()?,
     };
-    let (device_type, id) = method.call0()?.extract()?;
     Ok(Some(Device::new(DeviceType::new(device_type), id)))
 }

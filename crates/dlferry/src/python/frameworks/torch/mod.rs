@@ -15,7 +15,7 @@ use crate::python::exchange::Exchange;
 use crate::python::import::{Flaw, Import, Keeper, protocol};
 use crate::python::release::Interpreter;
 use crate::python::route::{Route, derives_from};
-use crate::python::runtime::loaded_module;
+use crate::python::runtime::{Arguments, call_method, loaded_module};
 use crate::python::{capsule, owners, stream};
 use crate::tensor::{Descriptor, Strides};
 use internals::Internals;
@@ -25,7 +25,7 @@ pub(in crate::python) struct Torch {
     tensor_type: Py<PyAny>,
     table: Option<Exchange>,
     internals: Option<Internals>,
-    increment_version: Py<PyAny>,
+    autograd_graph: Py<PyModule>,
 }
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
@@ -50,10 +50,7 @@ impl Torch {
         Ok(Self {
             table: table.filter(|table| table.0.dltensor_from_py_object_no_sync.is_some()),
             internals: table.and_then(|_| Internals::calibrate(&module).ok().flatten()),
-            increment_version: py
-                .import("torch.autograd.graph")?
-                .getattr("increment_version")?
-                .unbind(),
+            autograd_graph: py.import("torch.autograd.graph")?.unbind(),
             tensor_type: tensor_type.into_any().unbind(),
             module: module.unbind(),
         })
@@ -208,7 +205,9 @@ impl Torch {
 
     /// Makes autograd notice a write, as it does after PyTorch's own in-place operations.
     pub(in crate::python) fn bump_version(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop)
+        let (py, tensor) = (tensor.py(), Arguments::One(tensor));
+        call_method(self.autograd_graph.bind(py), intern!(py, "increment_version"), tensor)
+            .map(drop)
     }
 }
 
