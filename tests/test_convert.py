@@ -205,6 +205,16 @@ def test_pil_images(target, mode):
         dlferry.convert(image, target.name, copy=False)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (3, 2)])
+def test_an_image_gives_a_private_copy_and_cannot_be_written_in_place(size):
+    image = Image.new("L", size, 7)
+    dlferry.convert(image, "numpy")[...] = 9
+    assert image.tobytes() == bytes([7] * size[0] * size[1])
+    assert image.tobytes()[0] == 7  # Python keeps one object for each single byte.
+    with pytest.raises(BufferError, match="read-only"):
+        ex.scale_(image.convert("F"), 2)
+
+
 @every_target
 @pytest.mark.parametrize(
     "x",

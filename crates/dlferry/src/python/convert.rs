@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use super::frameworks::{Framework, Request, Target, arrow, by_from_numpy, to_framework};
-use super::import::{Flaw, Import};
+use super::import::{Flaw, Import, image};
 use super::route::{Kind, Route, kind_of, qualified_name};
 use crate::error::bail;
 use crate::{CopyMode, Tensor};
@@ -59,16 +59,15 @@ impl<'py> Converter<'py> {
         adjust: impl FnOnce(&mut Tensor),
     ) -> PyResult<Bound<'py, PyAny>> {
         let (kind, request) = (kind_of(source)?, &self.request);
-        if matches!(kind.route, Route::Pil) && request.copy == CopyMode::Never {
-            bail!(CopyNeeded, "the image must be copied, but copy=False: {IMAGE_COPIES}");
+        if matches!(kind.route, Route::Pil) {
+            return self.convert_image(source);
         }
         let import = Import::of(source, true)?;
         if let Some(flaw) = import.need_to_mend() {
             if request.copy == CopyMode::Never {
                 return Err(flaw.refusal().into());
             }
-            let request = Request { copy: CopyMode::IfNeeded, ..*request };
-            return self.target.convert(source.py(), import.into_mended(source, flaw)?, &request);
+            return self.deliver_copy(source.py(), import.into_mended(source, flaw)?);
         }
         let mut tensor = import.into_tensor()?;
         if self.is_already_done(source, kind, &tensor)? {
@@ -79,6 +78,25 @@ impl<'py> Converter<'py> {
             Target::Framework(framework) => to_framework(source.py(), tensor, framework, request),
             ref target => target.convert(source.py(), tensor, request),
         }
+    }
+
+    #[cold]
+    fn convert_image(&self, source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        if self.request.copy == CopyMode::Never {
+            bail!(CopyNeeded, "the image must be copied, but copy=False: {IMAGE_COPIES}");
+        }
+        let import = image::import(source, true)?;
+        let pixels = match import.need_to_mend() {
+            Some(flaw) => import.into_mended(source, flaw)?,
+            None => import.into_tensor()?,
+        };
+        self.deliver_copy(source.py(), pixels)
+    }
+
+    /// Delivers what is a copy already, so that `copy=True` does not make another.
+    fn deliver_copy(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Bound<'py, PyAny>> {
+        let copy = if tensor.is_read_only() { CopyMode::Always } else { CopyMode::IfNeeded };
+        self.target.convert(py, tensor, &Request { copy, ..self.request })
     }
 
     /// Why converting `source` would copy it, if it would.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use pyo3::{ffi, intern};
 
 use super::{Flaw, Import, Keeper};
 use crate::error::bail;
@@ -13,8 +13,12 @@ use crate::storage::Storage;
 use crate::tensor::{Descriptor, Place, Strides, Writability};
 use crate::{DType, Device, Packing};
 
-/// Gives the shape and the values that `numpy.asarray` would.
-pub(super) fn import<'a>(image: &Bound<'_, PyAny>) -> PyResult<Import<'a>> {
+/// Gives the shape and the values that `numpy.asarray` would. A write would not reach the image,
+/// so the result is writable only `as_copy`, for a caller who knows that.
+pub(in crate::python) fn import<'a>(
+    image: &Bound<'_, PyAny>,
+    as_copy: bool,
+) -> PyResult<Import<'a>> {
     let interface = image.getattr(intern!(image.py(), "__array_interface__"))?;
     let shape: Arc<[i64]> = interface.get_item("shape")?.extract::<Vec<i64>>()?.into();
     let format: String = interface.get_item("typestr")?.extract()?;
@@ -29,18 +33,22 @@ pub(super) fn import<'a>(image: &Bound<'_, PyAny>) -> PyResult<Import<'a>> {
         [order, b'f', b'4'] => (*order, DType::FLOAT32),
         _ => bail!(Unsupported, "an image of pixel type {format:?} has no DLPack dtype"),
     };
-    let bytes = pixels.as_bytes();
+    drop(interface);
+    let len = pixels.as_bytes().len();
+    // SAFETY: a live `bytes`. If ours is its only reference, nobody can see it change.
+    let (data, is_ours) =
+        unsafe { (ffi::PyBytes_AsString(pixels.as_ptr()), ffi::Py_REFCNT(pixels.as_ptr()) == 1) };
     let size =
         shape.iter().try_fold(dtype.itemsize() as i64, |size, &length| size.checked_mul(length));
-    if size != Some(bytes.len() as i64) {
-        bail!(Malformed, "an image of {dtype}{shape:?} gave {} bytes", bytes.len());
+    if size != Some(len as i64) {
+        bail!(Malformed, "an image of {dtype}{shape:?} gave {len} bytes");
     }
     let descriptor = Descriptor {
-        place: Place::at(bytes.as_ptr().cast_mut()),
+        place: Place::at(data.cast()),
         device: Device::CPU,
         dtype,
         packing: Packing::Packed,
-        writability: Writability::ReadOnly,
+        writability: Writability::of(as_copy && is_ours),
         // SAFETY: the storage below keeps it where it is.
         shape: unsafe { &*Arc::as_ptr(&shape) },
         strides: Strides::RowMajor,

@@ -1,7 +1,7 @@
 //! From any Python object to a description of its memory, and from there to a tensor.
 
 mod buffer;
-mod image;
+pub(super) mod image;
 mod mend;
 pub(super) mod protocol;
 
@@ -99,7 +99,7 @@ impl<'a> Import<'a> {
                 Err(_) => protocol::import(object, stream::jax_is_on_cpu(object))?,
             },
             Route::Variable => protocol::import(&object.call_method0("read_value")?, true)?,
-            Route::Pil => image::import(object)?,
+            Route::Pil => image::import(object, false)?,
             Route::Buffer => buffer::import(object, buffer::ANY_LAYOUT)?,
             Route::Capsule => capsule::consume(object, None)?,
             Route::Protocol => {

@@ -74,12 +74,9 @@ impl NumPy {
         object: &'a Bound<'_, PyAny>,
         wanted: DType,
     ) -> Option<Descriptor<'a>> {
-        if object.get_type_ptr() != ARRAY_TYPE.load(Ordering::Acquire) {
-            return None;
-        }
+        let array = exact_array(object)?;
         // SAFETY: an `ndarray` of a familiar ABI.
         unsafe {
-            let array = object.as_ptr().cast::<Array>();
             let (number, order) = abi::dtype_of(array);
             let plain = dtypes::is_built_in_as(number, wanted)
                 && Flaw::of_byte_order(order, wanted).is_none();
@@ -93,12 +90,9 @@ impl NumPy {
     pub(in crate::python) fn describe_known<'a>(
         object: &'a Bound<'_, PyAny>,
     ) -> Option<Descriptor<'a>> {
-        if object.get_type_ptr() != ARRAY_TYPE.load(Ordering::Acquire) {
-            return None;
-        }
+        let array = exact_array(object)?;
         // SAFETY: an `ndarray` of a familiar ABI.
         unsafe {
-            let array = object.as_ptr().cast::<Array>();
             let (number, order) = abi::dtype_of(array);
             let dtype = dtypes::built_in(number)
                 .or_else(|| dtypes::known_extension(abi::scalar_type_of(array)))?;
@@ -109,10 +103,7 @@ impl NumPy {
     /// The dtype of an exact `ndarray` that is built-in, native, aligned, row-major and writable.
     #[inline]
     pub(in crate::python) fn dtype_if_ordinary(object: &Bound<'_, PyAny>) -> Option<DType> {
-        if object.get_type_ptr() != ARRAY_TYPE.load(Ordering::Acquire) {
-            return None;
-        }
-        let array = object.as_ptr().cast::<Array>();
+        let array = exact_array(object)?;
         // SAFETY: an `ndarray` of a familiar ABI.
         let ((number, order), data, flags) =
             unsafe { (abi::dtype_of(array), (*array).data, (*array).flags) };
@@ -156,6 +147,13 @@ impl NumPy {
             }
         }
     }
+}
+
+/// The struct of an object whose type is exactly an `ndarray` of a familiar ABI.
+#[inline(always)]
+fn exact_array(object: &Bound<'_, PyAny>) -> Option<*const Array> {
+    let is_exact = object.get_type_ptr() == ARRAY_TYPE.load(Ordering::Acquire);
+    is_exact.then_some(object.as_ptr().cast_const().cast())
 }
 
 /// # Safety
