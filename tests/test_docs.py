@@ -7,7 +7,7 @@ import dlferry.conformance
 import pytest
 from support import manual
 
-PAGES = [page for page in manual.PAGES if ">>>" in page.read_text()]
+PAGES = [page for page in manual.PAGES if "\n>>> " in page.read_text()]
 
 
 def docstrings():
