@@ -26,6 +26,11 @@ def test_the_modules_leave_the_gil_as_it_was(monkeypatch):
     assert programs.run(program) == str(not FREE_THREADED)
 
 
+def test_without_a_gil_results_share_no_reference_count():
+    for result in ex.ones(1), ex.ones_numpy(1).base:
+        assert (sys.getrefcount(type(result)) > 1 << 30) == FREE_THREADED
+
+
 @pytest.mark.parametrize("version", [None, (1, 4)])
 def test_one_thread_wins_each_capsule(version):
     source = Forged(np.float32([1, 2, 3]).tobytes(), (3,))

@@ -33,7 +33,7 @@ debug = "line-tables-only"
 [workspace]
 """
 
-PRELUDE = "use dlferry::prelude::*; use pyo3::prelude::*;"
+PRELUDE = "#[allow(unused_imports)] use dlferry::prelude::*; use pyo3::prelude::*;"
 
 # What a block leaves out, by a phrase in it. BLOCK stands for the block.
 SURROUNDINGS = {

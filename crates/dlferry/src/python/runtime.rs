@@ -9,14 +9,18 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
-use pyo3::types::{IntoPyDict, PyCapsule, PyString, PyTuple};
+use pyo3::types::{IntoPyDict, PyCapsule, PyString, PyTuple, PyType};
 
+use super::class::PyTensor;
 use super::release;
 use crate::borrow::table::{self, Table};
 
 /// The key, in the interpreter's private dictionary, and the name of the capsule through
 /// which every extension finds the one borrow table. It must never change.
 const BORROW_TABLE: &CStr = c"dlferry.borrow_table";
+
+/// Only those builds have more than a count and a type in an object's header.
+const IS_FREE_THREADED: bool = size_of::<ffi::PyObject>() > 2 * size_of::<usize>();
 
 static READY: AtomicBool = AtomicBool::new(false);
 /// `PyObject_VectorcallMethod`, if the interpreter exports it.
@@ -39,6 +43,9 @@ fn prepare_now(py: Python<'_>) -> PyResult<()> {
     }
     share_borrow_table(py)?;
     release::prepare(py)?;
+    if IS_FREE_THREADED {
+        make_immortal(&py.get_type::<PyTensor>());
+    }
     READY.store(true, Ordering::Release);
     Ok(())
 }
@@ -60,6 +67,20 @@ fn share_borrow_table(py: Python<'_>) -> PyResult<()> {
     // SAFETY: a capsule of this name holds a static table, and extensions are never unloaded.
     table::join(unsafe { host.cast::<Table>().as_ref() });
     Ok(())
+}
+
+/// Stops counting references to a type that this thread has just made. Each instance holds one,
+/// and without a GIL, threads that make instances would fight over the count's cache line.
+pub(super) fn make_immortal(class: &Bound<'_, PyType>) {
+    // SAFETY: the pointer is null or the function behind `Py_SET_REFCNT`, for which a count above
+    // `u32::MAX` means immortal. At worst it is a count that is never used up.
+    unsafe {
+        let set_count: Option<unsafe extern "C" fn(*mut ffi::PyObject, isize)> =
+            std::mem::transmute(symbol(c"_Py_SetRefcnt"));
+        if let Some(set_count) = set_count.filter(|_| IS_FREE_THREADED) {
+            set_count(class.as_ptr(), 1 << 40);
+        }
+    }
 }
 
 /// A capsule that points to a static value.

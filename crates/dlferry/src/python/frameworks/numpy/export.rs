@@ -13,6 +13,7 @@ use super::{NumPy, dtypes};
 use crate::Tensor;
 use crate::python::class::address_for_python;
 use crate::python::frameworks::Framework;
+use crate::python::runtime::make_immortal;
 use crate::storage::Storage;
 
 /// An array's `base`. It is a bare type because a capsule or a PyO3 class would be a good
@@ -48,7 +49,9 @@ pub(super) fn base_type(py: Python<'_>) -> PyResult<Py<PyType>> {
     };
     // SAFETY: a valid specification, whose name is static.
     let class = unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }?;
-    Ok(class.cast_into()?.unbind())
+    let class = class.cast_into()?;
+    make_immortal(&class);
+    Ok(class.unbind())
 }
 
 /// Shares a tensor that is on the host and whose elements are whole bytes.
