@@ -162,7 +162,7 @@ def test_pytorch_gets_complex128_aligned_to_16_bytes():
 def test_a_mask_is_never_dropped(target):
     with pytest.raises(BufferError, match="mask"):
         dlferry.convert(np.ma.array([1, 2], "i4", mask=[0, 1]), target.name)
-    with pytest.raises(Exception, match="null"):
+    with pytest.raises(TypeError, match="null"):
         dlferry.convert(pa.array([1, None], pa.int32()), target.name)
     assert ex.total(dlferry.convert(np.ma.array([1, 2], "i4"), target.name)) == 3
 

@@ -135,6 +135,22 @@ def test_a_producer_that_rejects_max_version():
     assert x.deleted == 1
 
 
+def test_a_producers_own_kind_of_type_error_is_not_taken_for_that():
+    calls = []
+
+    class Refusal(TypeError):
+        pass
+
+    class Producer:
+        def __dlpack__(self, **options):
+            calls.append(options)
+            raise Refusal
+
+    with pytest.raises(Refusal):
+        ex.total(Producer())
+    assert len(calls) == 1
+
+
 def test_only_max_version_is_passed():
     x = Forged(SIX, (6,))
     ex.total(x)

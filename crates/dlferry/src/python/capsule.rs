@@ -29,7 +29,8 @@ pub(super) fn request<'py>(producer: &Bound<'py, PyAny>) -> PyResult<Bound<'py, 
     })?;
     let method = intern!(py, "__dlpack__");
     match call_method(producer, method, Arguments::Keyword(name.bind(py), version.bind(py))) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+        // A subclass, as PyArrow raises for nulls, is the producer's own refusal.
+        Err(error) if error.get_type(py).is(py.get_type::<PyTypeError>()) => {
             call_method(producer, method, Arguments::None)
         }
         result => result,
