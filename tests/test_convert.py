@@ -6,6 +6,7 @@ import collections
 import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -192,6 +193,8 @@ def test_the_spellings_of_fp4():
         assert torch.equal(
             dlferry.convert(source, "torch").view(torch.uint8), pairs.view(torch.uint8)
         )
+    assert dlferry.convert(padded[:0], "jax").shape == (0, 4)
+    assert dlferry.explain(pairs, "jax").copies == (jax.__version_info__ < (0, 12))
     with pytest.raises(ValueError, match="last axis"):
         dlferry.convert(padded[:, :3], "torch")
 

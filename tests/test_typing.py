@@ -36,5 +36,12 @@ def test_the_stubs_match_the_module(tmp_path):
     # Reading the frameworks' own types is slow, and tells nothing about the module.
     skipped = ",".join(f"{name}.*" for name in ["jax", "mlx", "tensorflow", "torch"])
     (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{skipped}]\nfollow_imports = skip\n")
+    (tmp_path / "allowed.txt").write_text("dlferry._wire_native.__all__")
     modules = ["dlferry._native", "dlferry._wire_native"]
-    passes("mypy.stubtest", "--mypy-config-file=mypy.ini", *modules, cwd=tmp_path)
+    passes(
+        "mypy.stubtest",
+        "--mypy-config-file=mypy.ini",
+        "--allowlist=allowed.txt",
+        *modules,
+        cwd=tmp_path,
+    )

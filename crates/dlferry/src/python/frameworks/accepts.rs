@@ -83,6 +83,9 @@ pub(super) const NEEDS_JAX_X64: &[DType] = &[D::INT64, D::UINT64, D::FLOAT64, D:
 /// JAX 0.7 takes a transposed tensor and reads it as row-major. This release is known not to.
 pub(super) const JAX_KEEPS_STRIDES_SINCE: (u32, u32) = (0, 10);
 
+/// Some earlier releases refuse fp4 in a capsule on the CPU, and are given a NumPy array instead.
+pub(super) const JAX_IMPORTS_SUBBYTE_SINCE: (u32, u32) = (0, 12);
+
 const NUMPY: Accepts = Accepts {
     title: "NumPy",
     name: "numpy",

@@ -15,7 +15,7 @@ use crate::python::release::Interpreter;
 use crate::python::route::{Route, kind_of};
 use crate::python::runtime::{Arguments, call_method, call_with};
 use crate::python::stream::export_to_sibling;
-use crate::{CopyMode, DType, Tensor};
+use crate::{CopyMode, DType, Packing, Tensor};
 
 /// The kind of object that a conversion makes.
 #[derive(Clone)]
@@ -243,6 +243,12 @@ fn export_by_protocol(
         }
         Framework::CuPy if tensor.device().is_host() => {
             module.call_method1("asarray", (numpy::export(py, tensor)?,))
+        }
+        // Planned only for a release that cannot import the packed form.
+        Framework::Jax if tensor.packing() == Packing::Padded => {
+            let jax = py.import("jax")?;
+            let cpu = jax.call_method1("devices", ("cpu",))?.get_item(0)?;
+            jax.call_method1("device_put", (numpy::export(py, tensor)?, cpu))
         }
         Framework::Jax | Framework::Mlx => {
             from_dlpack(&module, PyTensor::for_reader(py, tensor)?.as_any())

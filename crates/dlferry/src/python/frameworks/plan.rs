@@ -5,7 +5,8 @@ use pyo3::prelude::*;
 
 use super::Framework;
 use super::accepts::{
-    Accepts, Alignment, JAX_KEEPS_STRIDES_SINCE, Layouts, NEEDS_JAX_X64, ReadOnly,
+    Accepts, Alignment, JAX_IMPORTS_SUBBYTE_SINCE, JAX_KEEPS_STRIDES_SINCE, Layouts, NEEDS_JAX_X64,
+    ReadOnly,
 };
 use crate::dtype::Kind;
 use crate::error::{Result, bail};
@@ -74,11 +75,19 @@ impl Plan {
         request: &Request,
     ) -> PyResult<Self> {
         let wanted = request.dtype.unwrap_or(tensor.dtype());
-        let (dtype, packing) = match target {
+        let (dtype, mut packing) = match target {
             Some(target) => spelling(py, target, wanted)?,
             None if wanted == tensor.dtype() => (wanted, tensor.packing()),
             None => (wanted, Packing::Packed),
         };
+        let is_jax = target == Some(Framework::Jax);
+        let goes_by_numpy = is_jax
+            && dtype.is_subbyte()
+            && tensor.device().is_host()
+            && jax_is_before(py, JAX_IMPORTS_SUBBYTE_SINCE)?;
+        if goes_by_numpy {
+            packing = Packing::Padded;
+        }
         if dtype != tensor.dtype() && dtype.lane() == tensor.dtype().lane() {
             regroup_lanes(tensor, dtype)?;
         }
@@ -88,9 +97,11 @@ impl Plan {
             Some(Obstacle::Packing)
         } else if tensor.is_empty() {
             None
+        } else if goes_by_numpy {
+            Some(Obstacle::Packing)
         } else if request.contiguous && !tensor.is_contiguous() {
             Some(Obstacle::NotContiguous)
-        } else if target == Some(Framework::Jax) && !tensor.is_contiguous() && jax_is_old(py)? {
+        } else if is_jax && !tensor.is_contiguous() && jax_is_before(py, JAX_KEEPS_STRIDES_SINCE)? {
             Some(Obstacle::NotRowMajor)
         } else {
             target.and_then(|target| obstacle(target.accepts(), tensor))
@@ -157,8 +168,8 @@ fn jax_has_x64(py: Python<'_>) -> PyResult<bool> {
     jax(py)?.getattr(intern!(py, "config"))?.getattr(intern!(py, "jax_enable_x64"))?.is_truthy()
 }
 
-fn jax_is_old(py: Python<'_>) -> PyResult<bool> {
-    jax(py)?.getattr(intern!(py, "__version_info__"))?.lt(JAX_KEEPS_STRIDES_SINCE)
+fn jax_is_before(py: Python<'_>, release: (u32, u32)) -> PyResult<bool> {
+    jax(py)?.getattr(intern!(py, "__version_info__"))?.lt(release)
 }
 
 #[inline(always)]
