@@ -4,8 +4,9 @@
 
 ci:: test-loom test-python-docs
 
+# Clippy links nothing, so naming a libFuzzer only spares compiling one.
 lint:: env
-	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
+	CUSTOM_LIBFUZZER_PATH=/dev/null cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 
 # The examples and the compile-fail tests that need `pyo3`. Each is linked to libpython.
 test-python-docs: env
@@ -28,10 +29,15 @@ sanitize-rust:
 	$(SANITIZED) ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=1 \
 		cargo test -p dlferry --tests --features "$(TEST_FEATURES)"
 
+# Left out: the conformance checker, which starts hundreds of interpreters; the tests of memory
+# use, which the sanitizer's quarantine upsets; the type checks; and the demo, which is a benchmark.
+UNSANITIZED := check_* stress typing
+
 sanitize-python: env
 	$(SANITIZED) MATURIN_PEP517_ARGS="--profile dev" \
 		$(MAKE) VENV=$(ASAN_VENV) PYTHON=$(PY) sanitized-modules
-	$(ASAN_VENV)/bin/python tests/support/sanitize.py -m pytest -q $(ARGS)
+	$(ASAN_VENV)/bin/python tests/support/sanitize.py -m pytest -q \
+		$(UNSANITIZED:%=--ignore-glob='*/test_%.py') -k 'not test_the_demo' $(ARGS)
 
 sanitized-modules: env package example cuda-example
 	$(call install,./tests/extension)

@@ -106,7 +106,9 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
         }
     };
     dlferry::set_num_threads(input.int_in_range(1..=3)?);
-    let shape = shape(input, if from == to { 20_000 } else { 3_000 })?;
+    // Only threads need the larger size, and the naive loop is slow.
+    let most = if input.int_in_range(0..=15)? == 15 { 20_000 } else { 2_000 };
+    let shape = shape(input, if from == to { most } else { most / 5 })?;
     let (src, dst) =
         (Layout::new(input, &shape, from, true)?, Layout::new(input, &shape, to, false)?);
     let (src_bytes, mut before) = (noise(src.nbytes, input.arbitrary()?), noise(dst.nbytes, 2));
