@@ -15,7 +15,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
 
-use super::runtime::is_attached;
+use super::runtime::{disown, is_attached};
 use crate::dlpack::Consumer;
 use crate::storage::{Context, Storage};
 use crate::sync::{SpinLock, around_fork};
@@ -164,9 +164,10 @@ fn set_alarm(py: Python<'_>) {
         drain(py);
     }
     let unused = NonNull::<u8>::dangling().as_ptr().cast();
-    // SAFETY: we are attached, and nothing reads the capsule's pointer.
+    // SAFETY: we are attached, and nothing reads the capsule's pointer or has seen the capsule.
     let alarm = unsafe {
         Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(unused, ptr::null(), Some(ring)))
+            .inspect(|alarm| disown(alarm))
     };
     // Without one, a notice only comes later. A spare one must not ring.
     let spare = alarm.ok().and_then(|alarm| QUEUE.lock().alarm.replace(alarm.unbind()));

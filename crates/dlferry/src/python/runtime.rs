@@ -72,15 +72,34 @@ fn share_borrow_table(py: Python<'_>) -> PyResult<()> {
 /// Stops counting references to a type that this thread has just made. Each instance holds one,
 /// and without a GIL, threads that make instances would fight over the count's cache line.
 pub(super) fn make_immortal(class: &Bound<'_, PyType>) {
-    // SAFETY: the pointer is null or the function behind `Py_SET_REFCNT`, for which a count above
-    // `u32::MAX` means immortal. At worst it is a count that is never used up.
-    unsafe {
-        let set_count: Option<unsafe extern "C" fn(*mut ffi::PyObject, isize)> =
-            std::mem::transmute(symbol(c"_Py_SetRefcnt"));
-        if let Some(set_count) = set_count.filter(|_| IS_FREE_THREADED) {
-            set_count(class.as_ptr(), 1 << 40);
+    if let Some(set_count) = count_setter() {
+        // SAFETY: a count above `u32::MAX` means immortal. At worst it is never used up.
+        unsafe { set_count(class.as_ptr(), 1 << 40) }
+    }
+}
+
+/// Lets an object die on the thread that drops it. Without a GIL, it would otherwise wait for the
+/// thread that made it to run.
+///
+/// # Safety
+/// This must be the only reference to the object.
+pub(super) unsafe fn disown(object: &Bound<'_, PyAny>) {
+    if let Some(set_count) = count_setter() {
+        // SAFETY: the header starts with the owning thread, or 0 for none. The count of an object
+        // that this thread does not own is set as one that all threads share.
+        unsafe {
+            object.as_ptr().cast::<usize>().write(0);
+            set_count(object.as_ptr(), 1);
         }
     }
+}
+
+/// The function behind `Py_SET_REFCNT`, on free-threaded builds only.
+fn count_setter() -> Option<unsafe extern "C" fn(*mut ffi::PyObject, isize)> {
+    type SetCount = unsafe extern "C" fn(*mut ffi::PyObject, isize);
+    let address = IS_FREE_THREADED.then(|| symbol(c"_Py_SetRefcnt"))?;
+    // SAFETY: the pointer is null or that function.
+    unsafe { std::mem::transmute::<*mut c_void, Option<SetCount>>(address) }
 }
 
 /// A capsule that points to a static value.
