@@ -18,6 +18,8 @@ OPTIONS = {
     # The frameworks break these two rules of C++.
     "alloc_dealloc_mismatch": 0,
     "new_delete_type_mismatch": 0,
+    # GCC 12's leak checker crashes on the thread-local storage of modules that were loaded late.
+    "intercept_tls_get_addr": 0,
     # A memory error ends its process, and leaks are only written down.
     "abort_on_error": 1,
     "exitcode": 0,
@@ -30,10 +32,12 @@ FRAME = re.compile(r"#\d+ 0x\w+ +\((.+?)\+(0x\w+)\)")
 OURS = re.compile(r"site-packages/dlferry")
 # Once for each class.
 LEAKED_BY_PYO3 = "pyo3::pyclass::create_type_object"
-# Tensors that are still alive later than this are left to the process, by design.
+# Tensors that are still alive later than this are left to the process, by design. A forked child
+# cannot be checked: it has lost the threads that held some of its memory.
 CHECK_BEFORE_FINALIZING = """
-import atexit, ctypes
-atexit.register(getattr(ctypes.CDLL(None), "__lsan_do_leak_check", lambda: None))
+import atexit, ctypes, os
+check, parent = getattr(ctypes.CDLL(None), "__lsan_do_leak_check", lambda: None), os.getpid()
+atexit.register(lambda: os.getpid() == parent and check())
 """
 # A consumer that takes capsules and never calls their deleters.
 PLANTED_LEAK = """
