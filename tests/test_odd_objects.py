@@ -8,6 +8,7 @@ import dlferry_probe as probe
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from dlferry import rlmesh
 
 # An `abi3` build and an ordinary one, which ask different questions of a type.
@@ -50,3 +51,11 @@ def test_a_wrapper_that_copies_an_exchange_table(take, lender):
 def test_endless_axes(use, axes):
     with pytest.raises(ValueError):
         use(axes)
+
+
+def test_an_image_with_endless_axes():
+    class Endless(Image.Image):
+        __array_interface__ = {"shape": range(1, 1 << 62), "typestr": "|u1", "data": b"a"}
+
+    with pytest.raises(BufferError, match="gave 1 bytes"):
+        dlferry.from_dlpack(Endless())

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
 use super::route::qualified_name;
-use crate::{DType, Device, Error, ErrorKind};
+use crate::{DType, Device, Error, ErrorKind, MAX_RANK};
 
 impl From<Error> for PyErr {
     #[cold]
@@ -32,6 +32,15 @@ impl From<Error> for PyErr {
             },
         }
     }
+}
+
+/// A number for each axis. One more than the limit is enough to be refused later, even if the
+/// sequence is endless or claims a huge length.
+pub(super) fn per_axis<'py, T: FromPyObjectOwned<'py>>(
+    numbers: &Bound<'py, PyAny>,
+) -> PyResult<Vec<T>> {
+    let numbers = numbers.try_iter()?.take(MAX_RANK + 1);
+    numbers.map(|number| number?.extract().map_err(Into::into)).collect()
 }
 
 /// Takes a name, or the dtype object or scalar type of any framework.

@@ -3,15 +3,15 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyEllipsis, PySlice, PyTuple};
 
+use crate::Tensor;
 use crate::error::{bail, error};
 use crate::python::route::qualified_name;
-use crate::{MAX_RANK, Tensor};
+use crate::python::values::per_axis;
 
 /// A sequence of integers, or a lone one.
 pub(super) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i128>> {
     match object.try_iter() {
-        // One more than the limit is enough to be refused, even if the iterator is endless.
-        Ok(items) => items.take(MAX_RANK + 1).map(|item| item?.extract()).collect(),
+        Ok(items) => per_axis(&items),
         Err(_) => Ok(vec![object.extract()?]),
     }
 }

@@ -9,6 +9,7 @@ use pyo3::{ffi, intern};
 use super::{Flaw, Import, Keeper};
 use crate::error::bail;
 use crate::python::owners;
+use crate::python::values::per_axis;
 use crate::storage::Storage;
 use crate::tensor::{Descriptor, Place, Strides, Writability};
 use crate::{DType, Device, Packing};
@@ -20,7 +21,7 @@ pub(in crate::python) fn import<'a>(
     as_copy: bool,
 ) -> PyResult<Import<'a>> {
     let interface = image.getattr(intern!(image.py(), "__array_interface__"))?;
-    let shape: Arc<[i64]> = interface.get_item("shape")?.extract::<Vec<i64>>()?.into();
+    let shape: Arc<[i64]> = per_axis(&interface.get_item("shape")?)?.into();
     let format: String = interface.get_item("typestr")?.extract()?;
     let pixels = interface.get_item("data")?.cast_into::<PyBytes>()?;
     let (order, dtype) = match format.as_bytes() {

@@ -16,6 +16,7 @@ use crate::python::import::{Flaw, Import, Keeper, protocol};
 use crate::python::release::Interpreter;
 use crate::python::route::{Route, derives_from};
 use crate::python::runtime::{Arguments, call_method, loaded_module};
+use crate::python::values::per_axis;
 use crate::python::{capsule, owners, stream};
 use crate::tensor::{Descriptor, Strides};
 use internals::Internals;
@@ -194,8 +195,8 @@ impl Torch {
         let itemsize = number(tensor, "element_size")?;
         let skipped = number(tensor, "storage_offset")?.saturating_mul(itemsize);
         let room = number(&storage, "nbytes")?.saturating_sub(skipped);
-        let shape: Vec<i64> = tensor.getattr("shape")?.extract()?;
-        let strides: Vec<isize> = tensor.call_method0("stride")?.extract()?;
+        let shape: Vec<i64> = per_axis(&tensor.getattr("shape")?)?;
+        let strides: Vec<isize> = per_axis(&tensor.call_method0("stride")?)?;
         check_room(&shape, &strides, itemsize as usize, room)?;
         if says("is_conj")? {
             return Ok(Some(Flaw::Conjugated));
