@@ -8,8 +8,8 @@ import dlferry_probe as probe
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from dlferry import rlmesh
+from PIL import Image
 
 # An `abi3` build and an ordinary one, which ask different questions of a type.
 every_build = pytest.mark.parametrize("take", [probe.borrowed, dlferry.from_dlpack, ex.total])

@@ -36,7 +36,8 @@ def test_the_stubs_match_the_module(tmp_path):
     # Reading the frameworks' own types is slow, and tells nothing about the module.
     skipped = ",".join(f"{name}.*" for name in ["jax", "mlx", "tensorflow", "torch"])
     (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{skipped}]\nfollow_imports = skip\n")
-    (tmp_path / "allowed.txt").write_text("dlferry._wire_native.__all__")
+    # Before Python 3.12 the buffer protocol has no methods to find.
+    (tmp_path / "allowed.txt").write_text(r".*\._wire_native\.__all__|.*\.Tensor\.__\w*buffer__")
     modules = ["dlferry._native", "dlferry._wire_native"]
     passes(
         "mypy.stubtest",
