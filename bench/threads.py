@@ -1,7 +1,8 @@
 """How many more calls two threads make than one, on separate arrays and without a GIL.
 
-One thread and two take turns for many short rounds, and the best round of each counts. A loop of
-plain Python shows what the machine allows.
+One thread and two take turns for many short rounds, and the median of each counts. The best would
+mislead: on a shared machine, one core is often briefly faster, and two at once seldom are. A loop
+of plain Python shows what the machine allows.
 """
 
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from itertools import repeat
+from statistics import median
 from typing import Any
 
 import dlferry_example as ex
@@ -68,7 +70,7 @@ def measure(make: Callable[[], Call], rounds: int) -> tuple[float, float]:
     function(*arguments)  # An error shows here, rather than on a thread.
     count = int(max(calls_per_second(make, 1000, 1) for _ in range(5)) * ROUND_SECONDS)
     rates = [[calls_per_second(make, count, threads) for threads in (1, 2)] for _ in range(rounds)]
-    one, two = map(max, zip(*rates, strict=True))
+    one, two = map(median, zip(*rates, strict=True))
     return one, two
 
 
