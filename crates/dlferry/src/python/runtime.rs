@@ -179,7 +179,7 @@ pub(super) enum Arguments<'a, 'py> {
 /// Calls a method that may be written in Python, without the tuple, the dictionary and the bound
 /// method that an ordinary call makes.
 ///
-/// Before 3.13.8, a daemon thread that wants the GIL during exit is ended by unwinding its stack,
+/// On older Pythons, a daemon thread that wants the GIL during exit is ended by unwinding its stack,
 /// which aborts the process at a Rust frame. Here it sleeps for good, as in later versions.
 #[inline]
 pub(super) fn call_method<'py>(
