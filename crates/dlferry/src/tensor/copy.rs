@@ -134,11 +134,16 @@ impl Tensor {
     /// [`to_bytes`](Self::to_bytes) into memory of exactly that length, all of which it sets.
     pub(crate) fn write_bytes(&self, bytes: &mut [MaybeUninit<u8>]) -> Result<()> {
         let conversion = Conversion::new(self.dtype, self.dtype, Mode::Cast)?;
-        let (layout, extent) = measure(self.shape(), self.dtype, Packing::Packed)?;
+        // An empty shape can be too long to measure in bits, though it was not in bytes.
+        let shape = if self.is_empty() { &[0] } else { self.shape() };
+        let (layout, extent) = measure(shape, self.dtype, Packing::Packed)?;
         if bytes.len() != extent.span {
             bail!(Shape, "{self} takes {} bytes, got room for {}", extent.span, bytes.len());
         }
         let _borrow = self.borrow(Access::Read)?;
+        if self.is_empty() {
+            return Ok(());
+        }
         if self.dtype.is_subbyte() {
             bytes.fill(MaybeUninit::new(0));
         }

@@ -3,7 +3,7 @@
 use std::ptr::without_provenance_mut;
 use std::sync::Arc;
 
-use dlferry::{DType, Device, ErrorKind, RawParts, Tensor};
+use dlferry::{DType, Device, ErrorKind, Packing, RawParts, Tensor};
 
 use crate::{assert_fails, counting};
 
@@ -126,6 +126,12 @@ fn raw_parts_are_validated() {
     assert!(make(parts).unwrap().is_read_only());
     assert_fails(make(parts.strides(&[1])), ErrorKind::Shape, "one stride for each axis");
     assert_fails(make(parts.strides(&[isize::MAX, 1])), ErrorKind::Malformed, "overflow");
+}
+
+#[test]
+fn an_empty_tensor_has_no_bytes_however_long_its_other_axes() {
+    let padded = Tensor::zeros([0, 1], DType::INT4).unwrap().repacked(Packing::Padded).unwrap();
+    assert!(padded.broadcast([0, 1 << 62]).unwrap().to_bytes().unwrap().is_empty());
 }
 
 #[test]
