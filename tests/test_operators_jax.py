@@ -125,6 +125,12 @@ def test_a_constant_scalar_keeps_all_its_bits():
     assert jax.jit(lambda x: ops.rms_norm(x + 1e-30, x + 1, 1e-50))(zero) == pytest.approx(1e-5)
 
 
+def test_a_complex_scalar_is_refused():
+    for call in (ops.axpy, jax.jit(ops.axpy, static_argnums=0)):
+        with pytest.raises(TypeError, match="argument 'a': expected a real number"):
+            call(np.complex64(2 + 1j), jnp.ones(2), jnp.ones(2))
+
+
 def test_symbolic_shapes():
     outline = jax.ShapeDtypeStruct(
         jax.export.symbolic_shape("rows, n", constraints=["n >= 3"]), "f4"

@@ -242,6 +242,16 @@ def test_a_tensor_is_no_scalar():
         ops.axpy(a, np.ones(1), np.ones(1))
 
 
+@pytest.mark.parametrize("kind", [complex, np.complex64, np.complex128, np.clongdouble])
+def test_a_complex_scalar_is_refused(kind):
+    x = normal(2, 3)
+    mapped = torch.vmap(ops.axpy, (None, 0, 0))
+    for call, array in [(ops.axpy, x), (ops.axpy, x.detach()), (ops.axpy, np.ones(2)), (mapped, x)]:
+        with pytest.raises(TypeError, match="argument 'a': expected a real number"):
+            call(kind(2 + 1j), array, array)
+        assert (call(kind(2 + 1j).real, array, array) == 3 * array).all()
+
+
 def test_a_panic_is_an_exception():
     x = torch.ones(2, requires_grad=True)
     for op in (probe.touchy, PROBES.touchy):

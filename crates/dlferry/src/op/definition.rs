@@ -165,6 +165,17 @@ pub enum Comparison {
     Greater,
 }
 
+impl Definition {
+    #[inline]
+    pub(crate) fn function(&self, is_backward: bool) -> Result<&Function> {
+        match &self.gradient {
+            _ if !is_backward => Ok(&self.forward),
+            Gradient::Backward(function) => Ok(function),
+            _ => bail!(Unsupported, "the operator has no backward function"),
+        }
+    }
+}
+
 impl Function {
     #[inline(always)]
     pub(crate) fn inputs(&self) -> &'static [TensorParameter] {

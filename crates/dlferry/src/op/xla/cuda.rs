@@ -14,7 +14,7 @@ use crate::error::{Result, bail};
 use crate::gpu::Gpu;
 use crate::op::Operator;
 use crate::op::call::PerTensor;
-use crate::op::definition::{Definition, Function, Gradient};
+use crate::op::definition::Definition;
 use crate::op::device::{self, DeviceArray};
 use crate::op::shapes::{Lengths, Plain, Shapes};
 use crate::xla_abi::{TRAIT_COMMAND_BUFFER, XLA_FFI_CallFrame};
@@ -36,11 +36,7 @@ pub(crate) unsafe extern "C" fn on_cuda<O: Operator, const IS_BACKWARD: bool>(
 /// # Safety
 /// As for [`on_cuda`].
 unsafe fn execute(definition: &Definition, is_backward: bool, frame: Frame<'_>) -> Result<()> {
-    let function: &Function = match &definition.gradient {
-        _ if !is_backward => &definition.forward,
-        Gradient::Backward(function) => function,
-        _ => bail!(Unsupported, "the operator has no backward"),
-    };
+    let function = definition.function(is_backward)?;
     let (tensors, scalars, traced) =
         (&mut ArrayVec::new(), &mut ArrayVec::new(), &mut ArrayVec::new());
     let left_out = Arguments { tensors, scalars, traced }.read(function, frame)?;

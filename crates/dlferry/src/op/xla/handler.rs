@@ -19,9 +19,7 @@ use crate::layout::row_major;
 use crate::op::Operator;
 use crate::op::block::panicked;
 use crate::op::call::PerTensor;
-use crate::op::definition::{
-    Function, Gradient, Instance, MAX_SCALARS, Number, NumberKind, ScalarParameter,
-};
+use crate::op::definition::{Function, Instance, MAX_SCALARS, Number, NumberKind, ScalarParameter};
 use crate::op::dense::{self, Dense as Buffer};
 use crate::op::job::{Job, about};
 use crate::op::shapes::{Lengths, Plain, broadcast};
@@ -45,9 +43,9 @@ pub(crate) unsafe extern "C" fn backward<O: Operator>(
     // SAFETY: the caller's promise.
     unsafe {
         let frame = Frame::new(frame);
-        match &O::DEFINITION.gradient {
-            Gradient::Backward(function) => handle(function, frame),
-            _ => frame.fail(&crate::error::error!(Unsupported, "the operator has no backward")),
+        match O::DEFINITION.function(true) {
+            Ok(function) => handle(function, frame),
+            Err(error) => frame.fail(&error),
         }
     }
 }

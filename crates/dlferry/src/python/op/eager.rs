@@ -2,7 +2,8 @@
 
 use arrayvec::ArrayVec;
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
 
 use super::native::{Arguments, about_argument, is_same, mixed, spec_of};
 use crate::error::bail;
@@ -20,16 +21,8 @@ use crate::{Operator, Tensor, num_threads};
 #[inline(always)]
 pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<Number> {
     let extract = || {
-        let is_plain =
-            value.is_exact_instance_of::<PyFloat>() || value.is_exact_instance_of::<PyInt>();
-        let hooks =
-            if is_plain { None } else { spec_of(value)?.and_then(|it| it.operators.as_ref()) };
-        if hooks.is_some_and(|hooks| !hooks.has_scalar_arrays) {
-            let got = qualified_name(&value.get_type());
-            bail!(
-                DType,
-                "expected a number, got {got}, whose gradient would be lost; pass its item()"
-            );
+        if !value.is_exact_instance_of::<PyFloat>() && !value.is_exact_instance_of::<PyInt>() {
+            check_lossless(value)?;
         }
         Ok(match parameter.kind {
             NumberKind::Float => Number::Float(value.extract()?),
@@ -38,6 +31,25 @@ pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResul
         })
     };
     extract().map_err(|error| about_argument(value.py(), parameter.name, error))
+}
+
+/// Refuses what would lose something on becoming a plain number.
+fn check_lossless(value: &Object<'_>) -> PyResult<()> {
+    static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static COMPLEX: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let (py, got) = (value.py(), || qualified_name(&value.get_type()));
+    let hooks = spec_of(value)?.and_then(|it| it.operators.as_ref());
+    if hooks.is_some_and(|hooks| !hooks.has_scalar_arrays) {
+        let got = got();
+        bail!(DType, "expected a number, got {got}, whose gradient would be lost; pass its item()");
+    }
+    // NumPy's complex scalars give their real part, with only a warning.
+    if !value.is_instance(REAL.import(py, "numbers", "Real")?)?
+        && value.is_instance(COMPLEX.import(py, "numbers", "Complex")?)?
+    {
+        bail!(DType, "expected a real number, got {}; pass its real part", got());
+    }
+    Ok(())
 }
 
 /// An input's values: its own memory if that has them, and otherwise a copy.
@@ -226,20 +238,11 @@ fn run_into<'py>(
     one_or_tuple(py, &mut arrays.into_iter().collect())
 }
 
-#[cfg_attr(not(feature = "cudarc"), expect(unused_variables))]
 pub(super) fn run_backward<'py>(
-    definition: &Definition,
     arguments: Arguments<'_, 'py>,
     spec: Option<&Spec>,
     gradients: &[Object<'py>],
 ) -> PyResult<()> {
-    if gradients.len() != arguments.function.outputs().len() {
-        bail!(Argument, "expected a place for each gradient, got {}", gradients.len());
-    }
-    #[cfg(feature = "cudarc")]
-    if super::cuda::is_chosen(definition, arguments, spec)? {
-        return super::cuda::run_backward(definition, arguments, spec, gradients);
-    }
     let place = |gradient: &Object<'_>| match gradient.is_instance_of::<PyTuple>() {
         true => shape_of(gradient).map(Err),
         false => share(gradient).map(Ok),

@@ -12,7 +12,7 @@ use super::{FRONT, eager, traced};
 use crate::Operator;
 use crate::error::{bail, error};
 use crate::op::call::PerTensor;
-use crate::op::definition::{Definition, Function, Gradient};
+use crate::op::definition::{Definition, Function};
 use crate::op::xla::{self, Handler};
 use crate::python::frameworks::spec::{Object, Spec, Way};
 use crate::python::frameworks::{ALL, numpy};
@@ -152,12 +152,20 @@ impl Native {
         result.map_err(|error| prefixed(py, format_args!("{name}()"), error))
     }
 
-    fn function(&self, is_backward: bool) -> PyResult<&'static Function> {
-        match &self.definition.gradient {
-            _ if !is_backward => Ok(&self.definition.forward),
-            Gradient::Backward(function) => Ok(function),
-            _ => bail!(Unsupported, "the operator has no backward function"),
+    fn write_gradients<'py>(
+        &self,
+        arguments: Arguments<'_, 'py>,
+        gradients: &[Object<'py>],
+    ) -> PyResult<()> {
+        let spec = arguments.framework(&mut PerTensor::new())?;
+        if gradients.len() != arguments.function.outputs().len() {
+            bail!(Argument, "expected a place for each gradient, got {}", gradients.len());
         }
+        #[cfg(feature = "cudarc")]
+        if super::cuda::is_chosen(self.definition, arguments, spec)? {
+            return super::cuda::run_backward(self.definition, arguments, spec, gradients);
+        }
+        eager::run_backward(arguments, spec, gradients)
     }
 
     fn adapter<'a, 'py>(this: &'a Bound<'py, Self>, spec: &Spec) -> PyResult<&'a Object<'py>> {
@@ -233,18 +241,14 @@ impl Native {
         values: &Bound<'py, PyTuple>,
         gradients: Vec<Object<'py>>,
     ) -> PyResult<()> {
-        let arguments = Arguments { function: self.function(true)?, values };
-        let spec = arguments.framework(&mut PerTensor::new());
-        self.named(
-            values.py(),
-            spec.and_then(|it| eager::run_backward(self.definition, arguments, it, &gradients)),
-        )
+        let arguments = Arguments { function: self.definition.function(true)?, values };
+        self.named(values.py(), self.write_gradients(arguments, &gradients))
     }
 
     /// Whether nothing in the framework needs to see a call of the backward function.
     fn is_backward_direct(&self, values: &Bound<'_, PyTuple>) -> PyResult<bool> {
         let (arguments, mut present) =
-            (Arguments { function: self.function(true)?, values }, PerTensor::new());
+            (Arguments { function: self.definition.function(true)?, values }, PerTensor::new());
         Ok(match arguments.framework(&mut present)?.and_then(|spec| spec.operators.as_ref()) {
             Some(hooks) => (hooks.way)(&present, values, None)? == Way::Direct,
             None => true,

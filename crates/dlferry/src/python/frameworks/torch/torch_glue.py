@@ -207,12 +207,15 @@ class Adapter:
         return self.dispatch(tuple(numbers), out)
 
     def dispatch(self, arguments: Arguments, out: Any) -> Any:
-        for name, position in self.scalars:
+        for index, (name, position) in enumerate(self.scalars):
             if isinstance(arguments[position], torch.Tensor):
                 raise TypeError(
                     f"{self.name}(): argument '{name}': expected a number, got torch.Tensor, whose "
                     "gradient would be lost; pass its item()"
                 )
+            if not isinstance(arguments[position], NUMBERS):
+                # Only a check. PyTorch would take the real part of a complex NumPy scalar.
+                self.native.scalar_bits(index, arguments[position])
         results = self.op(*arguments)
         return results if out is None else self.copy_out(as_tuple(results), as_tuple(out))
 
