@@ -1,9 +1,13 @@
 """Runs a program in an interpreter of its own, for what could hang, crash or change it."""
 
+import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+# With no GIL, Triton lists leaks of its own at exit, in any program that has imported it.
+TRITON_LEAKS = re.compile(r"nanobind: leaked .*\n.*triton.*\n((nanobind: | - ).*\n)*See .*\n?")
 
 
 def run(program, timeout=120):
@@ -15,5 +19,5 @@ def run(program, timeout=120):
         text=True,
         timeout=timeout,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, TRITON_LEAKS.sub("", done.stderr)) == (0, "")
     return done.stdout.strip()
