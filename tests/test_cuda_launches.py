@@ -1,6 +1,7 @@
 """Launches beside cudarc's slices and each other, against a test double and not a GPU."""
 
 import signal
+import time
 import weakref
 
 import dlferry
@@ -100,3 +101,25 @@ def test_a_full_device_does_not_wait_forever_for_an_owner_that_needs_the_gil(gpu
     gpu.memory_limit.value = 100
     with pytest.raises(MemoryError, match="cannot allocate 400 bytes"):
         probe.allocate_while_an_owner_attaches(gpu.array([1]), 100)
+
+
+@on_double
+def test_an_error_that_cudarc_has_kept_does_not_cancel_a_wait(gpu):
+    a, x = gpu.stream("a"), gpu.array([1])
+    out = probe.swap(x)[0]  # The driver's memory.
+    gpu.eventually(lambda: gpu.live_bytes.value == 8)
+    capsule = out.__dlpack__(stream=a)
+    gpu.c.fake_fill(a, out.data_ptr, 1, 7)
+    probe.leave_an_error(0)
+    del out, capsule
+    time.sleep(0.1)
+    assert gpu.live_bytes.value == 8
+    gpu.eventually(lambda: gpu.live_bytes.value == 4)
+    with pytest.raises(RuntimeError, match="the CUDA driver failed"):
+        probe.take_the_error(0)
+
+
+@on_double
+def test_a_slice_that_could_not_be_ordered_is_not_given_back(gpu):
+    with pytest.raises(RuntimeError, match="the CUDA driver failed"):
+        probe.take_a_slice_back_after_an_error(0)

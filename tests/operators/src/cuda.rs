@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, mpsc};
 
-use dlferry::cuda::cudarc::driver::{CudaStream, DevicePtr};
+use dlferry::cuda::cudarc::driver::sys::CUresult;
+use dlferry::cuda::cudarc::driver::{CudaStream, DevicePtr, DriverError};
 use dlferry::cuda::{CudaMut, CudaRef, DeviceView, DeviceViewMut, Launch, context};
 use dlferry::python::add_operator;
 use dlferry::{Element, Error, Float, RawParts, Result, Tensor, bf16, f16, op};
@@ -106,12 +107,37 @@ fn allocate_while_an_owner_attaches(x: CudaRef<'_, f32>, len: usize) -> PyResult
     launch.empty::<f32>([len]).map(drop)
 }
 
+/// Leaves an error for cudarc's next call to return, as its destructors do.
+#[pyfunction]
+fn leave_an_error(device: i32) -> PyResult<()> {
+    context(device)?.record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+    Ok(())
+}
+
+/// Raises that error.
+#[pyfunction]
+fn take_the_error(device: i32) -> PyResult<()> {
+    Ok(context(device)?.check_err().map_err(Error::from)?)
+}
+
+/// Takes a slice back from its tensor while such an error is waiting.
+#[pyfunction]
+fn take_a_slice_back_after_an_error(device: i32) -> PyResult<()> {
+    let stream = context(device)?.default_stream();
+    let tensor = Tensor::from_cuda_slice([1], stream.alloc_zeros::<f32>(1).map_err(Error::from)?)?;
+    leave_an_error(device)?;
+    Ok(tensor.into_cuda_slice::<f32>(&stream).map(drop)?)
+}
+
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(allocate_while_an_owner_attaches, module)?)?;
     module.add_function(wrap_pyfunction!(by_way_of_a_slice, module)?)?;
     module.add_function(wrap_pyfunction!(copy_beside, module)?)?;
     module.add_function(wrap_pyfunction!(copy_to_a_slice, module)?)?;
     module.add_function(wrap_pyfunction!(kernels_wait_for_slices, module)?)?;
+    module.add_function(wrap_pyfunction!(leave_an_error, module)?)?;
+    module.add_function(wrap_pyfunction!(take_a_slice_back_after_an_error, module)?)?;
+    module.add_function(wrap_pyfunction!(take_the_error, module)?)?;
     module.add_function(wrap_pyfunction!(visit, module)?)?;
     module.add_function(wrap_pyfunction!(zeros_on_a_new_stream, module)?)?;
     add_operator::<swap>(module)

@@ -62,7 +62,7 @@ impl Due {
             Self::Idle => {
                 let refusal = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
                 !is_captured(gpu, Stream::DEFAULT)
-                    && !gpu.context().synchronize().is_err_and(|error| error.0 == refusal)
+                    && !gpu.synchronize_all().is_err_and(|error| error.0 == refusal)
             }
         }
     }
@@ -108,7 +108,7 @@ impl Gpu {
     pub(super) fn reclaim(&self) -> Result<()> {
         // The thread may have some in hand, and owners defer what they hold in turn.
         for _ in 0..4 {
-            self.context().synchronize()?;
+            self.synchronize_all()?;
             // The thread may have found the queue empty meanwhile, and gone to sleep.
             if sweep()
                 && let Some(Some(sweeper)) = SWEEPER.get()

@@ -163,7 +163,7 @@ impl Tensor {
             gpu.synchronize(self.storage().stream())
         } else {
             // On such a device the host may touch no managed memory while any kernel runs.
-            Ok(gpu.context().synchronize()?)
+            Ok(gpu.synchronize_all()?)
         }
     }
 

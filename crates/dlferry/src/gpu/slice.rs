@@ -105,6 +105,7 @@ impl Tensor {
             let mut slice = slice;
             // Tells cudarc's events of the work that was queued through the tensor.
             drop(slice.device_ptr_mut(stream));
+            stream.context().check_err()?;
             return Ok(slice);
         }
         let is_in_place = tensor.is_reachable_from(gpu.device()) && tensor.is_contiguous();

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
-use cudarc::driver::{CudaContext, result};
+use cudarc::driver::{CudaContext, DriverError, result};
 
 use crate::error::{Result, bail};
 use crate::{Device, Stream};
@@ -106,6 +106,12 @@ impl Gpu {
     pub(crate) fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: a live stream.
         Ok(unsafe { result::stream::synchronize(handle(stream)?) }?)
+    }
+
+    /// Blocks this thread until every stream is idle. cudarc's own method does not wait if it has
+    /// kept an error from earlier, but returns that and forgets it.
+    pub(super) fn synchronize_all(&self) -> Result<(), DriverError> {
+        result::ctx::synchronize()
     }
 
     /// Asking never disturbs a capture.
