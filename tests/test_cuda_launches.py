@@ -123,3 +123,20 @@ def test_an_error_that_cudarc_has_kept_does_not_cancel_a_wait(gpu):
 def test_a_slice_that_could_not_be_ordered_is_not_given_back(gpu):
     with pytest.raises(RuntimeError, match="the CUDA driver failed"):
         probe.take_a_slice_back_after_an_error(0)
+
+
+@on_double
+def test_slices_that_are_made_from_each_other_keep_only_their_stream(gpu):
+    cupy = gpu.install_cupy()
+    cupy.use("first")
+    first = weakref.ref(cupy.stream)
+    tensor = probe.copy_to_a_slice(cupy.array([0]).fill(7))
+    cupy.use("later")
+    before = probe.count_handles(0)
+    for _ in range(50):
+        tensor = probe.copy_to_a_slice(tensor)
+    gpu.eventually(lambda: probe.count_handles(0) < before + 10)
+    assert first() is not None
+    assert gpu.consume(tensor, DEFAULT) == [7]
+    del tensor
+    gpu.eventually(lambda: first() is None)

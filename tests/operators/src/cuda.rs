@@ -129,11 +129,18 @@ fn take_a_slice_back_after_an_error(device: i32) -> PyResult<()> {
     Ok(tensor.into_cuda_slice::<f32>(&stream).map(drop)?)
 }
 
+/// How many of cudarc's streams and events are alive, plus a constant.
+#[pyfunction]
+fn count_handles(device: i32) -> PyResult<usize> {
+    Ok(Arc::strong_count(context(device)?))
+}
+
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(allocate_while_an_owner_attaches, module)?)?;
     module.add_function(wrap_pyfunction!(by_way_of_a_slice, module)?)?;
     module.add_function(wrap_pyfunction!(copy_beside, module)?)?;
     module.add_function(wrap_pyfunction!(copy_to_a_slice, module)?)?;
+    module.add_function(wrap_pyfunction!(count_handles, module)?)?;
     module.add_function(wrap_pyfunction!(kernels_wait_for_slices, module)?)?;
     module.add_function(wrap_pyfunction!(leave_an_error, module)?)?;
     module.add_function(wrap_pyfunction!(take_a_slice_back_after_an_error, module)?)?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DeviceRepr};
 
+use super::lent;
 use super::streams::Gpu;
 use crate::element::checked_dtype;
 use crate::error::{Result, bail};
@@ -25,18 +26,6 @@ impl<T> Drop for Owner<T> {
         if let Some(slice) = self.slice.take() {
             let _gpu = Gpu::enter(Device::cuda(slice.ordinal() as i32));
             drop(slice);
-        }
-    }
-}
-
-/// The same for a stream, which cudarc destroys with its last handle.
-struct Home(Option<Arc<CudaStream>>);
-
-impl Drop for Home {
-    fn drop(&mut self) {
-        if let Some(stream) = self.0.take() {
-            let _gpu = Gpu::enter(Device::cuda(stream.context().ordinal() as i32));
-            super::lent::release(stream);
         }
     }
 }
@@ -65,7 +54,7 @@ impl Tensor {
         let (shape, len, home) = (shape.as_ref(), slice.len(), slice.stream().clone());
         // This makes the slice's stream wait for whatever others have done to it.
         let address = slice.device_ptr_mut(&home).0;
-        let ready = (stream, Some(Storage::from_owner(Home(Some(home.clone()))).0));
+        let ready = (stream, Some(lent::owner_of(home.clone())));
         let storage = Storage::on_stream(ready, None, Owner { slice: Some(slice), address });
         home.context().check_err()?;
         let count = shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length));
