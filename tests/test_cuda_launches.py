@@ -7,7 +7,8 @@ import weakref
 import dlferry
 import dlferry_probe_operators as probe
 import pytest
-from support.fake_cuda import CUDA, DEFAULT, on_double
+from support import programs
+from support.fake_cuda import CUDA, DEFAULT, build, on_double
 
 
 @on_double
@@ -140,3 +141,16 @@ def test_slices_that_are_made_from_each_other_keep_only_their_stream(gpu):
     assert gpu.consume(tensor, DEFAULT) == [7]
     del tensor
     gpu.eventually(lambda: first() is None)
+
+
+def test_the_process_exits_while_an_owner_waits_for_the_gil():
+    program = f"""
+        import ctypes, sys
+        from support.fake_cuda import Double
+        x, libc = Double({build()!r}).array([1]), ctypes.PyDLL(None)
+        import dlferry_probe_operators as probe
+        sys.setswitchinterval(1000)
+        probe.allocate_while_an_owner_attaches(x, 1)
+        libc.exit(0)  # With the GIL.
+    """
+    programs.run(program, timeout=60)

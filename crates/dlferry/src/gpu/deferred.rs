@@ -6,7 +6,7 @@
 
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -82,6 +82,15 @@ static HAS_SWEEPER: PerProcess<AtomicBool> = PerProcess::new();
 /// Held while the thread may be in the driver.
 static SWEEPING: Mutex<()> = Mutex::new(());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
+static IN_DRIVER: AtomicUsize = AtomicUsize::new(0);
+
+/// Makes a call that may wait for the device, and that the exit must wait for however long it takes.
+pub(super) fn before_exit<R>(call: impl FnOnce() -> R) -> R {
+    IN_DRIVER.fetch_add(1, Ordering::SeqCst);
+    let outcome = call();
+    IN_DRIVER.fetch_sub(1, Ordering::SeqCst);
+    outcome
+}
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -155,7 +164,8 @@ fn start() -> Option<Thread> {
         IS_EXITING.store(true, Ordering::Relaxed);
         // Windows has already ended the thread, wherever it was.
         if cfg!(unix) && HAS_SWEEPER.get().load(Ordering::Relaxed) {
-            drop(lock(&SWEEPING));
+            // An owner may wait forever for the GIL, if the thread that exits holds it.
+            while !await_sweep() && IN_DRIVER.load(Ordering::SeqCst) > 0 {}
         }
     }
     HAS_SWEEPER.get().store(true, Ordering::Relaxed);
@@ -176,9 +186,13 @@ fn sweep() -> bool {
     let waiting = mem::take(&mut *lock(&QUEUE));
     let mut left = Vec::new();
     for mut deferred in waiting {
+        if IS_EXITING.load(Ordering::Relaxed) {
+            mem::forget(deferred);
+            continue;
+        }
         let Ok(gpu) = Gpu::enter(deferred.device) else { continue };
         gpu.despite_captures(|| {
-            if deferred.due.has_come(&gpu) {
+            if before_exit(|| deferred.due.has_come(&gpu)) {
                 // An owner that panics must not end the thread.
                 mem::forget(catch_unwind(AssertUnwindSafe(|| drop(deferred))));
             } else {

@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUdeviceptr};
 use cudarc::driver::{DriverError, result};
 
+use super::deferred::before_exit;
 use super::fence::{Cover, Fence};
 use super::streams::{Gpu, handle};
 use crate::borrow::{Access, Claim};
@@ -25,7 +26,7 @@ struct Free(CUdeviceptr);
 impl Drop for Free {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and is freed once.
-        unsafe { sys::cuMemFree_v2(self.0) };
+        before_exit(|| unsafe { sys::cuMemFree_v2(self.0) });
     }
 }
 
