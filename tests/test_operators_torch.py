@@ -349,6 +349,19 @@ def test_places_for_results_must_not_overlap(way):
     assert way == "fake" or interleaved.tolist() == [[0, 1] * 3]
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_place_for_one_result_must_not_overlap_itself(is_compiled):
+    def call(x, out):
+        return ops.axpy(2.0, x, x, out=out)
+
+    if is_compiled:
+        call = torch.compile(call, fullgraph=True, backend="aot_eager")
+    x = torch.ones(2, 3)
+    with pytest.raises(RuntimeError if is_compiled else BufferError, match="overlap"):
+        call(x, torch.zeros(4).as_strided((2, 3), (1, 1)))
+    assert call(x, torch.zeros(3, 2).T).tolist() == [[3] * 3] * 2
+
+
 def test_out():
     x, out = torch.ones(3), torch.zeros(3)
     assert ops.axpy(2, x, x, out=out) is out

@@ -142,11 +142,10 @@ class Adapter:
             self.library.impl(self.op, functools.partial(self.autocast, key), key)
         self.stamp = self.define(f"{self.name}_stamp", "(str fingerprint) -> ()")
         self.library.impl(self.stamp, lambda _: None, "CompositeImplicitAutograd")
-        if len(forward.outputs) > 1:
-            # Dynamo cannot trace the check, but runs an operator. It too compiles to nothing.
-            self.apart = self.define(f"{self.name}_apart", "(Tensor[] out) -> ()")
-            for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
-                self.library.impl(self.apart, self.check_apart, key)
+        # Dynamo cannot trace the check, but runs an operator. It too compiles to nothing.
+        self.apart = self.define(f"{self.name}_apart", "(Tensor[] out) -> ()")
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+            self.library.impl(self.apart, self.check_apart, key)
 
         if backward is not None:
             # A gradient that is not wanted has no dtype, and comes back empty.
@@ -240,14 +239,14 @@ class Adapter:
                 )
         if not torch.compiler.is_dynamo_compiling():
             self.check_apart(out)
-        elif len(out) > 1 and not is_exporting():
+        elif not is_exporting():
             self.apart(list(out))
         for result, place in zip(results, out, strict=True):
             place.copy_(result)
         return as_returned(out)
 
     def check_apart(self, out: Sequence[Any]) -> None:
-        """One result must not overwrite another."""
+        """One value must not overwrite another, of the same result or not."""
         places: dict[Any, list[Arguments]] = {}
         with torch._C.DisableTorchFunction():
             for tensor in out:
