@@ -154,3 +154,31 @@ def test_the_process_exits_while_an_owner_waits_for_the_gil():
         libc.exit(0)  # With the GIL.
     """
     programs.run(program, timeout=60)
+
+
+def check_a_loop_between_extensions(gpu, step):
+    """Each result must keep the stream of its input, and nothing else of it."""
+    cupy = gpu.install_cupy()
+    cupy.use("first")
+    first = weakref.ref(cupy.stream)
+    tensor = dlferry.from_dlpack(cupy.array([0] * 4).fill(7))
+    cupy.use("later")
+    handles, memory = probe.count_handles(0), gpu.live_bytes.value
+    for _ in range(50):
+        tensor = dlferry.from_dlpack(step(tensor))
+    gpu.eventually(lambda: gpu.live_bytes.value == memory + 16)
+    gpu.eventually(lambda: probe.count_handles(0) < handles + 10)
+    assert first() is not None
+    assert gpu.consume(tensor, DEFAULT) == [7] * 4
+    del tensor
+    gpu.eventually(lambda: first() is None)
+
+
+@on_double
+def test_a_loop_between_extensions_frees_its_results(gpu):
+    check_a_loop_between_extensions(gpu, lambda tensor: probe.swap(tensor)[0])
+
+
+@on_double
+def test_a_loop_between_extensions_frees_its_slices(gpu):
+    check_a_loop_between_extensions(gpu, probe.copy_to_a_slice)

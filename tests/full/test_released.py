@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from support import programs, releases
+from support.fake_cuda import on_double
 
 BOTH_WAYS = [("released", "current"), ("current", "released")]
 
@@ -168,3 +169,18 @@ def test_autograd_notices_a_write_through_the_other(pair, write):
 def test_a_released_tensor_pickles_and_shares_through_the_current_package(builds):
     tensor = builds["released"].from_vec(3, 0)
     assert pickle.loads(pickle.dumps(tensor)).tolist() == tensor.share().tolist() == [1, 1, 1]
+
+
+@on_double
+def test_a_tensor_crosses_with_its_stream_and_keeps_that_alive(gpu):
+    cupy, builds = gpu.install_cupy(), [releases.load(name) for name in BOTH_WAYS[0]]
+    for one, other in (builds, builds[::-1]):
+        for cross in (other.kept, lambda x, one=one, other=other: one.like(x, other.kept(x))):
+            cupy.use("first")
+            first, stream = weakref.ref(cupy.stream), cupy.stream.ptr
+            tensor = cross(one.kept(cupy.array([0]).fill(7)))
+            cupy.use("later")
+            assert first() is not None
+            assert gpu.consume(tensor, stream) == [7]
+            del tensor
+            gpu.eventually(lambda first=first: first() is None)

@@ -112,6 +112,37 @@ const _: () = {
     assert!(offset_of!(WatchTable, written) == 40);
 };
 
+/// A flag of a managed tensor in the sibling table, which says that it begins a [`WithStreamOwner`].
+/// Without it, only the managed tensor keeps the stream alive.
+#[cfg(feature = "pyo3")]
+pub(crate) const HAS_STREAM_OWNER: u64 = 1 << 63;
+
+#[cfg(feature = "pyo3")]
+#[repr(C)]
+pub(crate) struct WithStreamOwner {
+    pub managed: dlferry_sys::DLManagedTensorVersioned,
+    /// The managed tensor holds a reference to it.
+    pub owner: StreamOwner,
+}
+
+/// What keeps a stream alive, with a count of references that any thread may change.
+#[cfg(feature = "pyo3")]
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct StreamOwner {
+    /// Null if nothing has to, and then neither function is called.
+    pub context: *const std::ffi::c_void,
+    pub retain: unsafe extern "C" fn(context: *const std::ffi::c_void),
+    pub release: unsafe extern "C" fn(context: *const std::ffi::c_void),
+}
+
+#[cfg(feature = "pyo3")]
+const _: () = {
+    assert!(HAS_STREAM_OWNER == 0x8000_0000_0000_0000 && offset_of!(WithStreamOwner, owner) == 80);
+    assert!(size_of::<StreamOwner>() == 24 && offset_of!(StreamOwner, context) == 0);
+    assert!(offset_of!(StreamOwner, retain) == 8 && offset_of!(StreamOwner, release) == 16);
+};
+
 // The numbers are those of the first release, written out so that no constant above can move them.
 const _: () = {
     assert!(size_of::<Repeat>() == 16);

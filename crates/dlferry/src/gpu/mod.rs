@@ -29,6 +29,6 @@ pub use {driver::context, nvrtc::compile_ptx};
 #[cfg(all(feature = "cudarc", feature = "pyo3"))]
 pub(crate) use {
     fence::{Cover, Fence},
-    lent::keep_while_shared,
+    lent::{Loan, first_owner},
     streams::Gpu,
 };

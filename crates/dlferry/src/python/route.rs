@@ -9,7 +9,8 @@ use pyo3::types::{PyCapsule, PyType};
 use super::frameworks::spec::{Class, Reader, Spec};
 use super::frameworks::{self, pil};
 use super::object::{PyTensor, prepare};
-use super::protocol::exchange::{Exchange, SiblingExchange};
+use super::protocol::exchange::Exchange;
+use super::protocol::sibling::SiblingExchange;
 
 #[derive(Clone, Copy)]
 pub(super) enum Route {

@@ -14,7 +14,7 @@ pub(crate) type KeptStream = (Stream, Option<Storage>);
 /// In the order in which they are dropped.
 struct OnStream {
     memory: Option<Storage>,
-    #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "cudarc", feature = "pyo3")), expect(dead_code))]
     companion: Box<dyn Any + Send>,
     /// Apart from the memory, so that a copy on the same stream can hold it alone.
     stream_owner: Option<Storage>,
@@ -50,6 +50,12 @@ impl Storage {
         unsafe { Self::new([Box::into_raw(owner).cast(), stream.for_any_thread().as_raw()], kind) }
     }
 
+    /// A stream's owner that [`inner_companion`](Self::inner_companion) can find again.
+    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
+    pub(crate) fn stream_owner(owner: impl Any + Send) -> Self {
+        Self::on_stream((Stream::DEFAULT, None), None, owner)
+    }
+
     #[inline]
     fn remembers_stream(&self) -> bool {
         self.is_of_kind(&PLAIN) || self.is_of_kind(&OPAQUE)
@@ -79,7 +85,7 @@ impl Storage {
         (self.stream(), self.held().and_then(|(_, stream_owner)| stream_owner.clone()))
     }
 
-    #[cfg(feature = "cudarc")]
+    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     fn companion(&self) -> Option<&(dyn Any + Send)> {
         let owner = self.context()[0].cast::<OnStream>();
         // SAFETY: the box lives as long as the storage, and the callers give out only `Sync` values.
@@ -93,7 +99,7 @@ impl Storage {
     }
 
     /// The first companion that is a `C`, of this storage or of the memory that it holds.
-    #[cfg(feature = "cudarc")]
+    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     pub(crate) fn inner_companion<C: Any + Sync>(&self) -> Option<&C> {
         std::iter::successors(Some(self), |storage| storage.held()?.0.as_ref())
             .find_map(|storage| storage.companion()?.downcast_ref())

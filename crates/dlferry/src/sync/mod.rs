@@ -15,6 +15,11 @@ use primitives::{spin_loop, yield_now};
 pub(crate) use process::PerProcess;
 #[cfg(feature = "cudarc")]
 pub(crate) use process::at_exit;
-#[cfg(any(feature = "pyo3", feature = "safetensors", all(feature = "shared-memory", unix)))]
+#[cfg(any(
+    feature = "cudarc",
+    feature = "pyo3",
+    feature = "safetensors",
+    all(feature = "shared-memory", unix)
+))]
 pub(crate) use process::fork_safe_global;
 pub(crate) use process::{HeldAcrossFork, hold_across_fork};

@@ -2,7 +2,7 @@
 //!
 //! | State | Scheme | Used by |
 //! |---|---|---|
-//! | data that the child still needs | [`hold_across_fork`] | borrows, the release queue, watches, holds, the indices of shared memory and of mapped files |
+//! | data that the child still needs | [`hold_across_fork`] | borrows, the release queue, watches, holds, lent streams, the indices of shared memory and of mapped files |
 //! | threads, and what only they use | `PerProcess` | the copy pool, the thread that frees CUDA memory |
 //!
 //! `fork` takes the held locks in no fixed order, so no code may take one while it holds another.
@@ -48,7 +48,12 @@ pub(crate) fn hold_across_fork<L: HeldAcrossFork>() {
 }
 
 /// Defines a function that locks a global, and that has `fork` hold the lock from its first call on.
-#[cfg(any(feature = "pyo3", feature = "safetensors", all(feature = "shared-memory", unix)))]
+#[cfg(any(
+    feature = "cudarc",
+    feature = "pyo3",
+    feature = "safetensors",
+    all(feature = "shared-memory", unix)
+))]
 macro_rules! fork_safe_global {
     ($(#[$doc:meta])* fn $name:ident() -> $type:ty = $initial:expr;) => {
         $(#[$doc])*
@@ -70,7 +75,12 @@ macro_rules! fork_safe_global {
         }
     };
 }
-#[cfg(any(feature = "pyo3", feature = "safetensors", all(feature = "shared-memory", unix)))]
+#[cfg(any(
+    feature = "cudarc",
+    feature = "pyo3",
+    feature = "safetensors",
+    all(feature = "shared-memory", unix)
+))]
 pub(crate) use fork_safe_global;
 
 /// Runs `handler` when the process exits, before the handlers of libraries loaded earlier.

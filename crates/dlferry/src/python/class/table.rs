@@ -14,7 +14,7 @@ use crate::python::interp::capi::static_capsule;
 use crate::python::interp::release::{Interpreter, release_pending};
 use crate::python::object::PyTensor;
 use crate::python::protocol::capsule::adopt;
-use crate::python::protocol::exchange::SiblingExchange;
+use crate::python::protocol::sibling::SiblingExchange;
 use crate::{ErrorKind, Packing, Stream, Tensor};
 
 #[repr(transparent)]

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 
 use super::arguments::{CudaMut, CudaRef, Role};
 use crate::error::bail;
-use crate::gpu::{DeviceView, DeviceViewMut, Gpu, keep_while_shared};
+use crate::gpu::{DeviceView, DeviceViewMut, Gpu, Loan};
 use crate::python::direct::Source;
 use crate::python::protocol::exchange::Exchange;
 use crate::python::route::type_info;
@@ -45,6 +45,8 @@ use crate::{Device, Element, Rank, Stream};
 /// ```
 pub struct Launch<'py> {
     stream: Arc<CudaStream>,
+    /// For a slice or a clone that outlives the launch. It must be dropped after `stream`.
+    _loan: Option<Loan>,
     pub(super) handle: Stream,
     /// The table whose current stream this is, if any.
     table: Option<Exchange>,
@@ -74,11 +76,14 @@ impl<'py> Launch<'py> {
     pub fn on<T, R: Rank>(argument: &CudaRef<'py, T, R>) -> PyResult<Self> {
         let (device, source) = (argument.claim.device, &argument.claim.source);
         let (gpu, handle) = (Gpu::enter(device)?, stream_of(source, device)?);
+        let stream = gpu.borrow_stream(handle)?;
+        let stream_owner = source.storage().and_then(|storage| storage.kept_stream().1);
         Ok(Self {
-            stream: gpu.borrow_stream(handle)?,
+            _loan: stream_owner.clone().map(|owner| Loan::new(&stream, owner)),
+            stream,
             handle,
             table: source.table(),
-            stream_owner: source.storage().and_then(|storage| storage.kept_stream().1),
+            stream_owner,
             example: source.object().clone(),
             admitted: RefCell::default(),
             entered: gpu,
@@ -232,12 +237,6 @@ impl Drop for Launch<'_> {
     fn drop(&mut self) {
         if !self.admitted.get_mut().is_empty() {
             self.finish();
-        }
-        // A slice or a clone outlives the launch.
-        if Arc::strong_count(&self.stream) > 1
-            && let Some(owner) = self.stream_owner.take()
-        {
-            keep_while_shared(&self.stream, owner);
         }
     }
 }

@@ -11,13 +11,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
 use super::capsule::adopt;
-use crate::borrow::abi::names::SIBLING_EXCHANGE_API;
 use crate::dlpack::describe;
 use crate::error::{Error, ErrorKind, bail};
 use crate::python::interp::capi::derives_from;
-use crate::python::interp::owners::Watcher;
 use crate::python::interp::release::Interpreter;
-use crate::python::interp::siblings::Sibling;
 use crate::tensor::{Descriptor, measure};
 use crate::{DType, Device, ManagedTensor, Packing, Stream, Tensor};
 
@@ -51,7 +48,7 @@ impl Exchange {
         Self::named(class, "__dlpack_c_exchange_api__")
     }
 
-    fn named(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<Self>> {
+    pub(super) fn named(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<Self>> {
         if !class.getattr("__dict__")?.contains(name)? {
             return Ok(None);
         }
@@ -82,7 +79,10 @@ impl Exchange {
     }
 
     /// A managed tensor that is the caller's to release.
-    fn managed(self, object: &Bound<'_, PyAny>) -> PyResult<NonNull<DLManagedTensorVersioned>> {
+    pub(super) fn managed(
+        self,
+        object: &Bound<'_, PyAny>,
+    ) -> PyResult<NonNull<DLManagedTensorVersioned>> {
         if !derives_from(&object.get_type(), std::ptr::without_provenance_mut(self.class)) {
             bail!(NotATensor, "the object changed its class while it was being imported");
         }
@@ -245,57 +245,5 @@ impl Exchange {
             (.., Some(error)) => Err(error.into()),
             _ => bail!(Malformed, "the caller's allocator gave neither a tensor nor an error"),
         }
-    }
-}
-
-/// The private table of another extension's `Tensor`. Its managed tensors carry their stream in
-/// `manager_ctx`, since a table has no other way to tell it.
-#[derive(Clone, Copy)]
-pub(in crate::python) struct SiblingExchange(Exchange);
-
-impl SiblingExchange {
-    pub(in crate::python) fn published_by(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
-        Ok(Exchange::named(class, SIBLING_EXCHANGE_API)?.map(Self))
-    }
-
-    pub(in crate::python) fn import(self, object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-        // SAFETY: the tensor is ours, and comes from a sibling's table.
-        Ok(unsafe { Self::adopt(self.0.managed(object)?, &Sibling(object)) }?)
-    }
-
-    pub(in crate::python) fn export(
-        self,
-        py: Python<'_>,
-        tensor: Tensor,
-    ) -> PyResult<Bound<'_, PyAny>> {
-        self.0.wrap(py, Self::managed(tensor))
-    }
-
-    /// A managed tensor for a sibling.
-    #[inline]
-    pub(in crate::python) fn managed(tensor: Tensor) -> ManagedTensor {
-        let stream = tensor.storage().stream();
-        let managed = tensor.into_dlpack_for::<Interpreter>(0);
-        // SAFETY: the export is ours alone, and its deleter does not use the context.
-        unsafe { (*managed.as_ptr().cast_mut()).manager_ctx = stream.as_raw() };
-        managed
-    }
-
-    /// # Safety
-    /// `managed` must come from a sibling's [`managed`](Self::managed), and be ours to release.
-    #[inline]
-    pub(in crate::python) unsafe fn adopt(
-        managed: NonNull<DLManagedTensorVersioned>,
-        watcher: &impl Watcher,
-    ) -> crate::Result<Tensor> {
-        // SAFETY: the caller's promise.
-        let tensor = unsafe { adopt(managed, watcher) }?;
-        if !tensor.device().has_streams() {
-            return Ok(tensor);
-        }
-        // SAFETY: the tensor holds the struct, which keeps its stream alive.
-        let stream = unsafe { Stream::from_raw(managed.as_ref().manager_ctx) };
-        let stream_owner = tensor.storage().clone();
-        Ok(tensor.ready_on((stream, Some(stream_owner))))
     }
 }

@@ -5,6 +5,7 @@ pub(super) mod capsule;
 pub(super) mod dlpack;
 pub(super) mod exchange;
 mod import;
+pub(super) mod sibling;
 pub(super) mod stream;
 pub(super) mod xla_stream;
 
