@@ -182,3 +182,17 @@ def test_a_loop_between_extensions_frees_its_results(gpu):
 @on_double
 def test_a_loop_between_extensions_frees_its_slices(gpu):
     check_a_loop_between_extensions(gpu, probe.copy_to_a_slice)
+
+
+@on_double
+def test_another_extension_holds_the_first_input_if_its_stream_has_no_known_owner(gpu):
+    """That input may be all that keeps the stream."""
+    stream = gpu.stream("a")
+    x = gpu.array([1], stream)
+    tensor = dlferry.from_dlpack(gpu.table_library(stream)(x))
+    for _ in range(50):
+        tensor = dlferry.from_dlpack(probe.swap(tensor)[0])
+    gpu.eventually(lambda: gpu.live_bytes.value == 8)
+    assert x.deleter_calls == 0
+    del tensor
+    gpu.eventually(lambda: x.deleter_calls == 1)

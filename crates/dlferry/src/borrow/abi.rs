@@ -130,7 +130,6 @@ pub(crate) struct WithStreamOwner {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct StreamOwner {
-    /// Null if nothing has to, and then neither function is called.
     pub context: *const std::ffi::c_void,
     pub retain: unsafe extern "C" fn(context: *const std::ffi::c_void),
     pub release: unsafe extern "C" fn(context: *const std::ffi::c_void),

@@ -93,7 +93,8 @@ impl<'py> Launch<'py> {
     /// The stream to queue work on. It is the caller's.
     ///
     /// A clone keeps a stream of CuPy's or cudarc's alive, and so does a slice that is allocated on
-    /// it. Another library may destroy its stream after the call.
+    /// it, but a value taken out of the `Arc` does not. Another library may destroy its stream after
+    /// the call.
     #[inline]
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.stream

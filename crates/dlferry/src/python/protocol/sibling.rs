@@ -48,10 +48,11 @@ impl SiblingExchange {
     #[inline]
     pub(in crate::python) fn managed(tensor: Tensor) -> ManagedTensor {
         let (stream, owner) = tensor.storage().kept_stream();
-        let mut managed = tensor.into_dlpack_for::<Interpreter>(0);
-        if stream != Stream::DEFAULT {
-            managed = with_stream_owner(managed, owner);
-        }
+        let managed = match owner {
+            Some(owner) => with_stream_owner(tensor, owner),
+            // The memory's owner may be all that keeps the stream.
+            None => tensor.into_dlpack_for::<Interpreter>(0),
+        };
         // SAFETY: the export is ours alone, and its deleter does not use the context.
         unsafe { (*managed.as_ptr().cast_mut()).manager_ctx = stream.as_raw() };
         managed
@@ -74,10 +75,12 @@ impl SiblingExchange {
         let ready = unsafe {
             let DLManagedTensorVersioned { manager_ctx, flags, .. } = *managed.as_ref();
             let owner = match flags & HAS_STREAM_OWNER {
-                0 => Some(tensor.storage().clone()),
-                _ => Shared::retained(managed.cast::<WithStreamOwner>().as_ref().owner),
+                0 => tensor.storage().clone(),
+                _ => Storage::stream_owner(Shared::retained(
+                    managed.cast::<WithStreamOwner>().as_ref().owner,
+                )),
             };
-            (Stream::from_raw(manager_ctx), owner)
+            (Stream::from_raw(manager_ctx), Some(owner))
         };
         Ok(tensor.ready_on(ready))
     }
@@ -92,28 +95,38 @@ unsafe impl Send for Shared {}
 unsafe impl Sync for Shared {}
 
 impl Shared {
-    /// `None` if the stream needs no owner.
-    ///
+    fn new(owner: Storage) -> Self {
+        #[cfg(feature = "cudarc")]
+        let owner = crate::gpu::first_owner(owner);
+        match owner.inner_companion::<Self>() {
+            // A sibling's goes on as it is, or every crossing would add a link.
+            // SAFETY: `owner` holds a reference to it.
+            Some(shared) => unsafe { Self::retained(shared.0) },
+            None => {
+                let context = Arc::into_raw(Arc::new(owner)).cast();
+                Self(StreamOwner { context, retain, release })
+            }
+        }
+    }
+
     /// # Safety
     /// Somebody must hold a reference to `owner`.
-    unsafe fn retained(owner: StreamOwner) -> Option<Storage> {
-        (!owner.context.is_null()).then(|| {
-            // SAFETY: the caller's promise.
-            unsafe { (owner.retain)(owner.context) };
-            Storage::stream_owner(Self(owner))
-        })
+    unsafe fn retained(owner: StreamOwner) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { (owner.retain)(owner.context) };
+        Self(owner)
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // SAFETY: this is the reference that `retained` took.
+        // SAFETY: this value holds one reference.
         unsafe { (self.0.release)(self.0.context) }
     }
 }
 
 /// # Safety
-/// `context` must come from [`with_stream_owner`], and somebody hold a reference to it.
+/// `context` must come from [`Shared::new`], and somebody hold a reference to it.
 unsafe extern "C" fn retain(context: *const c_void) {
     // SAFETY: the caller's promise.
     unsafe { Arc::increment_strong_count(context.cast::<Storage>()) }
@@ -131,14 +144,14 @@ fn drop_for_c<T>(value: T) {
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(value))));
 }
 
-/// The same tensor, followed by its stream's owner. If the memory had to stand for that, each
+/// A managed tensor that is followed by its stream's owner. If the memory had to stand for that, each
 /// result on the stream would hold its input, and a loop all of them.
 #[cold]
-fn with_stream_owner(inner: ManagedTensor, owner: Option<Storage>) -> ManagedTensor {
+fn with_stream_owner(tensor: Tensor, owner: Storage) -> ManagedTensor {
     #[repr(C)]
     struct Export {
         public: WithStreamOwner,
-        _held: (ManagedTensor, Option<Arc<Storage>>),
+        _held: (ManagedTensor, Shared),
     }
 
     /// # Safety
@@ -148,13 +161,8 @@ fn with_stream_owner(inner: ManagedTensor, owner: Option<Storage>) -> ManagedTen
         drop_for_c(unsafe { Box::from_raw(managed.cast::<Export>()) });
     }
 
-    #[cfg(feature = "cudarc")]
-    let owner = owner.map(crate::gpu::first_owner);
-    let held = owner.map(Arc::new);
-    let context = held.as_ref().map_or(std::ptr::null(), Arc::as_ptr).cast();
-    // One that came from a sibling goes on as it is, or every crossing would add a link.
-    let shared = held.as_ref().and_then(|it| it.inner_companion::<Shared>());
-    let owner = shared.map_or(StreamOwner { context, retain, release }, |it| it.0);
+    let (inner, held) = (tensor.into_dlpack_for::<Interpreter>(0), Shared::new(owner));
+    let owner = held.0;
     // SAFETY: the copy points into `inner`, which the box holds, and `delete` frees the box.
     unsafe {
         let managed = inner.as_ptr().read();
