@@ -27,11 +27,14 @@ crates:
 	cargo package --locked --allow-dirty -p dlferry-sys -p dlferry-macros -p dlferry
 	mkdir -p $(DIST) && cp $(CARGO_TARGET_DIR)/package/*.crate $(DIST)
 
-# Unoptimised, and so kept out of dist/.
-## test-install: install each of those, and follow the README
+# Unoptimised by default, and so kept out of dist/.
+INSTALL_PROFILE := dev
+
+## test-install: install each of those, and follow the README; INSTALL_PROFILE=release optimises
 test-install:
-	$(MAKE) dist DIST=$(CURDIR)/.build/dist DIST_PROFILE=dev
-	$(PY) scripts/check_install.py --dist .build/dist --free-python $(FREE_PY) $(ARGS)
+	$(MAKE) dist DIST=$(CURDIR)/.build/dist DIST_PROFILE=$(INSTALL_PROFILE)
+	MATURIN_PEP517_ARGS="--profile $(INSTALL_PROFILE)" \
+		$(PY) scripts/check_install.py --dist .build/dist --free-python $(FREE_PY) $(ARGS)
 
 ## doc: the Rust reference, with every feature
 doc: $(UV)

@@ -55,7 +55,7 @@ def only(folder: Path, pattern: str) -> Path:
 
 
 def run(*command: str | Path, cwd: Path = WORK) -> None:
-    # The build folders and the profile of `make dist`, so that dependencies are built once.
+    # The build folders of `make dist`, so that dependencies are built once.
     target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
     is_free_threaded = any(VENV.glob("lib/python*t"))
     settings = {
@@ -63,7 +63,6 @@ def run(*command: str | Path, cwd: Path = WORK) -> None:
         "VIRTUAL_ENV": str(VENV),
         "CARGO_TARGET_DIR": str(target / "free" if is_free_threaded else target),
         "CARGO_PROFILE_DEV_DEBUG": "line-tables-only",
-        "MATURIN_PEP517_ARGS": "--profile dev",
         "PIP_CONSTRAINT": str(LOCK),
         "UV_CONSTRAINT": str(LOCK),
     }
