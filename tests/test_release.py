@@ -1,9 +1,12 @@
 """Memory is released as soon as its last user lets go, and no sooner."""
 
+import functools
 import mmap
+import operator
 import os
-import threading
+import queue
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import dlferry
 import dlferry_example as ex
@@ -21,11 +24,14 @@ class Subclass(torch.Tensor):
 
 
 def on_a_joined_thread(work):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(work()))
-    thread.start()
-    thread.join()
-    return results[0]
+    """Runs `work` while the main thread, whose pending calls empty the queue too, is blocked."""
+    start, finish = queue.SimpleQueue(), queue.SimpleQueue()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(lambda: start.get()())
+        future.add_done_callback(finish.put)
+        # `map` makes both calls from C, so no pending call can run between them.
+        list(map(operator.call, [functools.partial(start.put, work), finish.get]))
+    return future.result()
 
 
 CROSSINGS = {
@@ -49,8 +55,7 @@ def test_every_crossing_on_a_worker_thread_empties_the_queue(cross):
         cross(x, kept)
         return before, source.deleter_calls
 
-    # The main thread empties the queue too, if it happens to run before it blocks in `join`.
-    assert {on_a_joined_thread(work) for _ in range(20)} - {(1, 1)} == {(0, 1)}
+    assert on_a_joined_thread(work) == (0, 1)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
