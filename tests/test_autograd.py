@@ -1,7 +1,6 @@
 """No gradient is silently wrong: not for memory that PyTorch was given, nor in forward mode."""
 
 import gc
-import threading
 import weakref
 
 import dlferry
@@ -10,6 +9,7 @@ import dlferry_probe as probe
 import numpy as np
 import pytest
 import torch
+from support.threads import on_a_joined_thread
 from torch.autograd import forward_ad
 
 MODIFIED = "modified by an inplace operation"
@@ -69,9 +69,7 @@ def test_every_write_to_memory_that_pytorch_was_given_is_noticed(make, hand_over
 def test_it_is_noticed_by_the_time_a_worker_thread_goes_on(write):
     tensor, versions = ex.ones(4), []
     x = dlferry.convert(tensor, "torch")
-    thread = threading.Thread(target=lambda: (write(tensor), versions.append(x._version)))
-    thread.start()
-    thread.join()
+    on_a_joined_thread(lambda: (write(tensor), versions.append(x._version)))
     assert versions[0] > 0
 
 

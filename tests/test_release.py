@@ -1,12 +1,8 @@
 """Memory is released as soon as its last user lets go, and no sooner."""
 
-import functools
 import mmap
-import operator
 import os
-import queue
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import dlferry
 import dlferry_example as ex
@@ -17,21 +13,11 @@ import pytest
 import torch
 from support import programs
 from support.forge import Forged
+from support.threads import on_a_joined_thread
 
 
 class Subclass(torch.Tensor):
     pass
-
-
-def on_a_joined_thread(work):
-    """Runs `work` while the main thread, whose pending calls empty the queue too, is blocked."""
-    start, finish = queue.SimpleQueue(), queue.SimpleQueue()
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(lambda: start.get()())
-        future.add_done_callback(finish.put)
-        # `map` makes both calls from C, so no pending call can run between them.
-        list(map(operator.call, [functools.partial(start.put, work), finish.get]))
-    return future.result()
 
 
 CROSSINGS = {

@@ -1,7 +1,5 @@
 """What PyTorch's exchange table exports without a word, and autograd."""
 
-import threading
-
 import dlferry
 import dlferry_example as ex
 import dlferry_probe as probe
@@ -9,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import programs
+from support.threads import on_a_joined_thread
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 
@@ -97,9 +96,7 @@ def test_autograd_notices_a_write(write):
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_off_the_main_thread_is_counted_when_the_call_returns(write):
     x, versions = torch.ones(3), []
-    thread = threading.Thread(target=lambda: (write(x), versions.append(x._version)))
-    thread.start()
-    thread.join()
+    on_a_joined_thread(lambda: (write(x), versions.append(x._version)))
     assert versions[0] > 0
 
 
