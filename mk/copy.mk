@@ -16,7 +16,7 @@ QUICK_RELEASE := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNI
 ## test-casts: every float32 value, and every kind of kernel
 test-casts: env package
 	$(QUICK_RELEASE) PROPTEST_CASES=10000 \
-		cargo test --release -p dlferry --features rayon --lib copy::
+		cargo test --release -p dlferry --features rayon --lib engine::
 	for level in scalar portable; do \
 		DLFERRY_SIMD=$$level $(PY) -m pytest -q tests/test_cast.py tests/test_copy.py || exit; done
 	$(PY) -m pytest -q tests/full/test_cast_every_float32.py

@@ -21,7 +21,7 @@ test-full:: test-loops
 test-loops:
 	for level in scalar portable ""; do \
 		DLFERRY_SIMD=$$level $(QUICK_RELEASE) PROPTEST_CASES=5000 \
-			cargo test --release -p dlferry --features half,rayon --lib loops:: || exit; done
+			cargo test --release -p dlferry --features half,rayon --lib zip:: || exit; done
 	$(QUICK_RELEASE) cargo test --release -p dlferry --features half,rayon --test float_mode --test loops
 
 lint:: env

@@ -18,12 +18,12 @@ LAYERS = """
     sync
     storage
     borrow
-    copy
+    engine
     tensor
     view
     dlpack xla_abi
-    loops
-    gpu
+    zip
+    cuda
     op
     adapters wire
     python/interp
@@ -37,7 +37,7 @@ LAYERS = """
     python/arguments python/wrappers
     python/cuda python/package
     python/op
-    cuda prelude
+    prelude
 """
 LEVELS = {name: level for level, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 
@@ -103,10 +103,12 @@ def upward_uses(module, code):
 
 def test_no_file_uses_a_layer_above_its_own():
     modules = {path: module_of(path) for path in files()}
+    # These three only gather what users import.
+    facades = ([], ["python"], ["cuda"])
     found = {
         str(path.relative_to(SOURCE)): list(upward_uses(module, code_of(path)))
         for path, module in modules.items()
-        if module not in ([], ["python"])
+        if module not in facades
     }
     assert {path: uses for path, uses in found.items() if uses} == {}
 
@@ -116,7 +118,7 @@ def test_no_file_uses_a_layer_above_its_own():
     [
         ("layout/extent", "use crate::tensor::Descriptor;"),
         ("layout/extent", "use crate::{DType, Tensor};"),
-        ("copy/job", "fn f() { crate::gpu::Gpu::enter() }"),
+        ("engine/job", "fn f() { crate::cuda::Gpu::enter() }"),
         ("python/interp/owners", "use super::super::frameworks::{numpy::{self, Array}};"),
         ("python/object", "use super::Framework;"),
         ("wire/outgoing", "use crate::adapters::checks;"),

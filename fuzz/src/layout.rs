@@ -25,7 +25,9 @@ impl Layout {
         is_source: bool,
     ) -> Result<Self> {
         let mut unplaced: Vec<usize> = (0..shape.len()).rev().collect();
-        let (mut strides, mut below, mut span) = (vec![0; shape.len()], 0, 1);
+        let mut strides = vec![0; shape.len()];
+        let mut below = 0;
+        let mut span = 1;
         while !unplaced.is_empty() {
             let axis = unplaced.remove(input.choose_index(unplaced.len())?);
             let stride = match input.int_in_range(0..=11)? {

@@ -42,12 +42,14 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
     // Only threads need the larger size, and the naive loop is slow.
     let most = if input.int_in_range(0..=15)? == 15 { 20_000 } else { 2_000 };
     let shape = shape(input, if from == to { most } else { most / 5 })?;
-    let (src, dst) =
-        (Layout::new(input, &shape, from, true)?, Layout::new(input, &shape, to, false)?);
-    let (src_bytes, mut before) = (noise(src.nbytes, input.arbitrary()?), noise(dst.nbytes, 2));
+    let src = Layout::new(input, &shape, from, true)?;
+    let dst = Layout::new(input, &shape, to, false)?;
+    let src_bytes = noise(src.nbytes, input.arbitrary()?);
+    let mut before = noise(dst.nbytes, 2);
     let [src_memory, dst_memory] =
         [&src_bytes, &before].map(|bytes| Tensor::from_vec([bytes.len()], bytes.clone()).unwrap());
-    let (source, target) = (src.tensor(&src_memory), dst.tensor(&dst_memory));
+    let source = src.tensor(&src_memory);
+    let target = dst.tensor(&dst_memory);
 
     let looped = input.arbitrary()? && copy_by_loop(&target, &source).is_ok();
     if !looped && let Err(error) = target.copy_from(&source) {
@@ -55,8 +57,8 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
         return Ok(());
     }
     let mut after = dst_memory.to_vec::<u8>().unwrap();
-    let (expected, width) =
-        (Tensor::zeros([], to).unwrap(), to.nbytes(8, Packing::Packed).unwrap());
+    let expected = Tensor::zeros([], to).unwrap();
+    let width = to.nbytes(8, Packing::Packed).unwrap();
     for_each_index(&shape, |index| {
         let bit = dst.bit(index);
         let is_right = if from == to {

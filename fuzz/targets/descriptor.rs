@@ -49,7 +49,9 @@ fn dtype(input: &mut Unstructured<'_>) -> Result<DLDataType> {
 /// The number of elements, and the bytes that they reach from the first. `None` if a length is
 /// negative or a number is absurd.
 fn reach(shape: &[i64], strides: Option<&[i64]>, bits: i128) -> Option<(i128, [i128; 2])> {
-    let (mut count, mut low, mut high) = (1i128, 0i128, 1i128);
+    let mut count = 1i128;
+    let mut low = 0i128;
+    let mut high = 1i128;
     if shape.iter().any(|length| *length < 0) {
         return None;
     } else if shape.contains(&0) {
@@ -87,7 +89,8 @@ fn elements(tensor: &Tensor, memory: &[u8]) -> Vec<usize> {
 }
 
 fn check_values(tensor: &Tensor, memory: &[u8]) {
-    let (bytes, width) = (tensor.to_bytes().unwrap(), item_bits(tensor.dtype().into(), false));
+    let bytes = tensor.to_bytes().unwrap();
+    let width = item_bits(tensor.dtype().into(), false);
     for (position, start) in elements(tensor, memory).into_iter().enumerate() {
         assert!(same_bits((&bytes, position * width), (memory, start), width), "{tensor:?}");
     }
@@ -95,7 +98,8 @@ fn check_values(tensor: &Tensor, memory: &[u8]) {
 
 fn view(tensor: &Tensor, input: &mut Unstructured<'_>) -> Result<Option<Tensor>> {
     let sizes = |given: Vec<i64>| given.into_iter().map(|n| n as usize).collect::<Vec<_>>();
-    let (axis, rank) = (number(input)? as usize, input.int_in_range(0..=8)?);
+    let axis = number(input)? as usize;
+    let rank = input.int_in_range(0..=8)?;
     Ok(match input.int_in_range(0..=6)? {
         0 => {
             let given = sizes(numbers(input, 3)?);
@@ -135,7 +139,8 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
     };
     let on_cpu = input.ratio(3, 4)?;
     if !on_cpu {
-        let (device_type, device_id) = (DLDeviceType(number(input)? as i32), number(input)? as i32);
+        let device_type = DLDeviceType(number(input)? as i32);
+        let device_id = number(input)? as i32;
         tensor.device = DLDevice { device_type, device_id };
     }
     let is_legacy = input.ratio(1, 4)?;

@@ -106,13 +106,17 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
     let threads = input.int_in_range(0..=3)?;
     let most = if input.int_in_range(0..=15)? == 15 { 20_000 } else { 1_000 };
     let shape = shape(input, most)?;
-    let (x_shape, y_shape) = (part_of(input, &shape)?, part_of(input, &shape)?);
+    let x_shape = part_of(input, &shape)?;
+    let y_shape = part_of(input, &shape)?;
     let written = Operand::new(input, &shape, dtype, false)?;
     let first = Operand::new(input, &x_shape, dtype, true)?;
     let second = Operand::new(input, &y_shape, dtype, true)?;
-    let (z, x, y) = (&written.tensor, &first.tensor, &second.tensor);
+    let z = &written.tensor;
+    let x = &first.tensor;
+    let y = &second.tensor;
 
-    let ([zs, xs, ys], neighbours) = ([z, x, y].map(values), written.neighbours());
+    let [zs, xs, ys] = [z, x, y].map(values);
+    let neighbours = written.neighbours();
     let mut expected = Vec::new();
     for_each_index(&shape, |index| {
         let [z, x, y] = [&shape, &x_shape, &y_shape].map(|own| broadcast_position(index, own));

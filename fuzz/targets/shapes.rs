@@ -111,7 +111,8 @@ fn expected((_, ranks, rule): Case, inputs: [&Tensor; 2], k: i64) -> Option<[Vec
     let [x, y] = inputs.map(|input| exact(input.shape()));
     let (x_leading, x_core) = x.split_at(x.len().checked_sub(ranks[0])?);
     let (y_leading, y_core) = y.split_at(y.len().checked_sub(ranks[1])?);
-    let (leading, core) = (broadcast(x_leading, y_leading)?, rule(x_core, y_core, k.into())?);
+    let leading = broadcast(x_leading, y_leading)?;
+    let core = rule(x_core, y_core, k.into())?;
     let is_possible = core.iter().all(|length| *length >= 0) && leading.len() + core.len() <= 64;
     is_possible.then_some([leading, core])
 }
@@ -119,7 +120,8 @@ fn expected((_, ranks, rule): Case, inputs: [&Tensor; 2], k: i64) -> Option<[Vec
 /// The sum of each core, and the leading axes.
 fn sums(input: &Tensor, rank: usize) -> (Vec<i32>, &[usize]) {
     let (leading, core) = input.shape().split_at(input.ndim() - rank);
-    let (values, len) = (input.to_vec::<i32>().unwrap(), core.iter().product::<usize>());
+    let values = input.to_vec::<i32>().unwrap();
+    let len = core.iter().product::<usize>();
     (
         (0..leading.iter().product()).map(|at: usize| sum(&values[at * len..][..len])).collect(),
         leading,

@@ -153,7 +153,8 @@ fn main() {
     println!("{:22} {:>9} {:>12} {:>11} {:>6}", "", "bytes", "dlferry, ns", "dlpark, ns", "ratio");
     for ((name, _), best) in CASES.iter().zip(best) {
         for (side, [ours, theirs]) in SIDES.into_iter().zip(best) {
-            let (bytes, ratio) = (side * side * 3, ours / theirs);
+            let bytes = side * side * 3;
+            let ratio = ours / theirs;
             let result = if ratio <= 1.0 { "met" } else { "MISSED" };
             println!("{name:22} {bytes:9} {ours:12.1} {theirs:11.1} {ratio:6.2}  {result}");
         }

@@ -20,7 +20,8 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
     check(function, options)?;
     let Signature { axes, cores, conditions } = Signature::parse(&options.signature, function)?;
     let Function { name, docs, .. } = function;
-    let (text, types) = (&options.signature, options.types.as_deref());
+    let text = &options.signature;
+    let types = options.types.as_deref();
     let own = instances(function, types, quote!(#name));
     let forward = declaration(function, &cores, &own, &options.cuda);
     let gradient = match &options.gradient {
@@ -139,7 +140,8 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
     let locals: Vec<_> = function.tensors().map(|(name, _)| local(name)).collect();
     let pattern = locals.iter().rfold(quote!(()), |rest, local| quote!((#local, #rest)));
     let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
-        let (local, read) = (local(name), scalar_kind(kind).1);
+        let local = local(name);
+        let read = scalar_kind(kind).1;
         quote!(let #local = block.scalar(#index).#read() as #kind;)
     });
     let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));
@@ -197,8 +199,8 @@ fn declaration(
     let reads = function.tensors_that(false).count();
     let position = |name: &Ident| function.arguments().position(|it| it.name == *name);
     let tensors = function.tensors().zip(cores).enumerate().map(|(at, ((name, tensor), core))| {
-        let (position, is_generic) =
-            (position(name).unwrap_or_else(|| at - reads), tensor.is_generic);
+        let position = position(name).unwrap_or_else(|| at - reads);
+        let is_generic = tensor.is_generic;
         let name = spelled(name);
         quote!(__op::TensorParameter {
             name: #name, position: #position, core: #core, is_generic: #is_generic,
@@ -206,7 +208,8 @@ fn declaration(
         })
     });
     let scalars = function.scalars().map(|(name, kind, default)| {
-        let (position, name) = (position(name), spelled(name));
+        let position = position(name);
+        let name = spelled(name);
         let range = match kind.to_string().as_str() {
             "f64" | "f32" | "bool" => quote!(),
             "usize" => quote!({ least: 0, most: i64::MAX }),
@@ -237,7 +240,9 @@ fn cuda_body(function: &Function, body: &Path) -> TokenStream {
     let cuda = quote!(__op::with_the_features_cuda_and_pyo3);
     let local = |parameter: &Ident| format_ident!("__{}", parameter, span = body.span());
     let tensors = function.tensors().enumerate().map(|(at, (name, tensor))| {
-        let (local, is_written, is_optional) = (local(name), tensor.is_written, tensor.is_optional);
+        let local = local(name);
+        let is_written = tensor.is_written;
+        let is_optional = tensor.is_optional;
         let lent = quote_spanned!(body.span()=> #cuda::lend::<_, #is_written, #is_optional>);
         quote! {
             let ::core::option::Option::Some(#local) = #lent(__0, #at) else {
@@ -246,7 +251,8 @@ fn cuda_body(function: &Function, body: &Path) -> TokenStream {
         }
     });
     let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
-        let (local, read) = (local(name), scalar_kind(kind).1);
+        let local = local(name);
+        let read = scalar_kind(kind).1;
         quote!(let #local = __0.scalar(#index).#read() as #kind;)
     });
     let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));

@@ -30,7 +30,9 @@ fn cores(input: ParseStream<'_>) -> syn::Result<Vec<Lengths>> {
 }
 
 fn parts(input: ParseStream<'_>) -> syn::Result<(Vec<Lengths>, Vec<Lengths>, Lengths)> {
-    let (inputs, _, outputs) = (cores(input)?, input.parse::<Token![->]>()?, cores(input)?);
+    let inputs = cores(input)?;
+    let _ = input.parse::<Token![->]>()?;
+    let outputs = cores(input)?;
     let conditions = match input.parse::<Option<Token![where]>>()? {
         Some(_) => Lengths::parse_separated_nonempty(input)?,
         None => Lengths::new(),
@@ -52,8 +54,8 @@ impl Signature {
             let names = function.tensors_that(are_written).map(|(name, _)| format!("`{name}`"));
             let names: Vec<_> = names.collect();
             if names.len() != cores.len() {
-                let (side, names) =
-                    (if are_written { "after" } else { "before" }, names.join(", "));
+                let side = if are_written { "after" } else { "before" };
+                let names = names.join(", ");
                 return Err(fail(format!(
                     "the signature has {} cores {side} `->`, but the tensors that the function \
                      {verb} are [{names}]; a number that is taken by value is a scalar, and has no core",
@@ -157,7 +159,8 @@ impl Names<'_> {
             }
             _ => return Err(unknown()),
         };
-        let (a, b) = (self.length(a, false)?, self.length(b, false)?);
+        let a = self.length(a, false)?;
+        let b = self.length(b, false)?;
         Ok(quote!(__op::Length::Computed(&#a, __op::Operation::#operation, &#b)))
     }
 
@@ -174,7 +177,8 @@ impl Names<'_> {
             BinOp::Gt(_) => quote!(Greater),
             _ => return Err(unknown()),
         };
-        let (a, b) = (self.length(&binary.left, false)?, self.length(&binary.right, false)?);
+        let a = self.length(&binary.left, false)?;
+        let b = self.length(&binary.right, false)?;
         Ok(quote!(__op::Condition(#a, __op::Comparison::#comparison, #b)))
     }
 }

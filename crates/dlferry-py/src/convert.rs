@@ -36,7 +36,8 @@ fn from_dlpack<'py>(
     copy: Option<bool>,
     assume_writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (copy, adjust) = (copy.into(), assume_writable.then_some(trusted::assume_writable as _));
+    let copy = copy.into();
+    let adjust = assume_writable.then_some(trusted::assume_writable as _);
     with_array(x, copy, |array| Converter::to_tensor(array, copy, adjust))
 }
 
@@ -76,7 +77,8 @@ fn convert<'py>(
     narrow: bool,
     others: &str,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (copy, others) = (copy.into(), Others::named(others)?);
+    let copy = copy.into();
+    let others = Others::named(others)?;
     let request =
         Request { contiguous, copy, saturate, narrow, has_keywords: true, ..Request::default() };
     match dtype {

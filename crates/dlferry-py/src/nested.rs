@@ -145,7 +145,8 @@ impl<'py> Walk<'_, 'py> {
     }
 
     fn visit_new(&mut self, object: &Object<'py>, depth: usize) -> PyResult<Object<'py>> {
-        let (py, is_member) = (object.py(), depth > 0);
+        let py = object.py();
+        let is_member = depth > 0;
         // Converting runs Python code, so each container is read to its end first.
         if let Ok(dict) = object.cast_exact::<PyDict>() {
             self.has_more = true;

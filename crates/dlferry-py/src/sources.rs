@@ -33,7 +33,8 @@ impl<'a, 'py> Adapted<'a, 'py> {
     /// Few sources say whether they copy, but one that does gives other memory when asked again.
     pub(crate) fn is_copy(&self) -> PyResult<bool> {
         let Some(again) = Self::of(self.source)? else { return Ok(true) };
-        let (first, second) = (import_for_reading(&self.array)?, import_for_reading(&again.array)?);
+        let first = import_for_reading(&self.array)?;
+        let second = import_for_reading(&again.array)?;
         Ok(!first.is_empty() && first.data_ptr() != second.data_ptr())
     }
 

@@ -43,8 +43,11 @@ macro_rules! compare {
 
 fn loops() -> Result<()> {
     let ones = || Tensor::full(SHAPE, 1_u32)?.write::<u32>();
-    let (mut ours, mut theirs, other) = (ones()?, ones()?, ones()?);
-    let (view, slice) = (&mut ours.view_mut(), theirs.as_mut_slice().unwrap());
+    let mut ours = ones()?;
+    let mut theirs = ones()?;
+    let other = ones()?;
+    let view = &mut ours.view_mut();
+    let slice = theirs.as_mut_slice().unwrap();
     println!("| 4,096 `u32` | view, ns | slice, ns | ratio |\n|---|--:|--:|--:|");
     compare!("`iter().fold`", view, slice, |x| x.iter().fold(0_u32, |sum, v| sum.wrapping_add(*v)));
     compare!("`for v in x.iter()`", view, slice, |x| {

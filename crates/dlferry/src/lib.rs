@@ -58,17 +58,17 @@ extern crate self as dlferry;
 
 mod adapters;
 mod borrow;
-mod copy;
 #[cfg(feature = "cudarc")]
 pub mod cuda;
+#[cfg(not(feature = "cudarc"))]
+mod cuda;
 mod device;
 mod dlpack;
 mod dtype;
 mod element;
+mod engine;
 mod error;
-mod gpu;
 mod layout;
-mod loops;
 #[cfg(doctest)]
 mod misuse;
 mod number;
@@ -85,12 +85,12 @@ mod view;
 mod wire;
 #[cfg(feature = "pyo3")]
 mod xla_abi;
+mod zip;
 
 #[cfg(feature = "ort")]
 pub use adapters::OrtInput;
 #[cfg(feature = "image")]
 pub use adapters::SharedPixels;
-pub use copy::{num_threads, set_num_threads};
 pub use device::{Device, DeviceType};
 #[cfg(feature = "op")]
 pub use dlferry_macros::{backward, op};
@@ -101,11 +101,11 @@ pub use element::{
     Bool, Element, F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz,
     F8E8M0Fnu, Float, Real, Widen,
 };
+pub use engine::{num_threads, set_num_threads};
 pub use error::{Error, ErrorKind, Rejected, Result};
 #[cfg(feature = "half")]
 pub use half::{bf16, f16};
 pub use layout::MAX_RANK;
-pub use loops::{Operand, Operands, ParallelZip, Widened, Zip, narrow_slice, widen_slice};
 pub use num_complex::Complex;
 pub use number::Scalar;
 #[cfg(feature = "op")]
@@ -127,12 +127,12 @@ pub use wire::rlmesh;
 pub use wire::safetensors;
 #[cfg(all(feature = "shared-memory", unix))]
 pub use wire::shared;
+pub use zip::{Operand, Operands, ParallelZip, Widened, Zip, narrow_slice, widen_slice};
 
 /// For this crate's macros and its Python package. No promise of stability covers it.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::element::{about_argument, undispatched};
-    pub use crate::loops::vectorize;
     #[cfg(feature = "op")]
     pub use crate::op::generated as op;
     #[cfg(feature = "pyo3")]
@@ -147,4 +147,5 @@ pub mod __private {
         op::stub::stub,
         typing::records::{Json, Record},
     };
+    pub use crate::zip::vectorize;
 }

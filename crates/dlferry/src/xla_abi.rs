@@ -206,8 +206,10 @@ impl XLA_FFI_CallFrame {
     /// # Safety
     /// As for [`answer_query`](Self::answer_query), and the call must be no query.
     pub unsafe fn stream(&self) -> Option<*mut c_void> {
-        let (struct_size, ctx) = (size_of::<XLA_FFI_Stream_Get_Args>(), self.ctx);
-        let (extension_start, stream) = (null_mut(), null_mut());
+        let struct_size = size_of::<XLA_FFI_Stream_Get_Args>();
+        let ctx = self.ctx;
+        let extension_start = null_mut();
+        let stream = null_mut();
         let mut args = XLA_FFI_Stream_Get_Args { struct_size, extension_start, ctx, stream };
         // SAFETY: every version of the table has this function.
         unsafe { ((*self.api).XLA_FFI_Stream_Get)(&mut args) }.is_null().then_some(args.stream)

@@ -88,7 +88,8 @@ fn data_that_no_tensor_can_hold_comes_back() {
         (TensorData::new(vec![7u8], vec![1; 65]), ErrorKind::Shape, "got 65"),
         (TensorData::from_bytes(missing, [1], Burn::U8), ErrorKind::Io, "cannot load"),
     ] {
-        let (shape, dtype) = (data.shape().clone(), data.dtype());
+        let shape = data.shape().clone();
+        let dtype = data.dtype();
         let back = Tensor::try_from(data).map(drop).unwrap_err().into_input();
         assert_eq!((back.shape(), back.dtype()), (&shape, dtype));
         refused(Tensor::try_from(back), kind, words);

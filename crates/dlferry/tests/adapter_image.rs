@@ -68,7 +68,8 @@ fn every_dynamic_image_is_taken_over_and_copied_back() -> Result<()> {
     for color in [L8, La8, Rgb8, Rgba8, L16, La16, Rgb16, Rgba16, Rgb32F, Rgba32F] {
         let mut image = DynamicImage::new(3, 2, color);
         image::imageops::replace(&mut image, &DynamicImage::from(picture()), 0, 0);
-        let (expected, address) = (image.clone(), image.as_bytes().as_ptr());
+        let expected = image.clone();
+        let address = image.as_bytes().as_ptr();
         let tensor = Tensor::try_from(image)?;
         assert_eq!(tensor.data_ptr().cast_const(), address);
         assert_eq!(tensor.shape(), [2, 3, color.channel_count().into()]);

@@ -57,7 +57,8 @@ fn a_block_of_columns_multiplies_correctly() -> Result<()> {
     let whole = DMatrix::from_fn(4, 6, |i, j| (10 * i + j) as f32);
     let expected = whole.view_with_steps((1, 0), (2, 3), (0, 1)).into_owned();
     let block = Tensor::try_from(whole)?.slice(0, 1..3)?.slice_step(1, .., 2)?.read_fixed()?;
-    let (view, vector) = (DMatrixView::try_from(block.view())?, DVector::from_element(3, 2.0f32));
+    let view = DMatrixView::try_from(block.view())?;
+    let vector = DVector::from_element(3, 2.0f32);
     assert_eq!(view.as_ptr(), block.as_ptr());
     assert_eq!(view * &vector, expected * &vector);
     Ok(())

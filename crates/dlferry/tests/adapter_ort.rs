@@ -53,9 +53,11 @@ fn cast_to_float(from: u8) -> Result<Session> {
     let value = |name, code| [field(1, &[name]), field(2, &[&field(1, &[&[0x08, code]])])].concat();
     let to = field(5, &[&field(1, &[b"to"]), &[0x18, FLOAT, 0xa0, 0x01, 2]]);
     let node = field(1, &[&field(1, &[b"x"]), &field(2, &[b"y"]), &field(4, &[b"Cast"]), &to]);
-    let (x, y) = (field(11, &[&value(b"x", from)]), field(12, &[&value(b"y", FLOAT)]));
+    let x = field(11, &[&value(b"x", from)]);
+    let y = field(12, &[&value(b"y", FLOAT)]);
     let graph = field(7, &[&node, &field(2, &[b"cast"]), &x, &y]);
-    let (ir_version, opset) = ([0x08, 12], field(8, &[&[0x10, 24]]));
+    let ir_version = [0x08, 12];
+    let opset = field(8, &[&[0x10, 24]]);
     Ok(Session::builder(&ENVIRONMENT)?
         .commit_from_memory(&[&ir_version[..], &graph, &opset].concat())?)
 }
@@ -165,7 +167,8 @@ fn what_the_runtime_cannot_take_comes_back() -> Result {
 fn pass_through() -> Result<Session> {
     let x = [field(1, &[b"x"]), field(2, &[&field(1, &[&[0x08, FLOAT]])])].concat();
     let graph = field(7, &[&field(2, &[b"same"]), &field(11, &[&x]), &field(12, &[&x])]);
-    let (ir_version, opset) = ([0x08, 12], field(8, &[&[0x10, 24]]));
+    let ir_version = [0x08, 12];
+    let opset = field(8, &[&[0x10, 24]]);
     Ok(Session::builder(&ENVIRONMENT)?
         .commit_from_memory(&[&ir_version[..], &graph, &opset].concat())?)
 }
@@ -173,7 +176,8 @@ fn pass_through() -> Result<Session> {
 #[test]
 fn an_output_that_is_the_input_converts_to_a_read_only_tensor() -> Result {
     let (tensor, owner) = watched()?;
-    let (mut session, input) = (pass_through()?, OrtInput::try_from(tensor)?);
+    let mut session = pass_through()?;
+    let input = OrtInput::try_from(tensor)?;
     let output = session.run(ort::inputs!["x" => &input])?.remove("x").ok_or("no output")?;
     let output = Tensor::try_from(output)?;
     drop((input, session));

@@ -50,7 +50,8 @@ fn an_overlap_is_copied_as_through_a_temporary() -> Result<()> {
 
 #[test]
 fn a_refused_copy_leaves_the_destination_alone() -> Result<()> {
-    let (target, ones) = (counting([2, 3]), Tensor::full([2, 3], 1i32)?);
+    let target = counting([2, 3]);
+    let ones = Tensor::full([2, 3], 1i32)?;
     let parts = RawParts::new(ones.data_ptr().cast(), DType::INT32, &[2, 3]).writable(true);
     // SAFETY: the memory is real, and lives as long as its owner.
     let on_device = unsafe { Tensor::from_raw_parts(parts.device(Device::cuda(0)), ones.clone())? };

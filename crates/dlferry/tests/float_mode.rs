@@ -64,8 +64,10 @@ fn loops_ignore_the_mode_of_every_thread() -> Result<()> {
     let x = Tensor::from_fn([1 << 17], |[i]| [1e-40_f32, 0.1][i % 2])?.read::<f32>()?;
     let third = |x: f32| x / 3.0;
     let results = || -> Result<_> {
-        let (one, many) = (|| Zip::new(&x), || Zip::new(&x).map(Zip::parallel));
-        let (mut first, mut second) = (x.to_vec()?, x.to_vec()?);
+        let one = || Zip::new(&x);
+        let many = || Zip::new(&x).map(Zip::parallel);
+        let mut first = x.to_vec()?;
+        let mut second = x.to_vec()?;
         Zip::new(&mut first)?.for_each(|x| *x = third(*x));
         Zip::new(&mut second)?.parallel().for_each(|x| *x = third(*x));
         let add = |a, b| a + b;
@@ -83,7 +85,8 @@ fn loops_ignore_the_mode_of_every_thread() -> Result<()> {
 
 #[test]
 fn single_values_keep_their_subnormals() -> Result<()> {
-    let (float, flag) = (Tensor::zeros([], DType::FLOAT32)?, Tensor::zeros([], DType::BOOL)?);
+    let float = Tensor::zeros([], DType::FLOAT32)?;
+    let flag = Tensor::zeros([], DType::BOOL)?;
     let read = in_mode(MODES[0], || {
         flag.set_scalar(&[], black_box(1e-310))?;
         float.set_scalar(&[], black_box(1e-40f32))?;

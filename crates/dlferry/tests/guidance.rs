@@ -10,7 +10,8 @@ use std::process::{Command, Output};
 fn cargo_in(name: &str, source: &str, arguments: &[&str]) -> (Output, PathBuf) {
     let library = Path::new(env!("CARGO_MANIFEST_DIR"));
     let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("guidance");
-    let (folder, target) = (root.join(name), root.join("target"));
+    let folder = root.join(name);
+    let target = root.join("target");
     fs::create_dir_all(folder.join("src")).unwrap();
     let manifest = format!(
         "package = {{ name = {name:?}, edition = '2024' }}\nworkspace = {{}}\n\

@@ -54,7 +54,8 @@ fn data_types_agree_with_dtypes() {
 
 #[test]
 fn a_leaf_is_shared_only_if_aligned() {
-    let (tensor, spec) = (matrix(), Spec::of(&matrix()).unwrap());
+    let tensor = matrix();
+    let spec = Spec::of(&matrix()).unwrap();
     let leaf = rlmesh::encode_leaf(&tensor).unwrap();
     assert_eq!(leaf[..], [0, 0, 2, 0, 4, 0, 1, 0, 3, 0, 5, 0]);
     let shifted = Bytes::from([&[0], &leaf[..]].concat()).slice(1..);
@@ -71,7 +72,8 @@ fn a_leaf_is_shared_only_if_aligned() {
 #[test]
 fn a_batch_is_the_leaf_of_its_stack() {
     let members = [matrix(), matrix().flip(1).unwrap()];
-    let (spec, stack) = (Spec::of(&members[0]).unwrap(), Tensor::stack(&members).unwrap());
+    let spec = Spec::of(&members[0]).unwrap();
+    let stack = Tensor::stack(&members).unwrap();
     let batch = rlmesh::encode_batch(&members).unwrap();
     assert_eq!(batch, rlmesh::encode_leaf(&stack).unwrap());
     assert_eq!(rlmesh::decode_batch(batch.clone(), &spec, 2).unwrap(), stack);

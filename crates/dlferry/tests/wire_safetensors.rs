@@ -145,7 +145,8 @@ fn bad_input_is_named() {
         message(&format!(r#"{{"x":{}}}"#, entry(dtype, shape, offsets)), &[0; 4])
     };
     let two = |name, offsets| {
-        let (first, second) = (entry("U8", "2", "0,2"), entry("U8", "2", offsets));
+        let first = entry("U8", "2", "0,2");
+        let second = entry("U8", "2", offsets);
         message(&format!(r#"{{"x":{first},"{name}":{second}}}"#), &[0; 4])
     };
     let cases = [
@@ -195,7 +196,8 @@ fn long_text_anywhere_gives_a_short_message() {
     ];
     let decode =
         |header: String| from_bytes(message(&header.replace('@', &long), &[])).unwrap_err();
-    let (x, complex) = (noise(&[1], DType::UINT8), noise(&[1], DType::COMPLEX128));
+    let x = noise(&[1], DType::UINT8);
+    let complex = noise(&[1], DType::COMPLEX128);
     let others = [
         to_bytes([(&long, &x), (&long, &x)], &[]).unwrap_err(),
         to_bytes([(&long, complex)], &[]).unwrap_err(),
@@ -209,7 +211,8 @@ fn long_text_anywhere_gives_a_short_message() {
 
 #[test]
 fn an_empty_tensor_is_written_only_if_it_can_be_read() {
-    let (mut written, mut refused) = (0, 0);
+    let mut written = 0;
+    let mut refused = 0;
     for dtype in ["float4_e2m1fn", "float4_e2m1fn_x2", "float6_e2m3fn", "uint8", "float32"] {
         let packed = Tensor::zeros([0, 1], dtype.parse().unwrap()).unwrap();
         for row in [packed.repacked(Packing::Padded).unwrap(), packed] {
@@ -229,7 +232,8 @@ fn an_empty_tensor_is_written_only_if_it_can_be_read() {
 
 #[test]
 fn messages_follow_one_another_on_a_stream() {
-    let (first, second) = (noise(&[5], DType::INT16), noise(&[2, 2], DType::FLOAT64));
+    let first = noise(&[5], DType::INT16);
+    let second = noise(&[2, 2], DType::FLOAT64);
     let mut stream = Vec::new();
     safetensors::write(&mut stream, [("x", &first)], &[]).unwrap();
     safetensors::write(&mut stream, [("x", &second)], &[]).unwrap();
@@ -242,7 +246,8 @@ fn messages_follow_one_another_on_a_stream() {
 fn a_mapped_file_outlives_its_replacement() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("x.safetensors");
-    let (old, new) = (noise(&[2000], DType::FLOAT32), noise(&[3], DType::UINT8));
+    let old = noise(&[2000], DType::FLOAT32);
+    let new = noise(&[3], DType::UINT8);
     safetensors::save(&path, [("x", &old)], &[]).unwrap();
     // SAFETY: the file is only ever replaced.
     let mapped = unsafe { safetensors::map(&path) }.unwrap();
@@ -301,7 +306,8 @@ fn a_cast_in_pieces_equals_one_of_the_whole() {
 #[test]
 fn shards_and_ties_load_as_they_were_saved() {
     let folder = tempfile::tempdir().unwrap();
-    let (weight, bias) = (noise(&[4, 4], DType::FLOAT32), noise(&[4], DType::INT16));
+    let weight = noise(&[4, 4], DType::FLOAT32);
+    let bias = noise(&[4], DType::INT16);
     let tensors = [("in", &weight), ("bias", &bias), ("out", &weight)];
     let options = SaveOptions::new().ties_once(true).max_shard_size(64);
     options.save(&folder, tensors, &[("epoch", "7")]).unwrap();

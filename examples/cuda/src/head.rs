@@ -23,10 +23,12 @@ fn head_cuda<T: Element>(
     mut y: DeviceViewMut<'_, T>,
 ) -> Result<()> {
     let (n, leading) = x.shape().split_last().expect("the signature gives x an axis");
-    let (source, target) = (x.device_ptr(stream).0, y.device_ptr_mut(stream).0);
+    let source = x.device_ptr(stream).0;
+    let target = y.device_ptr_mut(stream).0;
     let bytes = |count: usize| count * size_of::<T>();
     for row in 0..leading.iter().product() {
-        let (from, to) = (source + bytes(row * n) as u64, target + bytes(row * k) as u64);
+        let from = source + bytes(row * n) as u64;
+        let to = target + bytes(row * k) as u64;
         // SAFETY: by the signature both have that many rows, of at least k values.
         unsafe { result::memcpy_dtod_async(to, from, bytes(k), stream.cu_stream()) }?;
     }

@@ -40,7 +40,8 @@ mod dlferry_cuda_example {
     ) -> PyResult<CudaMut<'py, f32>> {
         expect_same_shape(x.shape(), y.shape())?;
         let launch = Launch::on(&x)?;
-        let (xs, ys) = (launch.read(&x)?, launch.read(&y)?);
+        let xs = launch.read(&x)?;
+        let ys = launch.read(&y)?;
         let mut out = launch.empty(x.shape())?;
         kernel::axpy(launch.stream(), &mut launch.write(&mut out)?, a, &xs, Some(&ys))?;
         Ok(out)

@@ -111,7 +111,8 @@ mod dlferry_example {
             let message = format!("expected an image of shape [H, W, 3], got {:?}", image.shape());
             return Err(PyValueError::new_err(message));
         }
-        let (mean, gain) = (MEAN.map(|mean| 255.0 * mean), STD.map(|std| 1.0 / (255.0 * std)));
+        let mean = MEAN.map(|mean| 255.0 * mean);
+        let gain = STD.map(|std| 1.0 / (255.0 * std));
         let mean = View::from_slice([3, 1, 1], &mean)?;
         let gain = View::from_slice([3, 1, 1], &gain)?;
         let planes = image.permute([2, 0, 1])?;

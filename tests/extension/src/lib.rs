@@ -28,7 +28,8 @@ mod dlferry_probe {
     /// What a typed argument sees: address, shape, strides, values, and whether it is flat.
     #[pyfunction]
     fn borrowed(x: TensorRef<'_, f32>) -> PyResult<Borrowed> {
-        let (shape, strides) = (x.shape().to_vec(), x.strides().to_vec());
+        let shape = x.shape().to_vec();
+        let strides = x.strides().to_vec();
         Ok((x.as_ptr().addr(), shape, strides, x.to_vec()?, x.as_slice().is_some()))
     }
 

@@ -117,8 +117,10 @@ fn copy_beside<'py>(
     x: CudaRef<'py, f32>,
     other: CudaRef<'py, f32>,
 ) -> PyResult<CudaMut<'py, f32>> {
-    let (launch, beside) = (Launch::on(&like)?, Launch::on(&other)?);
-    let (source, mut out) = (launch.read(&x)?, launch.empty(x.shape())?);
+    let launch = Launch::on(&like)?;
+    let beside = Launch::on(&other)?;
+    let source = launch.read(&x)?;
+    let mut out = launch.empty(x.shape())?;
     launch.stream().memcpy_dtod(&source, &mut launch.write(&mut out)?).map_err(Error::from)?;
     beside.stream().context().bind_to_thread().map_err(Error::from)?;
     // Not in the reverse of their order, as the fields of a struct are not.
@@ -146,7 +148,8 @@ fn allocate_while_an_owner_attaches(x: CudaRef<'_, f32>, len: usize) -> PyResult
         }
     }
 
-    let (launch, (sender, is_dropping)) = (Launch::on(&x)?, mpsc::channel());
+    let launch = Launch::on(&x)?;
+    let (sender, is_dropping) = mpsc::channel();
     let parts =
         RawParts::new(launch.read(&x)?.device_ptr(launch.stream()).0 as _, f32::DTYPE, x.shape());
     // SAFETY: it is all of `x`, which is borrowed until the copy has ended.

@@ -70,7 +70,9 @@ impl TryFrom<&dyn Array> for Tensor {
     type Error = Error;
 
     fn try_from(whole: &dyn Array) -> Result<Self> {
-        let (mut array, mut shape, mut nulls) = (whole, vec![whole.len()], whole.null_count());
+        let mut array = whole;
+        let mut shape = vec![whole.len()];
+        let mut nulls = whole.null_count();
         while let Some(lists) = array.as_fixed_size_list_opt() {
             shape.push(lists.value_length() as usize);
             array = lists.values();

@@ -48,7 +48,8 @@ impl BorrowedBytes {
     fn new(tensor: &Tensor) -> Result<Self> {
         crate::tensor::expect_host(&tensor.descriptor())?;
         if !tensor.is_contiguous() || tensor.packing() == Packing::Padded {
-            let (strides, packing) = (tensor.strides(), tensor.packing());
+            let strides = tensor.strides();
+            let packing = tensor.packing();
             bail!(
                 CopyNeeded,
                 "Bytes can share only a contiguous, packed tensor, got {tensor} with strides \

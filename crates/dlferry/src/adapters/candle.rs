@@ -115,7 +115,8 @@ impl Tensor {
     /// # Errors
     /// If candle lacks the dtype, or the tensor cannot be [copied](Self::copy).
     pub fn copy_to_candle(&self) -> Result<candle_core::Tensor> {
-        let (shape, cpu) = (self.shape(), &Device::Cpu);
+        let shape = self.shape();
+        let cpu = &Device::Cpu;
         macro_rules! copy_as_one_of {
             ($($element:ty),*) => {
                 dispatch!(self.dtype(), T in [$($element),*] => {

@@ -23,7 +23,8 @@ pub(super) fn expect_shape(shape: &[usize], dtype: DType) -> Result<()> {
 pub(super) fn expect_slice(tensor: &Tensor, taker: &str) -> Result<()> {
     expect_host(&tensor.descriptor())?;
     if !tensor.is_contiguous() || tensor.packing() == Packing::Padded {
-        let (strides, packing) = (tensor.strides(), tensor.packing());
+        let strides = tensor.strides();
+        let packing = tensor.packing();
         bail!(
             CopyNeeded,
             "{taker} can share only a contiguous, packed tensor, got {tensor} with strides \

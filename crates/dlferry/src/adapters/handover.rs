@@ -136,7 +136,8 @@ impl<T: Element> SliceGuard<T> {
 /// The elements in row-major order, copied in one pass whatever their strides and alignment.
 pub(super) fn copy_to_vec<T: Element>(tensor: &Tensor) -> Result<Vec<T>> {
     expect_typed::<T>(tensor, None)?;
-    let (mut values, len) = (Vec::<T>::new(), tensor.len());
+    let mut values = Vec::<T>::new();
+    let len = tensor.len();
     values.try_reserve_exact(len).map_err(|_| error!(OutOfMemory, "cannot copy {tensor}"))?;
     // SAFETY: the bytes of the capacity just reserved. `write_bytes` sets all or fails, and any
     // bytes are a valid `T`.

@@ -40,7 +40,8 @@ where
 
     #[inline]
     fn try_from(matrix: Matrix<T, R, C, VecStorage<T, R, C>>) -> Result<Self, Self::Error> {
-        let ((shape, strides), data) = (axes(&matrix), matrix.as_ptr().cast_mut().cast());
+        let (shape, strides) = axes(&matrix);
+        let data = matrix.as_ptr().cast_mut().cast();
         match Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape).strides(&strides)) {
             // SAFETY: the matrix's own description of its vector.
             Ok(unowned) => Ok(unsafe { unowned.in_vec(matrix.data.into()) }),
@@ -150,7 +151,8 @@ macro_rules! views_out {
             /// Unless each row is contiguous, and the rows are in ascending order.
             #[inline]
             pub fn into_nalgebra_transposed(self) -> Result<$matrix<'a, T>> {
-                let ([rows, columns], [down, across]) = (self.shape(), self.strides());
+                let [rows, columns] = self.shape();
+                let [down, across] = self.strides();
                 // SAFETY: the same elements, and our access passes to the result.
                 unsafe { Self::new(raw_view(self.as_ptr(), &[columns, rows], &[across, down])) }
                     .try_into()
@@ -163,7 +165,8 @@ macro_rules! views_out {
 
             #[inline]
             fn try_from(view: $view1<'a, T>) -> Result<Self> {
-                let ([len], [step]) = (view.shape(), view.strides());
+                let [len] = view.shape();
+                let [step] = view.strides();
                 let ((rows, _), strides) = by_columns(([len, 1], [step, 0]))?;
                 let first = view.as_ptr() as _;
                 // SAFETY: the view's own elements, and its access passes to the result.

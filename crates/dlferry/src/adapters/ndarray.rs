@@ -115,8 +115,10 @@ fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
     view: View<'_, T, R>,
     build: impl FnOnce(StrideShape<D>, *mut T) -> ArrayBase<S, D>,
 ) -> ArrayBase<S, D> {
-    let (shape, strides) = (view.shape(), view.strides());
-    let (shape, strides) = (shape.as_ref(), strides.as_ref());
+    let shape = view.shape();
+    let strides = view.strides();
+    let shape = shape.as_ref();
+    let strides = strides.as_ref();
     let mut lowest = view.as_ptr().cast_mut();
     let lengths = dimension::<D>(shape);
     if view.is_empty() {

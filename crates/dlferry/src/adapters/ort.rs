@@ -157,7 +157,9 @@ struct Loan {
 
 impl Loan {
     fn into_value(bytes: Bytes, element: Ort, shape: &[i64]) -> ::ort::Result<DynValue> {
-        let (data, len, memory) = (bytes.as_ptr().cast_mut(), bytes.len(), MemoryInfo::default());
+        let data = bytes.as_ptr().cast_mut();
+        let len = bytes.len();
+        let memory = MemoryInfo::default();
         // SAFETY: a deleter needs only these two functions.
         let allocator = OrtAllocator {
             Free: Some(Self::free),
@@ -170,7 +172,8 @@ impl Loan {
         // SAFETY: the loan keeps the bytes alive, and the runtime does not write to an input. It
         // takes the loan only if it makes a value.
         unsafe {
-            let (lengths, rank) = (shape.as_ptr(), shape.len());
+            let lengths = shape.as_ptr();
+            let rank = shape.len();
             let status =
                 create(loan.cast(), data.cast(), len, lengths, rank, element.into(), &mut value);
             ::ort::Error::result_from_status(status).inspect_err(|_| drop(Box::from_raw(loan)))?;

@@ -108,7 +108,8 @@ fn the_lock_orders_its_holders() {
 fn race_for_the_cell(theirs: Access) {
     let hulls = [None, Some(BELOW), Some(ABOVE), Some(CELL)];
     for (their_hull, our_hull) in hulls.iter().flat_map(|a| hulls.iter().map(move |b| (a, b))) {
-        let (their_hull, our_hull) = (their_hull.clone(), our_hull.clone());
+        let their_hull = their_hull.clone();
+        let our_hull = our_hull.clone();
         check(move || {
             their_hull.iter().for_each(|hull| warm(0, hull.clone(), theirs));
             our_hull.iter().for_each(|hull| warm(1, hull.clone(), Write));

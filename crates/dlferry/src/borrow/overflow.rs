@@ -192,7 +192,8 @@ mod tests {
                 overflow.insert(&entry.region(), entry.access);
             }
             (0..held.len()).step_by(3).for_each(|number| overflow.remove(number));
-            let (region, access) = (new.region(), new.access);
+            let region = new.region();
+            let access = new.access;
             let conflicts = |number: &usize| !number.is_multiple_of(3) && held[*number].blocks(&region, access);
             let expected: BTreeSet<_> = (0..held.len()).filter(conflicts).collect();
             for index in &overflow.indices {

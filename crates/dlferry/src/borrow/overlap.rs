@@ -148,7 +148,8 @@ impl Region<'_> {
     /// what the two runs make up.
     fn shares_a_byte(&self, other: &Region<'_>) -> bool {
         let mut terms = [Repeat::default(); 2 * PATTERN_AXES];
-        let (mut used, mut slack) = (0, 0);
+        let mut used = 0;
+        let mut slack = 0;
         for region in [self, other] {
             slack += region.pattern.map_or(region.end - region.start, |pattern| pattern.run) - 1;
             let repeats =

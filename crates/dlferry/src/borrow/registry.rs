@@ -132,7 +132,8 @@ impl Registry {
 
     #[inline]
     pub(super) fn release(&self, token: usize) {
-        let (stripe, number) = (&self.stripes[token % STRIPES], token / STRIPES);
+        let stripe = &self.stripes[token % STRIPES];
+        let number = token / STRIPES;
         match stripe.occupied.get(number) {
             Some(occupied) => occupied.store(false, Ordering::Release),
             None => Self::release_from_overflow(stripe, number),

@@ -47,7 +47,8 @@ pub(crate) trait Raw: Sized + 'static {
 impl Raw for DLManagedTensorVersioned {
     #[inline]
     fn new(dl_tensor: DLTensor, flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self {
-        let (version, manager_ctx) = (DLPackVersion::CURRENT, null_mut());
+        let version = DLPackVersion::CURRENT;
+        let manager_ctx = null_mut();
         Self { version, manager_ctx, deleter: Some(deleter), flags, dl_tensor }
     }
 

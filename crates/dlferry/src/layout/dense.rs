@@ -50,9 +50,11 @@ pub(crate) fn dense_start(shape: &[usize], strides: &[isize]) -> Option<isize> {
     if shape.contains(&0) {
         return Some(0);
     }
-    let (mut step, mut start) = (1, 0);
+    let mut step = 1;
+    let mut start = 0;
     for axis in memory_order(shape, strides) {
-        let (length, stride) = (shape[usize::from(axis)], strides[usize::from(axis)]);
+        let length = shape[usize::from(axis)];
+        let stride = strides[usize::from(axis)];
         if stride.unsigned_abs() != step {
             return None;
         }

@@ -35,7 +35,9 @@ impl Extent {
         strides: &mut [isize],
         item_bits: usize,
     ) -> Result<Self, Overflow> {
-        let (mut count, mut empty, mut contiguous) = (1isize, false, true);
+        let mut count = 1isize;
+        let mut empty = false;
+        let mut contiguous = true;
         for (&length, stride) in shape.iter().zip(strides.iter_mut()).rev() {
             if length <= 1 {
                 empty |= length == 0;
@@ -63,7 +65,8 @@ impl Extent {
 /// The `before` and `span` of a layout that is not empty.
 #[inline(always)]
 fn reach(shape: &[usize], strides: &[isize], item_bits: usize) -> Option<(usize, usize)> {
-    let (mut below, mut above) = (0usize, 1usize);
+    let mut below = 0usize;
+    let mut above = 1usize;
     for (&length, &stride) in shape.iter().zip(strides) {
         let side = if stride < 0 { &mut below } else { &mut above };
         *side = side.checked_add(stride.unsigned_abs().checked_mul(length - 1)?)?;
@@ -112,7 +115,8 @@ pub(crate) fn row_major(shape: &[usize], strides: &mut [isize]) {
 /// Whether a measured layout is in row-major order with no gaps.
 #[inline]
 pub(crate) fn is_contiguous(shape: &[usize], strides: &[isize]) -> bool {
-    let (mut step, mut contiguous) = (1, true);
+    let mut step = 1;
+    let mut contiguous = true;
     for (&length, &stride) in shape.iter().zip(strides).rev() {
         contiguous &= length == 1 || stride == step;
         step *= length as isize;

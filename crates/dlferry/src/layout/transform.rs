@@ -95,7 +95,8 @@ impl Layout {
         }
         let mut axes = self.axes().rev().filter(|(length, _)| *length > 1);
         // The evenly spaced elements not yet given to a new axis, from the inside out.
-        let (mut left, mut step) = (1, 1);
+        let mut left = 1;
+        let mut step = 1;
         let (shape, strides) = target.parts_mut();
         for (&length, stride) in shape.iter().zip(strides).rev() {
             while left % length != 0 {

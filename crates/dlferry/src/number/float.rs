@@ -103,7 +103,8 @@ impl FloatFormat {
         let steps = match binade - self.mantissa as i32 - exponent {
             shift @ ..=0 => significand << -shift,
             shift @ 1..128 => {
-                let (whole, rest) = (significand >> shift, significand & ones(shift as u32));
+                let whole = significand >> shift;
+                let rest = significand & ones(shift as u32);
                 whole + u128::from(rest + (whole & 1) > 1 << (shift - 1))
             }
             _ => 0,

@@ -103,7 +103,8 @@ pub(crate) const fn encode_bfloat16(value: f32) -> u16 {
 #[inline(always)]
 pub(crate) const fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
-    let (wanted, got) = (value.abs(), (nearest as f64).abs());
+    let wanted = value.abs();
+    let got = (nearest as f64).abs();
     let truncated = nearest.to_bits() - (got > wanted) as u32;
     f32::from_bits(truncated | (got != wanted) as u32)
 }

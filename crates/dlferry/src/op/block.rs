@@ -8,8 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 
 use super::definition::{Container, Form, Instance, Number};
-use crate::copy::Level;
 use crate::element::checked_dtype;
+use crate::engine::Level;
 use crate::error::{Error, Result, bail, error};
 use crate::{DType, Element, Fixed, View, ViewMut};
 
@@ -78,7 +78,8 @@ impl Block<'_> {
     /// If those do not suit the memory.
     #[inline(always)]
     pub fn each<L: List>(&mut self, call: impl Fn(L::Lent<'_>) -> Result<()>) -> Result<()> {
-        let (sources, len) = (L::prepare(self, 0, L::IS_DENSE), self.len);
+        let sources = L::prepare(self, 0, L::IS_DENSE);
+        let len = self.len;
         self.level.call(
             #[inline(always)]
             move || {
@@ -145,7 +146,9 @@ const fn form<E: Item>(container: Container, is_written: bool) -> Form {
     let size = E::DTYPE.itemsize();
     assert!(E::DTYPE.bits() as usize == 8 * size, "an operator's elements must fill whole bytes");
     assert!(size.is_multiple_of(align_of::<E>()), "an element must be aligned as its lanes are");
-    let (dtype, lanes, holds_indices) = (E::DTYPE, E::LANES, E::IS_INDEX);
+    let dtype = E::DTYPE;
+    let lanes = E::LANES;
+    let holds_indices = E::IS_INDEX;
     Form { dtype, lanes, container, is_written, is_optional: false, holds_indices }
 }
 
@@ -167,7 +170,8 @@ impl<'a> Source<'a> {
             assert!(form.is_optional, "a required tensor is missing");
             return None;
         };
-        let (values, size) = (shape.iter().product::<usize>(), form.dtype.itemsize() as isize);
+        let values = shape.iter().product::<usize>();
+        let size = form.dtype.itemsize() as isize;
         assert!(
             (dtype, is_written) == (form.dtype, form.is_written)
                 && values.is_multiple_of(form.lanes)

@@ -11,8 +11,8 @@ pub(crate) use super::job::about;
 use super::job::{Job, Ready};
 use super::shapes::{Lengths, Plain, Shapes};
 use crate::borrow::Access;
-use crate::copy::batch::{Duty, MAX_MEMBERS};
 use crate::element::about_argument;
+use crate::engine::batch::{Duty, MAX_MEMBERS};
 use crate::error::{Result, bail};
 use crate::storage::Fill;
 use crate::{DType, Packing, Tensor, num_threads};
@@ -88,13 +88,14 @@ pub(super) fn plan<'a>(
     index: DType,
     mut visit: impl FnMut(usize, DType, &[usize]) -> Result<()>,
 ) -> Result<&'static Instance> {
-    let (function, mut given) = (&definition.forward, PerTensor::new());
+    let function = &definition.forward;
+    let mut given = PerTensor::new();
     function.check_scalars(scalars)?;
     let instance = function.instance(inputs.clone().map(|input| Some(input?.0)))?;
     inputs.for_each(|input| given.push(input.map(|(_, shape)| shape)));
     let scalar = |index: usize| Ok(scalars[index].integer() as usize);
-    let (mut shapes, mut shape) =
-        (Shapes::new((definition, &Plain), &given, &scalar), Lengths::new());
+    let mut shapes = Shapes::new((definition, &Plain), &given, &scalar);
+    let mut shape = Lengths::new();
     shapes.check(&mut shape)?;
     let leading = shape.len();
     for (at, result) in (function.reads..).zip(function.outputs()) {
@@ -124,7 +125,8 @@ impl<'a> Call<'a> {
         index: DType,
         mut keep: impl FnMut(Tensor) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (function, mut fresh) = (&definition.forward, PerTensor::new());
+        let function = &definition.forward;
+        let mut fresh = PerTensor::new();
         let instance =
             plan(definition, self.outlines(), self.scalars, index, |at, dtype, shape| {
                 function.check_room_for_indices(at, dtype, self.shapes())?;
@@ -157,7 +159,8 @@ impl<'a> Call<'a> {
     pub fn write(self, definition: &Definition, out: &[&Tensor]) -> Result<()> {
         let function = &definition.forward;
         let check = |at: usize, dtype: DType, shape: &[usize]| {
-            let (out, name) = (out[at - function.reads], function.tensors[at].name);
+            let out = out[at - function.reads];
+            let name = function.tensors[at].name;
             let is_index = function.instances[0].forms[at].holds_indices;
             if out.dtype() != dtype && !(is_index && out.dtype() == DType::INT32) {
                 bail!(DType, "argument 'out': expected {dtype} for '{name}', got {}", out.dtype());
@@ -210,7 +213,8 @@ impl<'a> Call<'a> {
     #[inline]
     fn run(self, function: &Function, instance: &Instance, out: &[Destination<'_>]) -> Result<()> {
         assert!(self.inputs.len() + out.len() == function.tensors.len());
-        let (mut job, mut borrows) = (Job::new(function, instance), PerTensor::new());
+        let mut job = Job::new(function, instance);
+        let mut borrows = PerTensor::new();
         let replaces = |input: usize, at: usize| match out[at] {
             Destination::Tensor(out) => {
                 self.is_replaced(function, input, (self.inputs.len() + at, out))

@@ -7,8 +7,8 @@ use super::block::{self, Cores};
 use super::call::PerTensor;
 use super::definition::{Function, Instance, Length, MAX_AXES, Number};
 use crate::DType;
-use crate::copy::batch::is_large;
-use crate::copy::{DefaultFloatMode, Level};
+use crate::engine::batch::is_large;
+use crate::engine::{DefaultFloatMode, Level};
 use crate::error::Result;
 
 /// Row-major elements with no gaps, whose size in bytes fits in an `isize`.
@@ -31,9 +31,11 @@ pub(super) unsafe fn run(
     scalars: &[Number],
 ) -> Option<Result<()>> {
     let tensors = tensors.get(..function.tensors.len())?;
-    let (model, rank) = ((*tensors.get(function.reads)?)?, function.outputs().first()?.core.len());
+    let model = (*tensors.get(function.reads)?)?;
+    let rank = function.outputs().first()?.core.len();
     let leading = &model.shape[..model.shape.len().checked_sub(rank)?];
-    let (mut all, is_elementwise) = (PerTensor::new(), function.is_elementwise());
+    let mut all = PerTensor::new();
+    let is_elementwise = function.is_elementwise();
     for (at, tensor) in tensors.iter().enumerate() {
         let form = &instance.forms[at];
         let Some(Dense { data, dtype, shape }) = *tensor else {
@@ -41,7 +43,8 @@ pub(super) unsafe fn run(
             continue;
         };
         let (own, core) = shape.split_at(shape.len().checked_sub(function.tensors[at].core.len())?);
-        let (is_written, size) = (at >= function.reads, dtype.itemsize());
+        let is_written = at >= function.reads;
+        let size = dtype.itemsize();
         let bytes = core.iter().product::<usize>() * size;
         let is_whole = own.iter().eq(leading);
         let repeats = || !is_written && !is_elementwise && own.iter().all(|&len| len == 1);
@@ -59,7 +62,8 @@ pub(super) unsafe fn run(
     if len == 0 || is_large(len.saturating_mul(work)) {
         return None;
     }
-    let (level, _mode) = (Level::current().ok()?, DefaultFloatMode::enter());
+    let level = Level::current().ok()?;
+    let _mode = DefaultFloatMode::enter();
     // SAFETY: the caller's promise, and each tensor has `len` aligned cores, or one that repeats.
     Some(unsafe { block::run(instance, (len, &all), scalars, level) })
 }
@@ -71,7 +75,9 @@ pub(super) fn work_of_a_call<'a>(
     function: &Function,
     cores: impl Iterator<Item = Option<&'a [usize]>>,
 ) -> usize {
-    let (mut values, mut nested, mut seen) = (0_usize, 1_usize, 0_u32);
+    let mut values = 0_usize;
+    let mut nested = 1_usize;
+    let mut seen = 0_u32;
     for (tensor, core) in function.tensors.iter().zip(cores) {
         let Some(core) = core else { continue };
         values = values.saturating_add(core.iter().product());

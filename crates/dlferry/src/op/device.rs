@@ -10,9 +10,9 @@ use cudarc::driver::CudaStream;
 use super::block::panicked;
 use super::definition::{Function, Length, MAX_AXES, Number, ScalarParameter};
 use super::shapes::{Arithmetic, Plain};
+use crate::cuda::{DeviceView, DeviceViewMut};
 use crate::element::checked_dtype;
 use crate::error::{Error, Result, bail, error};
-use crate::gpu::{DeviceView, DeviceViewMut};
 use crate::{DType, Element};
 
 /// A dense, row-major array on the stream's device.
@@ -159,7 +159,8 @@ fn check(
     arrays: &[Option<DeviceArray<'_>>],
     scalar: &dyn Fn(usize) -> Option<usize>,
 ) -> Result<()> {
-    let (mut leading, mut axes) = (None, [None; MAX_AXES]);
+    let mut leading = None;
+    let mut axes = [None; MAX_AXES];
     let present =
         || function.tensors.iter().zip(arrays).filter_map(|(it, array)| Some((it, (*array)?)));
     let misfit = |name: &str, array: DeviceArray<'_>| {
@@ -201,7 +202,8 @@ fn value(
         Length::Axis(name) => axes[name],
         Length::Scalar(index) => scalar(index),
         Length::Computed(a, operation, b) => {
-            let (a, b) = (value(a, axes, scalar)?, value(b, axes, scalar)?);
+            let a = value(a, axes, scalar)?;
+            let b = value(b, axes, scalar)?;
             // No axis is that long.
             Some(Plain.apply(&a, operation, &b).unwrap_or(usize::MAX))
         }

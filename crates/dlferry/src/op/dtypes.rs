@@ -72,13 +72,15 @@ impl Function {
     fn unsupported(&self, tensor: usize, got: DType) -> Error {
         let names: Vec<_> =
             self.instances.iter().filter_map(|it| Some(it.dtype?.to_string())).collect();
-        let (name, names) = (self.tensors[tensor].name, names.join(", "));
+        let name = self.tensors[tensor].name;
+        let names = names.join(", ");
         error!(DType, "argument '{name}': expected one of {names}, got {got}; cast it first")
     }
 
     #[cold]
     fn mismatch(&self, instance: &Instance, at: usize, got: DType, leader: Option<usize>) -> Error {
-        let (tensor, wanted) = (&self.tensors[at], self.dtype(instance, at, DType::INT64));
+        let tensor = &self.tensors[at];
+        let wanted = self.dtype(instance, at, DType::INT64);
         let wanted = match leader.filter(|_| tensor.is_generic) {
             Some(leader) => format!("{wanted}, as '{}' is", self.tensors[leader].name),
             None if instance.forms[at].holds_indices => "indices of int64 or int32".to_owned(),

@@ -9,8 +9,8 @@ use super::call::PerTensor;
 use super::definition::{Function, Instance, Number};
 use super::dense::{self, Dense};
 use super::shapes::{Lengths, Plain, broadcast};
-use crate::copy::batch::{Batch, Calls, Duty, MAX_MEMBERS, Member};
-use crate::copy::{Conversion, Level, Mode, Side};
+use crate::engine::batch::{Batch, Calls, Duty, MAX_MEMBERS, Member};
+use crate::engine::{Conversion, Level, Mode, Side};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::layout::is_broadcast;
 use crate::{DType, Packing};
@@ -36,7 +36,9 @@ pub(crate) struct Ready<'a> {
 impl<'a> Job<'a> {
     #[inline(always)]
     pub fn new(function: &'a Function, instance: &'a Instance) -> Self {
-        let (members, places, leading) = (ArrayVec::new(), ArrayVec::new(), ArrayVec::new());
+        let members = ArrayVec::new();
+        let places = ArrayVec::new();
+        let leading = ArrayVec::new();
         Self { function, instance, members, places, leading }
     }
 
@@ -61,7 +63,8 @@ impl<'a> Job<'a> {
         let dtype = self.function.dtype(self.instance, at, DType::INT64);
         // So that no product of its lengths overflows.
         crate::tensor::measure(shape, DType::COMPLEX128, Packing::Packed)?;
-        let (data, strides) = (std::ptr::null_mut(), &[0; crate::MAX_RANK][..shape.len()]);
+        let data = std::ptr::null_mut();
+        let strides = &[0; crate::MAX_RANK][..shape.len()];
         let side = Side { data, offset: 0, dtype, packing: Packing::Packed, shape, strides };
         self.add(side, false, Duty::Discard)
     }
@@ -70,9 +73,11 @@ impl<'a> Job<'a> {
     #[inline]
     pub fn add(&mut self, side: Side<'a>, is_contiguous: bool, duty: Duty) -> Result<()> {
         let at = self.places.len();
-        let (tensor, form) = (&self.function.tensors[at], &self.instance.forms[at]);
+        let tensor = &self.function.tensors[at];
+        let form = &self.instance.forms[at];
         assert_eq!(duty == Duty::Read, at < self.function.reads);
-        let (name, core_rank) = (tensor.name, tensor.core.len());
+        let name = tensor.name;
+        let core_rank = tensor.core.len();
         let rank = side.shape.len().checked_sub(core_rank);
         let is_plain = |dtype: DType| dtype.lanes() == 1 && dtype.bits().is_multiple_of(8);
         let suits = self.function.takes(self.instance, at, side.dtype)
@@ -87,7 +92,8 @@ impl<'a> Job<'a> {
             Conversion::new(side.dtype, form.dtype, Mode::Cast)?;
             Conversion::new(form.dtype, side.dtype, Mode::Cast)?;
         }
-        let (seen, holds_indices) = (form.dtype, form.holds_indices);
+        let seen = form.dtype;
+        let holds_indices = form.holds_indices;
         self.places.push(Some(self.members.len() as u8));
         self.members.push(Member {
             name,
@@ -125,7 +131,8 @@ impl<'a> Job<'a> {
         let Self { function, instance, members, places, .. } = self;
         let cores = places.iter().map(|place| place.map(|at| members[usize::from(at)].core()));
         let work = calls.saturating_mul(dense::work_of_a_call(function, cores));
-        let (is_elementwise, level) = (function.is_elementwise(), Level::current()?);
+        let is_elementwise = function.is_elementwise();
+        let level = Level::current()?;
         let batch = Batch { leading, members, is_elementwise, work, level };
         Ok(Ready { batch, places, scalars, function, instance })
     }
@@ -134,7 +141,7 @@ impl<'a> Job<'a> {
 impl<'a> Ready<'a> {
     #[inline]
     pub fn is_large(&self) -> bool {
-        crate::copy::batch::is_large(self.batch.work)
+        crate::engine::batch::is_large(self.batch.work)
     }
 
     /// Unless it fails, every element that is to be written has been.

@@ -16,7 +16,9 @@ pub trait Backward {
 
 /// Stops the build with a message. `panic!` can format only one string in a constant.
 const fn refuse(parts: &[&str]) -> ! {
-    let (mut text, mut len, mut part) = ([0; 1024], 0, 0);
+    let mut text = [0; 1024];
+    let mut len = 0;
+    let mut part = 0;
     while part < parts.len() && len + parts[part].len() <= text.len() {
         let room = text.split_at_mut(len).1.split_at_mut(parts[part].len()).0;
         room.copy_from_slice(parts[part].as_bytes());
@@ -30,7 +32,9 @@ const fn refuse(parts: &[&str]) -> ! {
 
 /// Whether `name` is `prefix` and then `rest`.
 const fn is_spelled(name: &str, prefix: &str, rest: &str) -> bool {
-    let (name, prefix, rest) = (name.as_bytes(), prefix.as_bytes(), rest.as_bytes());
+    let name = name.as_bytes();
+    let prefix = prefix.as_bytes();
+    let rest = rest.as_bytes();
     let mut is_same = name.len() == prefix.len() + rest.len();
     let mut at = 0;
     while is_same && at < name.len() {
@@ -53,9 +57,12 @@ pub const fn link_tensors<const N: usize>(
     forward: &Function,
     backward: &Function,
 ) -> [TensorParameter; N] {
-    let (mut linked, mut at, mut has_result_gradient) = ([forward.tensors[0]; N], 0, false);
+    let mut linked = [forward.tensors[0]; N];
+    let mut at = 0;
+    let mut has_result_gradient = false;
     while at < N {
-        let (declared, is_written) = (backward.tensors[at], at >= backward.reads);
+        let declared = backward.tensors[at];
+        let is_written = at >= backward.reads;
         let name = declared.name;
         let found = (find(name, "", forward.tensors), find(name, "grad_", forward.tensors));
         let (origin, is_gradient) = match found {
@@ -94,7 +101,8 @@ pub const fn link_tensors<const N: usize>(
 pub const fn link_scalars(forward: &Function, backward: &Function) -> &'static [ScalarParameter] {
     let mut at = 0;
     while at < backward.scalars.len() {
-        let (ScalarParameter { name, kind, .. }, mut own) = (backward.scalars[at], 0);
+        let ScalarParameter { name, kind, .. } = backward.scalars[at];
+        let mut own = 0;
         while own < forward.scalars.len() && !is_spelled(name, "", forward.scalars[own].name) {
             own += 1;
         }
@@ -118,7 +126,8 @@ const fn is_same_kind(a: NumberKind, b: NumberKind) -> bool {
 
 /// Whether a type can take a core: its lanes take the last axes, and its container the others.
 const fn fits(form: &Form, core: &[Length]) -> bool {
-    let (mut outer, mut lanes) = (core.len(), 1);
+    let mut outer = core.len();
+    let mut lanes = 1;
     while lanes < form.lanes {
         let Some(Length::Literal(len)) = core.split_at(outer).0.last() else { return false };
         (outer, lanes) = (outer - 1, lanes * *len);
@@ -135,7 +144,8 @@ const fn fits(form: &Form, core: &[Length]) -> bool {
 pub const fn check(function: Function) -> Function {
     let mut at = 0;
     while at < function.tensors.len() {
-        let (tensor, form) = (&function.tensors[at], &function.instances[0].forms[at]);
+        let tensor = &function.tensors[at];
+        let form = &function.instances[0].forms[at];
         if !fits(form, tensor.core) {
             refuse(&[
                 "in `",
@@ -158,9 +168,11 @@ pub const fn check_backward(
     backward: Function,
     name: &'static str,
 ) -> Function {
-    let (mut at, mut tells_dtype) = (0, forward.instances[0].dtype.is_none());
+    let mut at = 0;
+    let mut tells_dtype = forward.instances[0].dtype.is_none();
     while at < backward.tensors.len() {
-        let (tensor, form) = (&backward.tensors[at], &backward.instances[0].forms[at]);
+        let tensor = &backward.tensors[at];
+        let form = &backward.instances[0].forms[at];
         let model = &forward.instances[0].forms[tensor.origin];
         let is_alike = is_same_dtype(form.dtype, model.dtype)
             && form.holds_indices == model.holds_indices

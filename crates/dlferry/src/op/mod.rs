@@ -6,7 +6,7 @@
 //! | `link` | check those while compiling, and join a backward function to its operator |
 //! | `shapes`, `dtypes` | the rules that follow from a definition |
 //! | `block` | lend cores to the user's function, as the types that it takes |
-//! | `dense`, `job` | run a function over memory that is given: at once, or on `copy::batch` |
+//! | `dense`, `job` | run a function over memory that is given: at once, or on `engine::batch` |
 //! | `call`, `small` | the same for tensors and small arrays: borrow them, and make the results |
 //! | `device` | run a function's CUDA body over device memory that is given |
 //! | `xla` | run either kind of body on XLA's buffers |

@@ -54,7 +54,8 @@ impl Arithmetic for Plain {
     }
 
     fn apply(&self, a: &usize, operation: Operation, b: &usize) -> Result<usize> {
-        let (a, b) = (*a as isize, *b as isize);
+        let a = *a as isize;
+        let b = *b as isize;
         let result = match operation {
             Operation::Add => a.checked_add(b),
             Operation::Subtract => a.checked_sub(b),
@@ -69,7 +70,8 @@ impl Arithmetic for Plain {
 
     #[inline]
     fn holds(&self, a: &usize, comparison: Comparison, b: &usize) -> Result<bool> {
-        let (a, b) = (*a as isize, *b as isize);
+        let a = *a as isize;
+        let b = *b as isize;
         Ok(match comparison {
             Comparison::Less => a < b,
             Comparison::AtMost => a <= b,
@@ -164,10 +166,13 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
             return Err(too_many_axes("result", result, shape.len() + result.core.len()).into());
         }
         for length in result.core {
-            let (value, zero) = (self.value(length)?, self.arithmetic.literal(0));
+            let value = self.value(length)?;
+            let zero = self.arithmetic.literal(0);
             let is_given = matches!(length, Length::Literal(_) | Length::Axis(_));
             if !is_given && !self.arithmetic.holds(&value, Comparison::AtLeast, &zero)? {
-                let (name, text, values) = (result.name, self.text(length), self.values(&[length]));
+                let name = result.name;
+                let text = self.text(length);
+                let values = self.values(&[length]);
                 bail!(Shape, "result '{name}': the length {text} is negative, since {values}");
             }
             shape.push(value);
@@ -187,7 +192,9 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
                 Ok(found.cloned().unwrap_or_else(|| arithmetic.literal(0)))
             }
             Length::Computed(a, operation, divisor) => {
-                let (a, b, zero) = (self.value(a)?, self.value(divisor)?, arithmetic.literal(0));
+                let a = self.value(a)?;
+                let b = self.value(divisor)?;
+                let zero = arithmetic.literal(0);
                 if operation == Operation::Divide
                     && !arithmetic.holds(&b, Comparison::Greater, &zero)?
                 {
@@ -260,7 +267,8 @@ impl<A: Arithmetic> Shapes<'_, A> {
 
     /// The value of each name in the lengths, and the argument that an axis has it from.
     fn values(&self, lengths: &[&Length]) -> String {
-        let (mut pending, mut lines) = (lengths.to_vec(), Vec::new());
+        let mut pending = lengths.to_vec();
+        let mut lines = Vec::new();
         pending.reverse();
         while let Some(length) = pending.pop() {
             let (Length::Axis(_) | Length::Scalar(_), Ok(value)) = (length, self.value(length))
@@ -292,7 +300,9 @@ impl<A: Arithmetic> Shapes<'_, A> {
         let core: Vec<_> = input.core.iter().map(|length| self.text(length)).collect();
         let values = at.map(|length| self.values(&[length])).filter(|values| !values.is_empty());
         let clause = values.map(|values| format!(", where {values}")).unwrap_or_default();
-        let (name, core, got) = (input.name, core.join(", "), self.list(got));
+        let name = input.name;
+        let core = core.join(", ");
+        let got = self.list(got);
         error!(Shape, "argument '{name}': expected shape [..., {core}]{clause}, got {got}")
     }
 

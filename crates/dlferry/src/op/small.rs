@@ -8,7 +8,7 @@ use super::call::{PerTensor, plan};
 use super::definition::{Definition, Number};
 use super::dense::{self, Dense};
 use crate::borrow::{Access, Claim};
-use crate::copy::batch::is_large;
+use crate::engine::batch::is_large;
 use crate::storage::Fill;
 use crate::tensor::Descriptor;
 use crate::{DType, Error, Packing, Tensor};
@@ -32,11 +32,15 @@ impl Small<'_> {
     /// If the description is valid, the memory must be as it says for the result's lifetime.
     #[inline(always)]
     pub unsafe fn new(given: &Descriptor<'_>) -> Option<Self> {
-        let (mut shape, mut strides, ndim) = ([0; MOST_AXES], [0; MOST_AXES], given.shape.len());
+        let mut shape = [0; MOST_AXES];
+        let mut strides = [0; MOST_AXES];
+        let ndim = given.shape.len();
         let axes = (shape.get_mut(..ndim)?, &mut strides[..ndim]);
         given.device.is_host().then_some(())?;
         let (data, extent, _claim) = given.claim(axes, 1, Access::Read).ok()?;
-        let (dtype, ndim, memory) = (given.dtype, ndim as u8, PhantomData);
+        let dtype = given.dtype;
+        let ndim = ndim as u8;
+        let memory = PhantomData;
         let suits = extent.contiguous && !is_large(extent.len);
         suits.then_some(Self { data, dtype, ndim, shape, _claim, memory })
     }
@@ -55,7 +59,8 @@ pub(crate) fn make<E: From<Error>>(
     scalars: &[Number],
     mut keep: impl FnMut(Tensor) -> Result<(), E>,
 ) -> Result<bool, E> {
-    let (mut results, mut tensors) = (PerTensor::new(), PerTensor::new());
+    let mut results = PerTensor::new();
+    let mut tensors = PerTensor::new();
     for input in &inputs[..definition.forward.reads] {
         tensors.push(input.as_ref().map(Small::dense));
     }

@@ -124,7 +124,9 @@ fn check(Case { leading, core, arrangements, dtype, wanted, threads }: Case) {
     let pairs = sources(&leads[0], &leads[2]).into_iter().zip(sources(&leads[1], &leads[2]));
     for (call, (x, y)) in pairs.enumerate() {
         for (i, j) in (0..n).flat_map(|i| (0..m).map(move |j| (i, j))) {
-            let (x, y, z) = ((x * n + i) * m + j, y * m + j, call * n + i);
+            let x = (x * n + i) * m + j;
+            let y = y * m + j;
+            let z = call * n + i;
             expected[0][x] += grads[z] * ys[y];
             expected[1][y] += grads[z] * xs[x];
             expected[2][z] += xs[x] * ys[y];

@@ -19,7 +19,7 @@ use super::protocol::buffer;
 use super::route::{Route, type_info};
 use crate::borrow::watch::announce_write;
 use crate::borrow::{Access, Claim};
-use crate::copy::{Conversion, Mode, Side};
+use crate::engine::{Conversion, Mode, Side};
 use crate::storage::Storage;
 use crate::tensor::Descriptor;
 use crate::view::Claimed;
@@ -376,7 +376,8 @@ fn borrow_small<'a>(
 ) -> Option<(Side<'a>, Claim)> {
     let Descriptor { dtype, packing, .. } = *array;
     let ndim = array.shape.len();
-    let (shape, strides) = (room.0.get_mut(..ndim)?, room.1.get_mut(..ndim)?);
+    let shape = room.0.get_mut(..ndim)?;
+    let strides = room.1.get_mut(..ndim)?;
     let (data, extent, claim) = array.claim((shape, strides), 1, access).ok()?;
     let side = Side { data, offset: 0, dtype, packing, shape, strides };
     (extent.len * dtype.itemsize() < LARGE).then_some((side, claim))

@@ -124,7 +124,8 @@ mod per_process {
                     _ => {}
                 }
                 let fresh = Box::into_raw(Box::new((process, T::default())));
-                let (won, lost) = (Ordering::AcqRel, Ordering::Acquire);
+                let won = Ordering::AcqRel;
+                let lost = Ordering::Acquire;
                 if self.latest.compare_exchange(latest, fresh, won, lost).is_err() {
                     // SAFETY: another thread was first, so this one was never published.
                     drop(unsafe { Box::from_raw(fresh) });

@@ -99,7 +99,8 @@ impl Tensor {
     /// Whether two host tensors may share a byte. `false` is a proof.
     #[inline]
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.hull(), other.hull());
+        let ours = self.hull();
+        let theirs = other.hull();
         !self.is_empty()
             && !other.is_empty()
             && ours.start < theirs.end

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use super::create::measure;
 use super::{Tensor, expect_host};
 use crate::borrow::Access;
-use crate::copy::{Conversion, Mode, Side};
+use crate::engine::{Conversion, Mode, Side};
 use crate::error::{Error, Result, bail, error};
 use crate::storage::{Fill, advise_huge_pages};
 use crate::{DType, Packing, Scalar};
@@ -214,7 +214,8 @@ impl Tensor {
         if Conversion::needs_zeroed_destination(self.dtype, self.dtype) {
             bytes.fill(MaybeUninit::new(0));
         }
-        let (data, strides) = (bytes.as_mut_ptr().cast(), layout.strides());
+        let data = bytes.as_mut_ptr().cast();
+        let strides = layout.strides();
         let side = Side { data, strides, packing: Packing::Packed, ..self.side() };
         // SAFETY: the source is borrowed, and `bytes` is exclusive and fits the layout.
         unsafe { conversion.copy(&side, &self.side()) };
@@ -274,7 +275,9 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn side(&self) -> Side<'_> {
-        let (data, shape, strides) = (self.data_ptr(), self.shape(), self.strides());
+        let data = self.data_ptr();
+        let shape = self.shape();
+        let strides = self.strides();
         Side { data, offset: 0, dtype: self.dtype, packing: self.packing, shape, strides }
     }
 

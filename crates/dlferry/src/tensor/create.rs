@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 
 use super::describe::effective_packing;
 use super::{Place, Tensor, Writability};
-use crate::copy::Side;
 use crate::element::checked_dtype;
+use crate::engine::Side;
 use crate::error::{ErrorKind, Result, bail};
 use crate::layout::{Extent, Layout, is_contiguous};
 use crate::storage::{Fill, Storage};
@@ -127,7 +127,8 @@ impl Tensor {
         let (storage, owner) = Storage::from_sole_owner(owner);
         // SAFETY: the owner has stopped moving, and is not touched again before its drop.
         let values = unsafe { &mut *owner }.as_mut();
-        let (len, data) = (values.len(), values.as_mut_ptr());
+        let len = values.len();
+        let data = values.as_mut_ptr();
         // SAFETY: the storage holds the owner that lent the slice for writing.
         unsafe { Self::adopt(shape.as_ref(), data, len, storage, Writability::Writable) }
     }
@@ -222,8 +223,10 @@ impl Tensor {
     ) -> Result<Self> {
         let (layout, extent) = measure(shape, dtype, packing)?;
         let (storage, data) = Storage::allocate(extent.span, fill)?;
-        let (place, packing) = (Place::at(data), effective_packing(dtype, packing));
-        let (writability, device) = (Writability::Writable, Device::CPU);
+        let place = Place::at(data);
+        let packing = effective_packing(dtype, packing);
+        let writability = Writability::Writable;
+        let device = Device::CPU;
         Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
     }
 
@@ -249,7 +252,9 @@ impl Tensor {
         let (storage, data) = Storage::allocate(extent.span, fill)?;
         // The tensor is put together last, in its caller's memory, which saves copying it.
         write(Side { data, offset: 0, dtype, packing, shape, strides: layout.strides() });
-        let (place, writability, device) = (Place::at(data), Writability::Writable, Device::CPU);
+        let place = Place::at(data);
+        let writability = Writability::Writable;
+        let device = Device::CPU;
         Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
     }
 
@@ -284,7 +289,8 @@ impl Tensor {
         let packing = effective_packing(dtype, Packing::Padded);
         let (layout, extent) = measure(shape, dtype, packing)?;
         check_len(shape, extent, len)?;
-        let (place, device) = (Place::at(data.cast()), Device::CPU);
+        let place = Place::at(data.cast());
+        let device = Device::CPU;
         Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
     }
 }

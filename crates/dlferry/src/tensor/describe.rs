@@ -78,7 +78,8 @@ impl Descriptor<'_> {
             Ok(extent) => extent,
             Err(overflow) => {
                 // Copies, so that the axes' address stays here and they can live in registers.
-                let (shape, strides) = (shape.to_vec(), strides.to_vec());
+                let shape = shape.to_vec();
+                let strides = strides.to_vec();
                 return Err(overflow.describe(ErrorKind::Malformed, &shape, &strides));
             }
         };

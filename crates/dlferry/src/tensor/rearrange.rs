@@ -121,7 +121,8 @@ impl Tensor {
         offset: usize,
     ) -> Result<Self> {
         self.expect_contiguous("restride")?;
-        let (shape, strides) = (shape.as_ref(), strides.as_ref());
+        let shape = shape.as_ref();
+        let strides = strides.as_ref();
         let mut layout = Layout::new(shape, Some(strides))?;
         // With items of one byte, the extent counts elements.
         let reach = Extent::measure(shape, layout.parts_mut().1, 8)
@@ -161,10 +162,12 @@ impl Tensor {
         self.expect_contiguous("reinterpret")?;
         let (layout, extent) = measure(shape, dtype, packing)?;
         if extent.span != self.extent.span {
-            let (wanted, held) = (extent.span, self.extent.span);
+            let wanted = extent.span;
+            let held = self.extent.span;
             bail!(Shape, "{dtype}{shape:?} takes {wanted} bytes, but {self} has {held}");
         }
-        let (packing, storage) = (effective_packing(dtype, packing), self.storage.clone());
+        let packing = effective_packing(dtype, packing);
+        let storage = self.storage.clone();
         Ok(Self { dtype, packing, extent, layout, storage, ..*self })
     }
 
@@ -193,7 +196,8 @@ impl Tensor {
                 self.dtype
             );
         }
-        let (Place { data, byte_offset }, bytes) = (self.place, (bits / 8) as isize);
+        let Place { data, byte_offset } = self.place;
+        let bytes = (bits / 8) as isize;
         let start = bytes as i128 + self.extent.before as i128 - extent.before as i128;
         debug_assert!(
             extent.len == 0 || (start >= 0 && start as usize + extent.span <= self.extent.span),

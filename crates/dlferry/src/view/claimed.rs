@@ -35,7 +35,8 @@ impl<T: Element, R: Rank, const WRITE: bool> Claimed<T, R, (), WRITE> {
     /// If the description is valid, the memory must be as it says until the result is dropped.
     #[inline(always)]
     pub(crate) unsafe fn new(given: &Descriptor<'_>) -> Result<Self> {
-        let (dtype, ndim) = (checked_dtype::<T>(), given.shape.len());
+        let dtype = checked_dtype::<T>();
+        let ndim = given.shape.len();
         if given.dtype != dtype || R::NDIM.is_some_and(|n| n != ndim) || !given.device.is_host() {
             return Err(refusal(*given, dtype, R::NDIM));
         }
@@ -106,7 +107,8 @@ impl<T, R: Rank, Owner> Claimed<T, R, Owner, true> {
         if is_anything_watched() {
             // Copies, so that the axes can stay in registers when nothing is.
             let (shape, strides) = R::parts(&self.axes);
-            let (shape, strides) = (shape.to_vec(), strides.to_vec());
+            let shape = shape.to_vec();
+            let strides = strides.to_vec();
             announce_write(self.first.addr().get(), (&shape, &strides), 8 * size_of::<T>());
         }
     }

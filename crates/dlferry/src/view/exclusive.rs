@@ -10,7 +10,7 @@ use super::lend::LendMut;
 use super::raw::RawView;
 use super::{AnyRank, AsView, FEW_ELEMENTS, Fixed, IndexFor, OuterRank, Rank, View, same_shape};
 use crate::Element;
-use crate::copy::sweep::{Order, Role, Share, Sweep, Track};
+use crate::engine::sweep::{Order, Role, Share, Sweep, Track};
 use crate::error::Result;
 
 /// A typed, exclusive view of host memory: the strided counterpart of `&mut [T]`.

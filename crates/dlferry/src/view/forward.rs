@@ -276,13 +276,13 @@ macro_rules! forward_writes {
             /// addresses, use `iter_mut`.
             #[inline]
             pub fn for_each_mut(&mut self, f: impl FnMut(&mut T)) {
-                self.view_mut().into_each($crate::copy::sweep::Order::RowMajor, f);
+                self.view_mut().into_each($crate::engine::sweep::Order::RowMajor, f);
             }
 
             /// Sets every element to `value`.
             #[inline]
             pub fn fill(&mut self, value: T) {
-                let order = $crate::copy::sweep::Order::Any;
+                let order = $crate::engine::sweep::Order::Any;
                 self.view_mut().into_each(order, move |element| *element = value);
             }
 

@@ -82,7 +82,8 @@ impl<T, R: Rank> Iterator for Addresses<T, R> {
 
     #[inline]
     fn fold<B, F: FnMut(B, NonNull<T>) -> B>(self, state: B, mut visit: F) -> B {
-        let (first, [step]) = (self.view.first(), self.runs.steps);
+        let first = self.view.first();
+        let [step] = self.runs.steps;
         let mut run = |state, start: isize, len: usize| {
             // SAFETY: each offset is that of an element of the view.
             let at = |index: usize| unsafe { first.offset(start + index as isize * step) };
@@ -128,7 +129,8 @@ pub(super) unsafe fn for_each_pair<A, B>(
     b: RawView<B, AnyRank>,
     mut visit: impl FnMut(NonNull<A>, NonNull<B>),
 ) {
-    let (shape, strides) = (a.slices().0, [a.slices().1, b.slices().1]);
+    let shape = a.slices().0;
+    let strides = [a.slices().1, b.slices().1];
     let runs = Runs::new(shape, strides);
     let mut run = |[from_a, from_b]: [isize; 2], [step_a, step_b]: [isize; 2]| {
         for index in 0..runs.len as isize {

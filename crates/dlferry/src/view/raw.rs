@@ -5,9 +5,9 @@
 use std::ptr::{self, NonNull};
 
 use super::{AnyRank, Fixed, IndexFor, OuterRank, Rank, out_of_bounds, walk};
-use crate::copy::Side;
-use crate::copy::sweep::{Role, Track};
 use crate::element::checked_dtype;
+use crate::engine::Side;
+use crate::engine::sweep::{Role, Track};
 use crate::error::Result;
 use crate::layout::{Layout, dense_start, is_contiguous};
 use crate::tensor::{check_len, measure};
@@ -70,7 +70,9 @@ impl<T, R: Rank> RawView<T, R> {
     #[inline(always)]
     fn locate(&self, indices: &[usize]) -> (isize, usize, usize) {
         let (shape, strides) = self.slices();
-        let (mut offset, mut last, mut limit) = (0_isize, 0, (indices.len() == shape.len()).into());
+        let mut offset = 0_isize;
+        let mut last = 0;
+        let mut limit = (indices.len() == shape.len()).into();
         for ((&index, &length), &stride) in indices.iter().zip(shape).zip(strides) {
             offset = offset.wrapping_add((index as isize).wrapping_mul(stride));
             (last, limit) = (index, if last < limit { length } else { 0 });
@@ -142,8 +144,10 @@ impl<T, R: Rank> RawView<T, R> {
     where
         T: Element,
     {
-        let (data, (shape, strides)) = (self.first.as_ptr().cast(), self.slices());
-        let (dtype, packing) = (checked_dtype::<T>(), Packing::Padded);
+        let data = self.first.as_ptr().cast();
+        let (shape, strides) = self.slices();
+        let dtype = checked_dtype::<T>();
+        let packing = Packing::Padded;
         Track::new(Side { data, offset: 0, dtype, packing, shape, strides }, role)
     }
 
@@ -160,7 +164,8 @@ impl<T, R: Rank> RawView<T, R> {
         let (&stride, strides) = strides.split_first().unwrap_or((&0, &[]));
         // An empty view's pointer dangles, and must not be moved.
         let stride = if shape.contains(&0) { 0 } else { stride };
-        let (first, axes) = (self.first, R::Inner::from_slices(shape, strides));
+        let first = self.first;
+        let axes = R::Inner::from_slices(shape, strides);
         (0..length).map(move |index| RawView {
             // SAFETY: each index is within the first axis.
             first: unsafe { first.offset(index as isize * stride) },

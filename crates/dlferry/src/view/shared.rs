@@ -11,9 +11,9 @@ use super::iter::{Iter, Rows};
 use super::lend::Lend;
 use super::raw::RawView;
 use super::{AnyRank, AsView, FEW_ELEMENTS, Fixed, IndexFor, OuterRank, Rank, same_shape};
-use crate::copy::Side;
-use crate::copy::sweep::{Order, Role, Share, Sweep, Track};
 use crate::element::checked_dtype;
+use crate::engine::Side;
+use crate::engine::sweep::{Order, Role, Share, Sweep, Track};
 use crate::error::{Result, error};
 use crate::layout::{Layout, is_broadcast};
 use crate::storage::Fill;
@@ -259,7 +259,8 @@ impl<'a, T: Element, R: Rank> View<'a, T, R> {
         other: &impl AsView<U>,
         mut f: impl FnMut(T, U) -> V,
     ) -> Result<Tensor> {
-        let (shape, other) = (self.raw.slices().0, other.as_view());
+        let shape = self.raw.slices().0;
+        let other = other.as_view();
         same_shape(shape, other.shape())?;
         // SAFETY: both views may be read, and the sweep sets every element of the result.
         unsafe {
@@ -279,7 +280,8 @@ impl<'a, T: Element, R: Rank> View<'a, T, R> {
     /// # Errors
     /// If memory runs out, as it may for a large broadcast view.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let (mut values, len) = (Vec::<T>::new(), self.len());
+        let mut values = Vec::<T>::new();
+        let len = self.len();
         let failed = |_| error!(OutOfMemory, "cannot allocate {len} elements of {}", T::DTYPE);
         values.try_reserve_exact(len).map_err(failed)?;
         match self.as_slice() {
@@ -288,7 +290,8 @@ impl<'a, T: Element, R: Rank> View<'a, T, R> {
             None => {
                 let source = self.track();
                 let layout = Layout::new(source.side.shape, None)?;
-                let (data, strides) = (values.as_mut_ptr().cast(), layout.strides());
+                let data = values.as_mut_ptr().cast();
+                let strides = layout.strides();
                 let tracks =
                     [source, Track::new(Side { data, strides, ..source.side }, Role::Create)];
                 // SAFETY: the view may be read, and the sweep fills the room that was reserved.

@@ -60,7 +60,8 @@ impl<T: Element> Part<T> {
 
     fn reshape<I: Copy + TryInto<i128>>(&self, shape: &[I]) -> Result<Self> {
         let shape: Vec<_> = shape.iter().map(|&n| n.try_into().unwrap_or(i128::MAX)).collect();
-        let (own, strides) = (self.layout.shape(), self.layout.strides());
+        let own = self.layout.shape();
+        let strides = self.layout.strides();
         let Some(layout) = self.layout.reshape(infer_shape(&shape, own.iter().product())?) else {
             bail!(
                 CopyNeeded,

@@ -16,7 +16,9 @@ pub(super) struct Runs<const K: usize> {
 impl<const K: usize> Runs<K> {
     #[inline]
     pub(super) fn new(shape: &[usize], strides: [&[isize]; K]) -> Self {
-        let (mut outer, mut len, mut steps) = (shape.len(), 1, [1; K]);
+        let mut outer = shape.len();
+        let mut len = 1;
+        let mut steps = [1; K];
         if shape.contains(&0) {
             return Self { outer: 0, count: 0, len: 0, steps };
         }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use crate::borrow::Access;
-use crate::copy::Mode;
+use crate::engine::Mode;
 use crate::error::{Result, error};
 use crate::{DType, Packing, Tensor};
 

@@ -60,7 +60,8 @@ fn borrows_are_seen_from_other_threads_and_may_end_there() {
 fn racing_writers_lose_no_update() {
     const THREADS: usize = 4;
     let rounds = if cfg!(miri) { 10 } else { 20_000 };
-    let (counter, start) = (counting(&[1]), Barrier::new(THREADS));
+    let counter = counting(&[1]);
+    let start = Barrier::new(THREADS);
     let count = || {
         start.wait();
         (0..rounds).filter_map(|_| counter.write::<i32>().ok().map(|mut it| it[0] += 1)).count()

@@ -37,7 +37,8 @@ fn imported(change: impl FnOnce(&mut Foreign)) -> Result<Vec<i32>> {
         strides: NonNull::dangling().as_ptr(),
         byte_offset: 0,
     };
-    let (version, manager_ctx) = (DLPackVersion::CURRENT, null_mut());
+    let version = DLPackVersion::CURRENT;
+    let manager_ctx = null_mut();
     let mut foreign = Box::new(Foreign {
         managed: DLManagedTensorVersioned {
             version,

@@ -133,7 +133,8 @@ fn only_host_memory_is_readable() {
 
 #[test]
 fn long_input_gives_a_short_message_with_its_cause_and_remedy() {
-    let (name, numbers) = ("é\0".repeat(1 << 16), vec![7; 1 << 16]);
+    let name = "é\0".repeat(1 << 16);
+    let numbers = vec![7; 1 << 16];
     let tensor = crate::counting(&[2]);
     let errors = [
         (name.parse::<DType>().unwrap_err(), "unknown dtype", "handle"),

@@ -17,7 +17,8 @@ pub fn indices(shape: &[usize]) -> Vec<Vec<usize>> {
 
 /// Checks that each element of `view` is the one of `base` that `source` names.
 fn assert_maps(base: &Tensor, view: &Tensor, source: impl Fn(&mut Vec<usize>)) {
-    let (all, base_elements) = (indices(view.shape()), base.read::<i32>().unwrap());
+    let all = indices(view.shape());
+    let base_elements = base.read::<i32>().unwrap();
     let wanted = all.into_iter().map(|mut index| {
         source(&mut index);
         base_elements[&index[..]]
@@ -27,11 +28,13 @@ fn assert_maps(base: &Tensor, view: &Tensor, source: impl Fn(&mut Vec<usize>)) {
 
 /// One rearrangement picked by `choices`, checked.
 fn rearranged(base: &Tensor, [operation, axis, a, b]: [usize; 4]) -> Tensor {
-    let (shape, axis) = (base.shape(), axis % base.ndim().max(1));
+    let shape = base.shape();
+    let axis = axis % base.ndim().max(1);
     let length = shape.get(axis).copied().unwrap_or(0);
     let view = match operation % 6 {
         0 if length > 0 => {
-            let (start, step) = (a % length, 1 + b % 3);
+            let start = a % length;
+            let step = 1 + b % 3;
             let view = base.slice_step(axis, start.., step).unwrap();
             assert_eq!(view.shape()[axis], (start..length).step_by(step).len());
             assert_maps(base, &view, |index| index[axis] = start + index[axis] * step);

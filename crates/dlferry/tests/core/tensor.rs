@@ -9,7 +9,8 @@ use crate::{assert_fails, counting};
 
 #[test]
 fn adopting_makes_no_copy() {
-    let (vector, shared) = (vec![1_u8, 2], Arc::<[u8]>::from([1, 2]));
+    let vector = vec![1_u8, 2];
+    let shared = Arc::<[u8]>::from([1, 2]);
     let addresses = [vector.as_ptr(), shared.as_ptr()];
     let tensors =
         [Tensor::from_vec([2], vector), Tensor::from_owner([2], shared)].map(Result::unwrap);
@@ -29,7 +30,8 @@ fn an_owner_that_holds_its_elements_inline_may_move() {
 fn the_owner_goes_with_the_last_user() {
     let owner = Arc::<[i32]>::from([1, 2, 3]);
     let tensor = Tensor::from_owner([3], owner.clone()).unwrap();
-    let (part, guard) = (tensor.flip(0).unwrap(), tensor.read::<i32>().unwrap());
+    let part = tensor.flip(0).unwrap();
+    let guard = tensor.read::<i32>().unwrap();
     drop(tensor);
     std::thread::spawn(move || drop(part)).join().unwrap();
     assert_eq!((guard[2], Arc::strong_count(&owner)), (3, 2));
@@ -166,7 +168,8 @@ fn a_chain_of_errors_gives_its_io_error_once() {
 
     let causes = [io::Error::from_raw_os_error(2), io::ErrorKind::TimedOut.into()];
     for cause in causes.into_iter().chain([io::Error::other("the disk is on fire")]) {
-        let (text, errno) = (cause.to_string(), cause.raw_os_error());
+        let text = cause.to_string();
+        let errno = cause.raw_os_error();
         let error = dlferry::Error::from(cause);
         let source: &io::Error = error.source().unwrap().downcast_ref().unwrap();
         assert_eq!((error.kind(), source.raw_os_error()), (ErrorKind::Io, errno));

@@ -114,7 +114,8 @@ proptest! {
     ) {
         let view = tensor.read::<i32>().unwrap();
         let all: Vec<i32> = indices(tensor.shape()).iter().map(|at| view[&at[..]]).collect();
-        let (mut got, mut wanted) = (view.iter(), all.iter());
+        let mut got = view.iter();
+        let mut wanted = all.iter();
         for back in from_the_back {
             match back {
                 true => prop_assert_eq!(got.next_back(), wanted.next_back()),

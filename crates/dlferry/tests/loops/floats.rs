@@ -10,7 +10,8 @@ fn same(a: f32, b: f32) -> bool {
 /// Widens every code, and narrows the values at, between and beside them.
 fn check_conversions<T: Widen<Wide = f32> + Real>(codes: Tensor) -> dlferry::Result<()> {
     let narrow = codes.reinterpret(codes.shape(), T::DTYPE)?;
-    let (values, wide) = (narrow.to_vec::<T>()?, narrow.cast(DType::FLOAT32)?.to_vec::<f32>()?);
+    let values = narrow.to_vec::<T>()?;
+    let wide = narrow.cast(DType::FLOAT32)?.to_vec::<f32>()?;
     assert!(values.iter().zip(&wide).all(|(value, &wide)| same(value.widen(), wide)));
     assert!(values.iter().zip(&wide).all(|(value, &wide)| same(value.to_f64() as f32, wide)));
     let mut buffer = vec![1.0; 7];
@@ -43,7 +44,8 @@ fn every_narrow_value_converts_as_a_cast_does() -> dlferry::Result<()> {
 
 #[test]
 fn a_wide_slice_is_not_copied() {
-    let (values, mut buffer) = ([1.0_f64, 2.0], Vec::new());
+    let values = [1.0_f64, 2.0];
+    let mut buffer = Vec::new();
     assert_eq!(widen_slice(&values, &mut buffer).unwrap().as_ptr(), values.as_ptr());
     let mut out = [0.0_f64; 2];
     narrow_slice(&values, &mut out).unwrap();
@@ -61,7 +63,8 @@ fn check_arithmetic<T: Float>() {
     let functions = [T::abs, T::sqrt, T::exp, T::ln, T::tanh, T::sin, T::cos, T::floor];
     let plain = [f64::abs, f64::sqrt, f64::exp, f64::ln, f64::tanh, f64::sin, f64::cos, f64::floor];
     for (function, plain) in functions.into_iter().zip(plain) {
-        let (got, wanted) = (function(value).to_f64(), plain(2.25));
+        let got = function(value).to_f64();
+        let wanted = plain(2.25);
         assert!((got - wanted).abs() <= T::EPSILON.to_f64() * wanted.abs(), "{got} for {wanted}");
     }
     let nan = T::INFINITY + T::NEG_INFINITY;

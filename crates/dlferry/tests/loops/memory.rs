@@ -54,7 +54,8 @@ fn staging_takes_under_2_mib() -> Result<()> {
     let mut halves = transposed(DType::FLOAT16)?.write::<f16>()?;
     let mut columns = transposed(DType::FLOAT32)?.write::<f32>()?;
     let dense = || Tensor::zeros([2048, 1024], DType::FLOAT32)?.permute([1, 0]);
-    let (mut first, second) = (dense()?.write::<f32>()?, dense()?.read::<f32>()?);
+    let mut first = dense()?.write::<f32>()?;
+    let second = dense()?.read::<f32>()?;
     let uses = [
         allocated_by(|| first.zip_mut_with(&second, |a, b| *a += b).unwrap()),
         allocated_by(|| {
@@ -72,7 +73,8 @@ fn staging_takes_under_2_mib() -> Result<()> {
 
 #[test]
 fn a_loop_over_one_row_allocates_nothing() {
-    let (mut y, x) = ([f16::ONE; 3000], [bf16::ONE; 3000]);
+    let mut y = [f16::ONE; 3000];
+    let x = [bf16::ONE; 3000];
     let mut add = || Zip::new((&mut y, &x)).unwrap().widened().for_each(|y, x| *y += x);
     // The first loop of a process reads the environment.
     add();
@@ -103,7 +105,8 @@ fn staging_sparse_bytes_takes_under_2_mib() -> Result<()> {
     let mut rows = bytes(&[2100, 2100])?.write::<u8>()?;
     let mut cube = bytes(&[170; 3])?.write::<u8>()?;
     let turned = |order: [usize; 3]| bytes(&[170; 3])?.permute(order)?.read::<u8>();
-    let (first, second) = (turned([0, 2, 1])?, turned([2, 1, 0])?);
+    let first = turned([0, 2, 1])?;
+    let second = turned([2, 1, 0])?;
     let uses = [
         allocated_by(|| Zip::new((&mut rows, &sparse)).unwrap().for_each(|a, b| *a = b)),
         allocated_by(|| rows.zip_mut_with(&sparse, |a, b| *a = b).unwrap()),

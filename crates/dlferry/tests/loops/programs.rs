@@ -19,7 +19,8 @@ fn rms_norm<T: Float>(x: View<'_, T>, w: View<'_, T>, eps: f64) -> Result<Tensor
 
 fn softmax<T: Float>(x: View<'_, T>) -> Result<Tensor> {
     let result = Tensor::zeros(x.shape(), T::DTYPE)?;
-    let (mut buffer, mut powers) = (Vec::new(), Vec::new());
+    let mut buffer = Vec::new();
+    let mut powers = Vec::new();
     for (x, y) in x.rows().zip(result.write::<T>()?.rows_mut()) {
         let x = x.contiguous_slice()?;
         let x = widen_slice(&x, &mut buffer)?;
@@ -100,7 +101,8 @@ fn softmax_of_every_float() -> Result<()> {
 fn axpy_of_every_float_broadcasts() -> Result<()> {
     for float in FLOATS {
         let (y, plain) = input(float.0);
-        let (x, strides) = (counting([3, 1]).cast(float.0)?, y.strides().to_vec());
+        let x = counting([3, 1]).cast(float.0)?;
+        let strides = y.strides().to_vec();
         let got = dispatch!([x, y], T in Float => axpy(0.5, x.view(), y.view())?)?;
         let wanted = plain.iter().enumerate().map(|(at, y)| 0.5 * (at / 70 % 3) as f64 + y);
         assert_close(&got, wanted, float);
@@ -124,7 +126,8 @@ fn a_result_stays_channels_last() -> Result<()> {
 
 #[test]
 fn six_operands_and_a_closure_with_state() -> Result<()> {
-    let (mut sums, mut calls) = (vec![0_u8; 3], 0);
+    let mut sums = vec![0_u8; 3];
+    let mut calls = 0;
     let digits = [1_u8, 2, 3];
     Zip::new((&mut sums, &digits, &digits[..], &[10_u8], &digits, &digits))?.for_each(
         |sum, a, b, c, d, e| {

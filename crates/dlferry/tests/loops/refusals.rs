@@ -7,7 +7,8 @@ use crate::{assert_fails, counting};
 
 #[test]
 fn shapes_that_do_not_broadcast() -> Result<()> {
-    let (matrix, pair) = (counting([2, 3]), [1.0_f32; 2]);
+    let matrix = counting([2, 3]);
+    let pair = [1.0_f32; 2];
     let mut elements = matrix.write::<f32>()?;
     let phrase = "shapes [2, 3] and [2] do not broadcast";
     assert_fails(Zip::new((&mut elements, &[0_u8], &pair)), ErrorKind::Shape, phrase);
@@ -32,7 +33,8 @@ fn a_destination_is_never_broadcast() -> Result<()> {
 #[test]
 fn a_broadcast_shape_that_is_too_large() -> Result<()> {
     let one = View::from_slice([], &[0_u8])?;
-    let (tall, wide) = (one.broadcast([1 << 40, 1])?, one.broadcast([1 << 40])?);
+    let tall = one.broadcast([1 << 40, 1])?;
+    let wide = one.broadcast([1 << 40])?;
     assert_fails(Zip::new((&tall, &wide)), ErrorKind::Shape, "overflows");
     let huge = Zip::new((&tall, &one.broadcast([1 << 20])?))?.map(|a, b| a + b);
     assert_fails(huge, ErrorKind::OutOfMemory, "cannot allocate");
@@ -41,7 +43,8 @@ fn a_broadcast_shape_that_is_too_large() -> Result<()> {
 
 #[test]
 fn dispatch_names_the_argument() {
-    let (x, ints) = (counting([2]), Tensor::full([2], 1_i32).unwrap());
+    let x = counting([2]);
+    let ints = Tensor::full([2], 1_i32).unwrap();
     let frozen = counting([2]).into_read_only();
     let none =
         "argument 'ints': expected one of the dtypes float32, float64, float16, bfloat16, got";

@@ -9,7 +9,8 @@ use crate::{assert_fails, counting};
 
 #[track_caller]
 fn assert_same(part: &impl AsView<f32>, tensor: Tensor) {
-    let (part, wanted) = (part.as_view(), tensor.read::<f32>().unwrap());
+    let part = part.as_view();
+    let wanted = tensor.read::<f32>().unwrap();
     assert_eq!((part.shape(), part.strides()), (wanted.shape(), wanted.strides()));
     assert!(part.iter().map(std::ptr::from_ref).eq(wanted.iter().map(std::ptr::from_ref)));
 }

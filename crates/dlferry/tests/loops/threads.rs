@@ -22,7 +22,8 @@ fn with_threads(count: usize) -> MutexGuard<'static, ()> {
 
 /// Calls `act` on the first pool thread that comes here, and keeps the caller waiting until then.
 fn on_a_pool_thread(act: impl Fn() + Sync) -> impl Fn() + Sync {
-    let (caller, arrived) = (thread::current().id(), AtomicBool::new(false));
+    let caller = thread::current().id();
+    let arrived = AtomicBool::new(false);
     let deadline = Instant::now() + Duration::from_secs(60);
     move || {
         if thread::current().id() != caller && !arrived.swap(true, Ordering::Relaxed) {

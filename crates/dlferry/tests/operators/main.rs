@@ -15,7 +15,8 @@ fn distances<T: Float>(
 ) -> Result<()> {
     let [from_x, from_y] = origin.unwrap_or_default();
     for (at, &[x, y]) in points.iter().enumerate() {
-        let (x, y) = (x - from_x, y - from_y);
+        let x = x - from_x;
+        let y = y - from_y;
         each[at] = (x * x + y * y).sqrt() * T::from_f64(scale.into());
         *nearest = if each[at] < each[*nearest] { at } else { *nearest };
     }
@@ -36,7 +37,8 @@ fn points() -> Result<Tensor> {
 
 #[test]
 fn the_function_is_still_a_function() -> Result<()> {
-    let (mut each, mut nearest) = ([0.0], 0);
+    let mut each = [0.0];
+    let mut nearest = 0;
     distances(&[[3.0, 4.0]], None, 2.0, &mut each, &mut nearest)?;
     assert_eq!(each, [10.0]);
     Ok(())
@@ -105,7 +107,9 @@ fn a_body_that_belies_its_forms_is_stopped() -> Result<()> {
     fn fails<const HOW: u8>(matrix: &Tensor) -> bool {
         let instances = const { &[Instance::of::<Lying<HOW>, i32>(Some(DType::INT32))] };
         let forward = Function { instances, ..trace::DEFINITION.forward };
-        let (doc, signature, gradient) = ("", "", generated::Gradient::Missing);
+        let doc = "";
+        let signature = "";
+        let gradient = generated::Gradient::Missing;
         let definition =
             Definition { doc, signature, axes: &["n"], conditions: &[], forward, gradient };
         let outcome = generated::call::<1>(&definition, &[Some(matrix)], &[]);

@@ -34,7 +34,8 @@ impl Sample {
     }
 
     fn with_region<R>(&self, use_region: impl FnOnce(Region<'_>) -> R) -> R {
-        let (mut strides, bits) = (self.strides.clone(), self.itemsize * 8);
+        let mut strides = self.strides.clone();
+        let bits = self.itemsize * 8;
         let extent = Extent::measure(&self.shape, &mut strides, bits).unwrap();
         let pattern = Pattern::of(&self.shape, &strides, bits);
         let start = self.first - extent.before;
@@ -136,7 +137,8 @@ fn a_search_that_gives_up_assumes_an_overlap() {
         let axes: Vec<_> = (0..8).map(|axis| (4, 1000 * (100 + step * axis))).collect();
         Sample::new(first, 1, &[&axes[..7], &[(2, 3)]].concat())
     };
-    let (a, b) = (tangled(0, 2), tangled(8, 7));
+    let a = tangled(0, 2);
+    let b = tangled(8, 7);
     assert!(a.bytes().is_disjoint(&b.bytes()));
     assert!(a.meets(&b));
 }

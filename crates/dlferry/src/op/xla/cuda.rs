@@ -10,8 +10,8 @@ use arrayvec::ArrayVec;
 use super::frame::Frame;
 use super::handler::{Arguments, answer};
 use crate::Device;
+use crate::cuda::Gpu;
 use crate::error::{Result, bail};
-use crate::gpu::Gpu;
 use crate::op::Operator;
 use crate::op::call::PerTensor;
 use crate::op::definition::Definition;
@@ -36,8 +36,9 @@ pub(crate) unsafe extern "C" fn on_cuda<O: Operator, const IS_BACKWARD: bool>(
 /// As for [`on_cuda`].
 unsafe fn execute(definition: &Definition, is_backward: bool, frame: Frame<'_>) -> Result<()> {
     let function = definition.function(is_backward)?;
-    let (tensors, scalars, traced) =
-        (&mut ArrayVec::new(), &mut ArrayVec::new(), &mut ArrayVec::new());
+    let tensors = &mut ArrayVec::new();
+    let scalars = &mut ArrayVec::new();
+    let traced = &mut ArrayVec::new();
     let left_out = Arguments { tensors, scalars, traced }.read(function, frame)?;
     if let Some((at, _)) = traced.first() {
         bail!(

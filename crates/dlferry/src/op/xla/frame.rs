@@ -103,7 +103,8 @@ impl<'a> Frame<'a> {
     /// The one attribute, which must be an array of 64-bit integers.
     #[inline(always)]
     pub fn words(self) -> Result<&'a [i64]> {
-        let (attrs, len) = (&self.0.attrs, self.0.attrs.size as usize);
+        let attrs = &self.0.attrs;
+        let len = self.0.attrs.size as usize;
         // SAFETY: the lists have that many entries, and each is read as its type says.
         unsafe {
             if let ([ATTR_ARRAY], [entry]) = (list(attrs.types, len), list(attrs.attrs, len)) {

@@ -13,8 +13,8 @@ use std::slice;
 use arrayvec::ArrayVec;
 
 use super::frame::Frame;
-use crate::copy::Side;
-use crate::copy::batch::Duty;
+use crate::engine::Side;
+use crate::engine::batch::Duty;
 use crate::error::{Result, bail};
 use crate::layout::row_major;
 use crate::op::Operator;
@@ -95,7 +95,8 @@ impl<'a> Arguments<'a, '_> {
     #[inline(always)]
     pub fn read(self, function: &Function, frame: Frame<'a>) -> Result<i64> {
         frame.expect_execution()?;
-        let (mut operands, results) = (frame.operands(), frame.results());
+        let mut operands = frame.operands();
+        let results = frame.results();
         let count = |mask: i64, len: usize| (mask & ((1 << len) - 1)).count_ones() as usize;
         let (left_out, traced, words) = match *frame.words()? {
             [left_out, traced, ref words @ ..]
@@ -133,8 +134,9 @@ impl<'a> Arguments<'a, '_> {
 #[inline(always)]
 unsafe fn execute(function: &Function, frame: Frame<'_>) -> Result<()> {
     // Apart, since the compiler would zero all of a struct that held them.
-    let (tensors, scalars, traced) =
-        (&mut ArrayVec::new(), &mut ArrayVec::new(), &mut ArrayVec::new());
+    let tensors = &mut ArrayVec::new();
+    let scalars = &mut ArrayVec::new();
+    let traced = &mut ArrayVec::new();
     let left_out = Arguments { tensors, scalars, traced }.read(function, frame)?;
     // SAFETY: the caller's promise.
     unsafe {
@@ -187,7 +189,8 @@ impl Buffer<'_> {
             return self;
         }
         let (own, shape) = self.shape.split_at(mapped.len());
-        let (mut offset, mut step) = (0, shape.iter().product::<usize>() * self.dtype.itemsize());
+        let mut offset = 0;
+        let mut step = shape.iter().product::<usize>() * self.dtype.itemsize();
         for (&own, &len) in own.iter().zip(mapped).rev() {
             offset += index % len % own * step;
             (index, step) = (index / len, step * own);

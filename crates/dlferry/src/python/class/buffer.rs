@@ -86,7 +86,8 @@ pub(super) unsafe fn fill(
     release_pending(exporter.py());
     let tensor = &exporter.get().tensor;
     let format = check(tensor, flags)?;
-    let (itemsize, ndim) = (tensor.dtype().itemsize() as isize, tensor.ndim());
+    let itemsize = tensor.dtype().itemsize() as isize;
+    let ndim = tensor.ndim();
     let shape = tensor.shape().iter().map(|&length| length as isize);
     let axes: Vec<isize> = shape.chain(byte_strides(tensor)).collect();
     let axes = Box::into_raw(Box::new(axes));
@@ -94,7 +95,8 @@ pub(super) unsafe fn fill(
     // SAFETY: the caller's promise. `axes` lives until `release`, and the memory as long as
     // the exporter, which the struct holds.
     unsafe {
-        let (view, first_axis) = (&mut *view, (*axes).as_mut_ptr());
+        let view = &mut *view;
+        let first_axis = (*axes).as_mut_ptr();
         view.buf = address_for_python(tensor).cast();
         view.len = tensor.nbytes() as isize;
         view.itemsize = itemsize;

@@ -45,7 +45,8 @@ pub(super) fn get(tensor: &Tensor, index: &Bound<'_, PyAny>) -> PyResult<Tensor>
     let Some(skipped) = tensor.ndim().checked_sub(consumed) else {
         bail!(Index, "too many indices for {tensor}: got {consumed}")
     };
-    let (mut view, mut axis) = (tensor.clone(), 0);
+    let mut view = tensor.clone();
+    let mut axis = 0;
     for item in &items {
         if item.is_instance_of::<PyEllipsis>() {
             axis += skipped;
@@ -57,7 +58,8 @@ pub(super) fn get(tensor: &Tensor, index: &Bound<'_, PyAny>) -> PyResult<Tensor>
             view = sliced(&view, axis, slice)?;
             axis += 1;
         } else {
-            let (index, length) = (integer(item)?, view.shape()[axis]);
+            let index = integer(item)?;
+            let length = view.shape()[axis];
             let outside =
                 || error!(Index, "index {index} is out of bounds for an axis of length {length}");
             view = view.select(axis, position(index, length).ok_or_else(outside)?)?;
@@ -80,7 +82,8 @@ fn integer(item: &Bound<'_, PyAny>) -> PyResult<i128> {
 fn sliced(tensor: &Tensor, axis: usize, slice: &Bound<'_, PySlice>) -> PyResult<Tensor> {
     let length = tensor.shape()[axis];
     let picked = slice.indices(length as isize)?;
-    let (first, step) = (picked.start as usize, picked.step.unsigned_abs());
+    let first = picked.start as usize;
+    let step = picked.step.unsigned_abs();
     let Some(reach) = picked.slicelength.checked_sub(1).map(|steps| steps * step) else {
         return Ok(tensor.slice(axis, ..0)?);
     };

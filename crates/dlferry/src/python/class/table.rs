@@ -158,7 +158,7 @@ unsafe fn allocate_like(prototype: DLTensor) -> Result<Tensor> {
         .map_err(|_| error!(Shape, "expected no negative dimension, got {:?}", wanted.shape))?;
     #[cfg(feature = "cudarc")]
     if wanted.device.is_cuda() {
-        let gpu = crate::gpu::Gpu::enter(wanted.device)?;
+        let gpu = crate::cuda::Gpu::enter(wanted.device)?;
         return gpu.allocate(&shape, (wanted.dtype, Packing::Packed), (Stream::DEFAULT, None));
     }
     if !wanted.device.is_cpu() {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::copy::Mode;
+use crate::engine::Mode;
 use crate::error::{Error, Result, error};
 use crate::number::integer_range;
 use crate::{DType, Packing, Scalar, Tensor};

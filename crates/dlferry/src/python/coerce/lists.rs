@@ -79,7 +79,8 @@ impl Walk {
     fn sequence(&mut self, sequence: &Object<'_>) -> PyResult<()> {
         // A copy, since reading an item can run Python code that changes the sequence.
         let items = sequence.cast::<PySequence>()?.to_tuple()?;
-        let (depth, len) = (self.path.len(), items.len());
+        let depth = self.path.len();
+        let len = items.len();
         if self.result.is_none() {
             if depth == MAX_RANK {
                 self.path.clear();
@@ -107,7 +108,8 @@ impl Walk {
     }
 
     fn array(&mut self, py: Python<'_>, array: &Tensor) -> Result<()> {
-        let (dtype, shape) = (self.dtype, array.shape_as(self.dtype)?);
+        let dtype = self.dtype;
+        let shape = array.shape_as(self.dtype)?;
         let slot = self.room_for(&shape)?.next_slot(&shape)?;
         let needs_check = array.dtype() != dtype && Range::of(dtype).is_some();
         detach_if_large(py, array.nbytes(), || match needs_check {
@@ -201,7 +203,8 @@ impl Filling {
     /// The next elements, for the caller to fill.
     fn next_slot(&mut self, shape: &[usize]) -> Result<Tensor> {
         self.guard = None;
-        let (dtype, start) = (self.tensor.dtype(), self.filled);
+        let dtype = self.tensor.dtype();
+        let start = self.filled;
         if !self.tensor.is_empty() {
             self.filled += shape.iter().product::<usize>() * dtype.itemsize();
         }

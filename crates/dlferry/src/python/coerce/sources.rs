@@ -28,7 +28,8 @@ fn from_dlpack(array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
 
 /// Something that speaks DLPack, or `None` if the source has nothing more to offer.
 pub fn array_of<'py>(source: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let (py, arguments) = (source.py(), (source, speaks_dlpack(source)?));
+    let py = source.py();
+    let arguments = (source, speaks_dlpack(source)?);
     let array = sources(py)?.call_method1(pyo3::intern!(py, "array_of"), arguments)?;
     Ok((!array.is_none()).then_some(array))
 }

@@ -11,8 +11,8 @@ use cudarc::driver::sys::CUdeviceptr;
 use pyo3::prelude::*;
 
 use super::arguments::{CudaMut, CudaRef, Role};
+use crate::cuda::{DeviceView, DeviceViewMut, Gpu, Loan};
 use crate::error::bail;
-use crate::gpu::{DeviceView, DeviceViewMut, Gpu, Loan};
 use crate::python::direct::Source;
 use crate::python::protocol::exchange::Exchange;
 use crate::python::route::type_info;

@@ -4,9 +4,9 @@ use pyo3::prelude::*;
 
 use super::Launch;
 use super::arguments::{CudaMut, Role};
+use crate::cuda::Gpu;
 use crate::element::checked_dtype;
 use crate::error::bail;
-use crate::gpu::Gpu;
 use crate::python::route::{Route, type_info};
 use crate::tensor::measure;
 use crate::{DType, Element, Packing};
@@ -32,7 +32,8 @@ impl<'py> Launch<'py> {
         dtype: DType,
         borrow: fn(&Bound<'py, PyAny>) -> PyResult<CudaMut<'py, T>>,
     ) -> PyResult<CudaMut<'py, T>> {
-        let (py, info) = (self.example.py(), type_info(&self.example)?);
+        let py = self.example.py();
+        let info = type_info(&self.example)?;
         measure(shape, dtype, Packing::Padded)?;
         let gpu = Gpu::enter(self.device())?;
         let own = match (info.spec.and_then(|spec| spec.allocate), info.route) {

@@ -86,7 +86,8 @@ impl Tensor {
         self,
         example: &impl AsRef<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (example, request) = (example.as_ref(), Request { narrow: true, ..Request::default() });
+        let example = example.as_ref();
+        let request = Request { narrow: true, ..Request::default() };
         Target::like(example)?.convert_tensor(example.py(), self, &request)
     }
 

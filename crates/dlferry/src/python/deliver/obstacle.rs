@@ -84,7 +84,8 @@ pub(super) fn find(accepts: &Accepts, tensor: &Tensor, dtype: DType) -> Option<O
 
 /// For a tensor that is neither contiguous nor empty.
 fn in_strides(accepts: &Accepts, tensor: &Tensor) -> Option<Obstacle> {
-    let (shape, strides) = (tensor.shape(), tensor.strides());
+    let shape = tensor.shape();
+    let strides = tensor.strides();
     let is_reversed = strides.iter().any(|stride| *stride < 0);
     let is_dense = || {
         let last: isize =

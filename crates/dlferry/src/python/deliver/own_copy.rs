@@ -3,7 +3,7 @@
 
 use pyo3::prelude::*;
 
-use crate::gpu::Gpu;
+use crate::cuda::Gpu;
 use crate::python::frameworks::spec::{Object, Spec};
 use crate::python::import::share;
 use crate::{Device, Tensor};

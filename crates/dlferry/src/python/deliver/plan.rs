@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use super::narrowing::Narrowing;
 use super::obstacle::{self, Obstacle};
-use crate::copy::{Conversion, Mode};
+use crate::engine::{Conversion, Mode};
 use crate::error::{Result, bail};
 use crate::layout::sort_axes;
 use crate::python::frameworks::accepts::{Accepts, Devices};

@@ -69,7 +69,8 @@ impl<'a, 'py> Target<'a, 'py> {
 
     #[inline]
     pub(in crate::python) fn like(example: &'a Object<'py>) -> PyResult<Self> {
-        let (info, method) = (type_info(example)?, || intern!(example.py(), "__array_namespace__"));
+        let info = type_info(example)?;
+        let method = || intern!(example.py(), "__array_namespace__");
         Ok(match (info.spec, info.route) {
             (Some(spec), _) => Self::Framework(spec, Some(example)),
             (None, Route::Table(table)) => Self::Table(table),

@@ -113,7 +113,8 @@ impl Arrow {
         static ARROW: PyOnceLock<Arrow> = PyOnceLock::new();
         ARROW.get_or_try_init(py, || {
             let module = SPEC.import(py)?;
-            let (tensor, array) = (module.getattr("Tensor")?, module.getattr("Array")?);
+            let tensor = module.getattr("Tensor")?;
+            let array = module.getattr("Array")?;
             Ok(Self {
                 tensor: Constructors::of(&tensor, tensor.getattr("from_numpy")?)?,
                 array: Constructors::of(&array, module.getattr("array")?)?,

@@ -21,7 +21,7 @@ use super::accepts::{
 };
 use super::numpy;
 use super::spec::{Class, Object, Occasion, Reader, Recognised, Spec, Streams, module_named};
-use crate::gpu::ReusedOn;
+use crate::cuda::ReusedOn;
 use crate::python::interp::aside::on_new_thread;
 use crate::python::interp::detach::detach_if_large;
 use crate::python::interp::owners;
@@ -298,9 +298,10 @@ fn uncommitted(array: Object<'_>) -> PyResult<Object<'_>> {
         return Ok(array);
     }
     let py = array.py();
-    let (aval, sharding) =
-        (array.getattr(intern!(py, "aval"))?, array.getattr(intern!(py, "sharding"))?);
-    let (is_committed, skips_checks) = (false, true);
+    let aval = array.getattr(intern!(py, "aval"))?;
+    let sharding = array.getattr(intern!(py, "sharding"))?;
+    let is_committed = false;
+    let skips_checks = true;
     array.get_type().call1((aval, sharding, [&array], is_committed, skips_checks))
 }
 
@@ -338,7 +339,8 @@ fn compute_stream_of(gpu: &Object<'_>, device: Device) -> PyResult<Option<Stream
 }
 
 fn gpu_of(py: Python<'_>, device: Device) -> Option<Object<'_>> {
-    let (method, backend) = (intern!(py, "local_devices"), intern!(py, "cuda"));
+    let method = intern!(py, "local_devices");
+    let backend = intern!(py, "cuda");
     let gpus = SPEC.import(py).ok()?.call_method1(method, (py.None(), backend)).ok()?;
     let id_of = |gpu: &Object<'_>| gpu.getattr(intern!(py, "local_hardware_id"))?.extract::<i32>();
     gpus.try_iter().ok()?.flatten().find(|gpu| id_of(gpu).is_ok_and(|id| id == device.id()))

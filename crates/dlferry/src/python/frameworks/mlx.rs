@@ -33,7 +33,8 @@ fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
 }
 
 fn export<'py>(py: Python<'py>, tensor: Tensor, _: Option<&Object<'py>>) -> PyResult<Object<'py>> {
-    let (mlx, is_float64) = (SPEC.import(py)?, tensor.dtype() == DType::FLOAT64);
+    let mlx = SPEC.import(py)?;
+    let is_float64 = tensor.dtype() == DType::FLOAT64;
     let producer = PyTensor::for_reader(py, tensor)?;
     if is_float64 {
         // In MLX 0.32 `from_dlpack` narrows it, and the constructor does not if told.

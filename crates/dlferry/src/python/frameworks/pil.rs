@@ -33,7 +33,8 @@ fn read(image: &Object<'_>) -> PyResult<Import> {
     // It holds the other reference to the bytes.
     drop(interface);
     let mut bytes = buffer::take_bytes(bytes)?;
-    let (len, itemsize) = (bytes.len(), dtype.itemsize());
+    let len = bytes.len();
+    let itemsize = dtype.itemsize();
     if shape.iter().try_fold(itemsize, |size, &length| size.checked_mul(length)) != Some(len) {
         bail!(Malformed, "an image of {dtype}{shape:?} gave {len} bytes");
     }

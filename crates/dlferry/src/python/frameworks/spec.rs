@@ -171,7 +171,8 @@ impl Spec {
             if !cause.is_instance_of::<PyImportError>(py) {
                 return cause;
             }
-            let (title, name) = (self.accepts.title, self.name);
+            let title = self.accepts.title;
+            let name = self.name;
             let error = PyModuleNotFoundError::new_err(format!(
                 "converting to {title} needs the package {name}, which cannot be imported: {}",
                 cause.value(py)

@@ -209,7 +209,8 @@ pub(in crate::python) fn call_method<'py>(
             return object.call_method(name, (), Some(&named));
         }
     };
-    let (values, guard) = ([object.as_ptr(), value], SleepIfUnwound);
+    let values = [object.as_ptr(), value];
+    let guard = SleepIfUnwound;
     // SAFETY: we are attached, and there is a value for each position and keyword.
     unsafe {
         let result = vectorcall(name.as_ptr(), values.as_ptr(), positional, keywords);

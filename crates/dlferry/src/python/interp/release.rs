@@ -178,7 +178,9 @@ fn release_at_once(storage: Storage) {
 
 /// Runs a job with any exception that is being raised set aside, since deleters clear it.
 fn run(py: Python<'_>, job: Job) {
-    let (mut kind, mut value, mut trace) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+    let mut kind = ptr::null_mut();
+    let mut value = ptr::null_mut();
+    let mut trace = ptr::null_mut();
     // SAFETY: we are attached, and `run_when_attached` was promised that the job is sound.
     #[allow(deprecated, reason = "the replacements are not in the stable ABI of 3.11")]
     unsafe {

@@ -98,7 +98,8 @@ pub(in crate::python) fn watch(
     footprint: &Footprint,
     function: &Bound<'_, PyAny>,
 ) -> Option<Watch> {
-    let (table, Region { start, end, pattern }) = (watches::table()?, footprint.region());
+    let table = watches::table()?;
+    let Region { start, end, pattern } = footprint.region();
     // SAFETY: we are attached, and the function is live.
     Some(Watch(unsafe { (table.watch)(start, end, pattern, function.as_ptr().cast()) }))
 }

@@ -11,8 +11,8 @@ use pyo3::types::PyTuple;
 use super::eager::{Scalars, one_or_tuple, read_scalars};
 use super::native::{Arguments, about_argument};
 use crate::borrow::Access;
+use crate::cuda::Gpu;
 use crate::error::bail;
-use crate::gpu::Gpu;
 use crate::op::call::PerTensor;
 use crate::op::definition::{Definition, Function, Number};
 use crate::op::device::{self, DeviceArray};
@@ -93,7 +93,8 @@ impl<'a, 'py> Call<'a, 'py> {
             if input.claim.extent.contiguous && own.iter().eq(leading) {
                 continue;
             }
-            let (name, shape) = (parameter.name, [leading, core].concat());
+            let name = parameter.name;
+            let shape = [leading, core].concat();
             let Some(copies) = copies else {
                 bail!(
                     Layout,
@@ -103,7 +104,8 @@ impl<'a, 'py> Call<'a, 'py> {
             *input = CudaRef::untyped(&(copies.expand)(input.as_ref(), &shape)?, Access::Read)?;
         }
         let first = inputs.iter().flatten().next().expect("an input chose the CUDA body");
-        let (py, launch) = (first.as_ref().py(), Launch::on(first)?);
+        let py = first.as_ref().py();
+        let launch = Launch::on(first)?;
         Ok(Self { py, definition, function, copies, launch, inputs, leading })
     }
 
@@ -140,7 +142,8 @@ impl<'a, 'py> Call<'a, 'py> {
         scalars: &[Number],
         mut keep: impl FnMut(Object<'py>),
     ) -> PyResult<()> {
-        let (launch, mut arrays) = (&self.launch, PerTensor::new());
+        let launch = &self.launch;
+        let mut arrays = PerTensor::new();
         let names = self.function.tensors.iter().map(|tensor| tensor.name);
         let py = self.py;
         let named = |name| move |error| about_argument(py, name, error);
@@ -175,7 +178,8 @@ impl<'a, 'py> Call<'a, 'py> {
 /// Checked here, since a subclass or a mode can replace the framework's copies and its allocator.
 #[inline]
 fn dense<'a>((address, array): (u64, &'a CudaRef<'_, ()>)) -> crate::Result<DeviceArray<'a>> {
-    let (dtype, shape) = (array.claim.dtype, array.claim.shape());
+    let dtype = array.claim.dtype;
+    let shape = array.claim.shape();
     if !array.claim.extent.contiguous {
         bail!(
             Malformed,
@@ -193,7 +197,9 @@ pub(super) fn run<'py>(
     spec: Option<&Spec>,
     out: Option<&[Object<'py>]>,
 ) -> PyResult<Object<'py>> {
-    let (py, function, mut scalars) = (arguments.values.py(), arguments.function, Scalars::new());
+    let py = arguments.values.py();
+    let function = arguments.function;
+    let mut scalars = Scalars::new();
     read_scalars(arguments, &mut scalars)?;
     function.check_scalars(&scalars)?;
     if let Some(out) = out {
@@ -201,7 +207,8 @@ pub(super) fn run<'py>(
         let borrows: PyResult<PerTensor<_>> = out.iter().map(CudaMut::untyped).collect();
         drop(borrows.map_err(|error| about_argument(py, "out", error))?);
     }
-    let (mut inputs, mut leading) = (PerTensor::new(), Lengths::new());
+    let mut inputs = PerTensor::new();
+    let mut leading = Lengths::new();
     borrow_inputs(arguments, &mut inputs)?;
     let instance =
         function.instance(inputs.iter().map(|it| it.as_ref().map(|it| it.claim.dtype)))?;
@@ -221,7 +228,9 @@ pub(super) fn run<'py>(
         }
     }
     let call = Call::new((definition, function), spec, &mut inputs, &leading)?;
-    let (mut places, mut cores, mut shape) = (PerTensor::new(), cores.into_iter(), Lengths::new());
+    let mut places = PerTensor::new();
+    let mut cores = cores.into_iter();
+    let mut shape = Lengths::new();
     for (index, result) in function.outputs().iter().enumerate() {
         shape.clear();
         shape.extend(call.leading.iter().copied().chain(cores.by_ref().take(result.core.len())));
@@ -232,7 +241,9 @@ pub(super) fn run<'py>(
         };
         let place = || {
             let given = CudaRef::untyped(&out[index], Access::Read)?;
-            let (name, got, dtype) = (result.name, given.claim.shape(), given.claim.dtype);
+            let name = result.name;
+            let got = given.claim.shape();
+            let dtype = given.claim.dtype;
             if !function.takes(instance, function.reads + index, dtype) {
                 bail!(DType, "expected {} for '{name}', got {dtype}", dtype_with(DType::INT64));
             }
@@ -257,9 +268,11 @@ pub(super) fn run_backward<'py>(
     spec: Option<&Spec>,
     gradients: &[Object<'py>],
 ) -> PyResult<()> {
-    let (function, mut scalars) = (arguments.function, Scalars::new());
+    let function = arguments.function;
+    let mut scalars = Scalars::new();
     read_scalars(arguments, &mut scalars)?;
-    let (mut inputs, mut leading) = (PerTensor::new(), Lengths::new());
+    let mut inputs = PerTensor::new();
+    let mut leading = Lengths::new();
     borrow_inputs(arguments, &mut inputs)?;
     let instance =
         function.instance(inputs.iter().map(|it| it.as_ref().map(|it| it.claim.dtype)))?;
@@ -280,8 +293,8 @@ pub(super) fn run_backward<'py>(
     let mut places = PerTensor::new();
     for (at, (gradient, shape)) in (function.reads..).zip(gradients.iter().zip(&shapes)) {
         let core = &shape[shape.len().saturating_sub(function.tensors[at].core.len())..];
-        let (shape, dtype) =
-            ([call.leading, core].concat(), function.dtype(instance, at, DType::INT64));
+        let shape = [call.leading, core].concat();
+        let dtype = function.dtype(instance, at, DType::INT64);
         places.push(match gradient.is_instance_of::<PyTuple>() {
             true if function.is_optional(at) => None,
             true => Some(call.fresh(&shape, dtype)?),

@@ -112,7 +112,9 @@ fn with_call(
     spec: Option<&Spec>,
     work: &mut dyn FnMut(Call<'_>) -> PyResult<()>,
 ) -> PyResult<()> {
-    let (py, function, mut scalars) = (arguments.values.py(), arguments.function, Scalars::new());
+    let py = arguments.values.py();
+    let function = arguments.function;
+    let mut scalars = Scalars::new();
     read_scalars(arguments, &mut scalars)?;
     let mut tensors = PerTensor::new();
     for (input, parameter) in arguments.inputs().zip(function.inputs()) {
@@ -180,7 +182,8 @@ pub(super) fn run_small<'py, O: Operator>(
     values: &Bound<'py, PyTuple>,
 ) -> PyResult<Option<Object<'py>>> {
     let arguments = Arguments { function: &O::DEFINITION.forward, values };
-    let (mut inputs, mut scalars) = (PerTensor::new(), Scalars::new());
+    let mut inputs = PerTensor::new();
+    let mut scalars = Scalars::new();
     release_pending(values.py());
     // First, since it can run Python code.
     read_scalars(arguments, &mut scalars)?;
@@ -246,7 +249,8 @@ fn arrays_of_out<'py>(
     example: (&Object<'py>, &str),
     out: &Object<'py>,
 ) -> PyResult<Vec<Object<'py>>> {
-    let (count, spec) = (arguments.function.outputs().len(), spec_of(example.0)?);
+    let count = arguments.function.outputs().len();
+    let spec = spec_of(example.0)?;
     let is_listed = out.is_instance_of::<PyTuple>() || out.is_exact_instance_of::<PyList>();
     let arrays = if is_listed { out.extract()? } else { vec![out.clone()] };
     if arrays.len() != count {
@@ -267,8 +271,10 @@ fn run_into<'py>(
     example: (&Object<'py>, &str),
     out: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let (py, spec) = (out.py(), spec_of(example.0)?);
-    let (arrays, mut tensors) = (arrays_of_out(arguments, example, out)?, Vec::new());
+    let py = out.py();
+    let spec = spec_of(example.0)?;
+    let arrays = arrays_of_out(arguments, example, out)?;
+    let mut tensors = Vec::new();
     for array in &arrays {
         tensors.push(share(array).map_err(|error| about_argument(py, "out", error))?);
     }

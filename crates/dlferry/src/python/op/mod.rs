@@ -58,7 +58,8 @@ pub fn add_operator<O: Operator>(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 fn add(module: &Bound<'_, PyModule>, native: Native) -> PyResult<()> {
-    let (py, name) = (module.py(), native.definition.forward.name);
+    let py = module.py();
+    let name = native.definition.forward.name;
     prepare(py)?;
     module.add(name, front(module)?.call_method1("add", (module.name()?, native))?)
 }
@@ -74,8 +75,8 @@ fn front<'py>(first: &Bound<'py, PyModule>) -> PyResult<&'py Bound<'py, PyModule
         while loaded_module(py, &name)?.is_some() {
             name.push('_');
         }
-        let (source, name) =
-            (std::ffi::CString::new(include_str!("front.py"))?, std::ffi::CString::new(name)?);
+        let source = std::ffi::CString::new(include_str!("front.py"))?;
+        let name = std::ffi::CString::new(name)?;
         let module = PyModule::from_code(py, &source, c"<dlferry operators>", &name)?;
         let glue = PyDict::new(py);
         for (_, spec) in frameworks::ALL {

@@ -107,7 +107,8 @@ pub(super) fn mixed(first: (&Object<'_>, &str), second: (&Object<'_>, &str)) -> 
         }
     }
     let [expected, got] = [first.0, second.0].map(|object| qualified_name(&object.get_type()));
-    let (first, second) = (first.1, second.1);
+    let first = first.1;
+    let second = second.1;
     error!(
         NotATensor,
         "argument '{second}': expected the same kind of array as '{first}', which is {expected}, \
@@ -201,7 +202,9 @@ impl Native {
         values: &Bound<'py, PyTuple>,
         out: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
-        let (py, native, mut present) = (this.py(), this.get(), PerTensor::new());
+        let py = this.py();
+        let native = this.get();
+        let mut present = PerTensor::new();
         let arguments = Arguments { function: &native.definition.forward, values };
         // The common case, for which even finding the framework would cost too much.
         let spec = match arguments.are_all_numpy() {
@@ -263,8 +266,8 @@ impl Native {
 
     /// Whether nothing in the framework needs to see a call of the backward function.
     fn is_backward_direct(&self, values: &Bound<'_, PyTuple>) -> PyResult<bool> {
-        let (arguments, mut present) =
-            (Arguments { function: self.definition.function(true)?, values }, PerTensor::new());
+        let arguments = Arguments { function: self.definition.function(true)?, values };
+        let mut present = PerTensor::new();
         Ok(match arguments.framework(&mut present)?.and_then(|spec| spec.operators.as_ref()) {
             Some(hooks) => (hooks.way)(&present, values, None)? == Way::Direct,
             None => true,

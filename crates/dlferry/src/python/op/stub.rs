@@ -22,7 +22,8 @@ const UNSTATED: &str = r#","default":{"type":"constant","kind":"ellipsis"}"#;
 
 /// `def name(x: ArrayT, ..., *, out: ArrayT | None = None) -> ArrayT`, with its docstring.
 pub const fn stub<const N: usize>(definition: &Definition, id: &str) -> Json<N> {
-    let (function, mut json) = (&definition.forward, Json::new());
+    let function = &definition.forward;
+    let mut json = Json::new();
     json.push(&[
         r#"{"type":"function","id":""#,
         id,
@@ -50,7 +51,8 @@ pub const fn stub<const N: usize>(definition: &Definition, id: &str) -> Json<N> 
 
 /// Doc comments as part of a JSON string, without the space that starts each of their lines.
 const fn docstring<const N: usize>(json: &mut Json<N>, text: &str) {
-    let (mut bytes, mut starts_line) = (text.as_bytes(), true);
+    let mut bytes = text.as_bytes();
+    let mut starts_line = true;
     while let [byte, rest @ ..] = bytes {
         match *byte {
             b' ' if starts_line => {}
@@ -110,8 +112,10 @@ const fn results<const N: usize>(json: &mut Json<N>, function: &Function, other:
 /// `ArrayT` for a tensor with the dtype of the main input, or else `other`. The type of a NumPy array
 /// includes its dtype, so indices must not be said to have the type of the floats that were given.
 const fn hint<'a>(function: &Function, tensor: usize, other: &'a str) -> &'a str {
-    let (main, forms) = (main_input(function), function.instances[0].forms);
-    let (a, b) = (forms[main].dtype.parts(), forms[tensor].dtype.parts());
+    let main = main_input(function);
+    let forms = function.instances[0].forms;
+    let a = forms[main].dtype.parts();
+    let b = forms[tensor].dtype.parts();
     let is_alike = function.tensors[main].is_generic == function.tensors[tensor].is_generic
         && forms[main].holds_indices == forms[tensor].holds_indices
         && (a.0 == b.0 && a.1 == b.1);

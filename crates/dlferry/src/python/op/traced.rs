@@ -21,7 +21,8 @@ pub(super) fn describe<'py>(
     py: Python<'py>,
     definition: &Definition,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let (fields, forward) = (PyDict::new(py), &definition.forward);
+    let fields = PyDict::new(py);
+    let forward = &definition.forward;
     let dtypes: Vec<_> = forward.instances.iter().filter_map(|instance| instance.dtype).collect();
     let backward = match &definition.gradient {
         Gradient::Backward(backward) => Some(describe_function(py, definition, backward)?),
@@ -73,7 +74,9 @@ fn describe_function<'py>(
     for (at, (tensor, form)) in function.tensors.iter().zip(function.instances[0].forms).enumerate()
     {
         let fixed = Some(form.dtype).filter(|_| !tensor.is_generic);
-        let (name, position, rank) = (tensor.name, tensor.position, tensor.core.len());
+        let name = tensor.name;
+        let position = tensor.position;
+        let rank = tensor.core.len();
         let fields =
             (name, position, rank, form.is_optional, fixed, tensor.origin, tensor.is_gradient);
         if at < function.reads { &inputs } else { &outputs }.append(fields)?;
@@ -175,7 +178,8 @@ pub(super) fn results<'py>(
     values: &Bound<'py, PyTuple>,
     index: DType,
 ) -> PyResult<Vec<(Bound<'py, PyTuple>, DType)>> {
-    let (py, function) = (values.py(), &definition.forward);
+    let py = values.py();
+    let function = &definition.forward;
     if inputs.len() != function.reads {
         bail!(Argument, "expected {} inputs, got {}", function.reads, inputs.len());
     }
@@ -193,8 +197,8 @@ pub(super) fn results<'py>(
     let given: Vec<_> = inputs.iter().map(|input| Some(&input.as_ref()?.0[..])).collect();
     let scalar = |index: usize| values.get_item(function.scalars[index].position);
     let arithmetic = Symbolic(arithmetic);
-    let (mut shapes, mut leading) =
-        (Shapes::new((definition, &arithmetic), &given, &scalar), Lengths::new());
+    let mut shapes = Shapes::new((definition, &arithmetic), &given, &scalar);
+    let mut leading = Lengths::new();
     shapes.check(&mut leading)?;
     let known: Vec<_> = given.iter().map(|shape| shape.map(known_lengths)).collect();
     let outline = |(at, result)| {

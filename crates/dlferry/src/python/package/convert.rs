@@ -46,7 +46,8 @@ impl<'a, 'py> Converter<'a, 'py> {
         copy: CopyMode,
         adjust: Option<fn(Tensor) -> Tensor>,
     ) -> PyResult<Object<'py>> {
-        let (py, request) = (source.py(), &Request { copy, ..Request::default() });
+        let py = source.py();
+        let request = &Request { copy, ..Request::default() };
         let import = match adjust {
             Some(adjust) => import::read(source)?.map_shared(adjust),
             None => {
@@ -78,7 +79,8 @@ impl<'a, 'py> Converter<'a, 'py> {
     /// that refuses goes the usual way.
     #[inline]
     fn by_from_numpy(&self, source: &Object<'py>) -> Option<Object<'py>> {
-        let (spec, request) = (self.target.spec()?, &self.request);
+        let spec = self.target.spec()?;
+        let request = &self.request;
         let may_share = request.dtype.is_none() && request.copy != CopyMode::Always;
         let from_numpy = spec.from_numpy.filter(|_| may_share)?;
         release_pending(source.py());
@@ -163,7 +165,8 @@ impl<'a, 'py> Converter<'a, 'py> {
         source: &Object<'py>,
         choose: impl FnOnce(&Tensor) -> Option<DType>,
     ) -> PyResult<Option<String>> {
-        let (py, info) = (source.py(), type_info(source)?);
+        let py = source.py();
+        let info = type_info(source)?;
         if matches!(info.route, Route::Capsule) {
             bail!(Argument, "a capsule can be looked at only once; explain dlferry.from_dlpack(x)");
         }

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use crate::Tensor;
-use crate::copy::Mode;
+use crate::engine::Mode;
 use crate::python::direct::copy_small_arrays;
 use crate::python::import;
 use crate::python::interp::detach::detach_if_large;
@@ -23,7 +23,8 @@ pub fn copy_into(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, saturate: bool)
     if copy_small_arrays(dst, src, mode).is_some() {
         return Ok(());
     }
-    let (target, source) = (dst.extract::<Tensor>()?, import_for_reading(src)?);
+    let target = dst.extract::<Tensor>()?;
+    let source = import_for_reading(src)?;
     let bytes = target.nbytes().max(source.nbytes());
     Ok(detach_if_large(dst.py(), bytes, || target.assign(&source, mode))?)
 }

@@ -83,7 +83,8 @@ pub(in crate::python) fn export_on<'py>(
     stream: Stream,
 ) -> PyResult<(Object<'py>, Stream)> {
     let py = producer.py();
-    let (keywords, max_version) = (PyDict::new(py), intern!(py, "max_version"));
+    let keywords = PyDict::new(py);
+    let max_version = intern!(py, "max_version");
     keywords.set_item(intern!(py, "stream"), stream.number(device))?;
     keywords.set_item(max_version, (DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION))?;
     let method = intern!(py, "__dlpack__");

@@ -86,7 +86,8 @@ impl Exchange {
         if !derives_from(&object.get_type(), std::ptr::without_provenance_mut(self.class)) {
             bail!(NotATensor, "the object changed its class while it was being imported");
         }
-        let (export, mut managed) = (self.api.managed_tensor_from_py_object_no_sync, null_mut());
+        let export = self.api.managed_tensor_from_py_object_no_sync;
+        let mut managed = null_mut();
         // SAFETY: we are attached, and the table serves the object's type.
         if export.is_none_or(|export| unsafe { export(object.as_ptr().cast(), &mut managed) } != 0)
         {
@@ -168,7 +169,8 @@ impl Exchange {
         py: Python<'_>,
         device: Device,
     ) -> PyResult<Stream> {
-        let (DLDevice { device_type, device_id }, mut stream) = (device.into(), null_mut());
+        let DLDevice { device_type, device_id } = device.into();
+        let mut stream = null_mut();
         // SAFETY: we are attached, and a library keeps the streams that its tensors are on.
         unsafe {
             let query = self.api.current_work_stream;
@@ -234,7 +236,8 @@ impl Exchange {
             strides: null_mut(),
             byte_offset: 0,
         };
-        let (mut managed, mut error) = (null_mut(), None::<Error>);
+        let mut managed = null_mut();
+        let mut error = None::<Error>;
         let slot = (&raw mut error).cast();
         // SAFETY: the table's contract; the shape is only read.
         let status = unsafe { allocate(&mut prototype, &mut managed, slot, Some(set_error)) };

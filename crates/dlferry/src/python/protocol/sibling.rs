@@ -18,7 +18,7 @@ use crate::borrow::abi::names::SIBLING_EXCHANGE_API;
 use crate::borrow::abi::{
     HAS_REUSE_STREAM, HAS_STREAM_OWNER, StreamOwner, WithReuseStream, WithStreamOwner,
 };
-use crate::gpu::ReusedOn;
+use crate::cuda::ReusedOn;
 use crate::python::interp::owners::Watcher;
 use crate::python::interp::release::Interpreter;
 use crate::python::interp::siblings::Sibling;
@@ -105,7 +105,7 @@ unsafe impl Sync for Shared {}
 impl Shared {
     fn new(owner: Storage) -> Self {
         #[cfg(feature = "cudarc")]
-        let owner = crate::gpu::first_owner(owner);
+        let owner = crate::cuda::first_owner(owner);
         match owner.inner_companion::<Self>() {
             // A sibling's goes on as it is, or every crossing would add a link.
             // SAFETY: `owner` holds a reference to it.

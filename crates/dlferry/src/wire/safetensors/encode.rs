@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::header::{MAX_HEADER, METADATA, PREFIX, about};
 use super::{dtypes, metadata, ties};
-use crate::copy::{Conversion, Mode};
+use crate::engine::{Conversion, Mode};
 use crate::error::{Quoted, Result, bail, error};
 use crate::storage::ALIGNMENT;
 use crate::tensor::measure;

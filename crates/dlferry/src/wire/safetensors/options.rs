@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::save::Saving;
-use crate::copy::Mode;
+use crate::engine::Mode;
 use crate::error::Result;
 use crate::{DType, Tensor};
 

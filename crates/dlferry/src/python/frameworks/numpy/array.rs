@@ -104,7 +104,8 @@ impl<'a, 'py> Array<'a, 'py> {
     /// The dtype of an array that is built-in, native, aligned, row-major and writable.
     #[inline]
     pub(in crate::python) fn dtype_if_ordinary(self) -> Option<DType> {
-        let (Fields { data, flags, .. }, descr) = (self.fields(), self.descr());
+        let Fields { data, flags, .. } = self.fields();
+        let descr = self.descr();
         dtypes::built_in(descr.number).filter(|dtype| {
             !is_swapped(descr.byte_order, *dtype)
                 && data.addr() & (dtype.itemsize() - 1) == 0

@@ -148,7 +148,8 @@ fn base_type(py: Python<'_>) -> PyResult<Py<PyType>> {
     unsafe extern "C" fn deallocate(base: *mut PyObject) {
         // SAFETY: the caller's promise; an instance holds a reference to its type.
         unsafe {
-            let (class, storage) = (ffi::Py_TYPE(base), storage_in(base).read());
+            let class = ffi::Py_TYPE(base);
+            let storage = storage_in(base).read();
             ffi::PyObject_Free(base.cast());
             ffi::Py_DECREF(class.cast());
             // An owner's destructor may panic, which must not unwind into C.

@@ -85,7 +85,8 @@ pub(super) fn object(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>
 
 #[cold]
 fn look_up(py: Python<'_>, dtype: DType) -> PyResult<Py<PyAny>> {
-    let (numpy, name) = (py.import("numpy")?, dtype.to_string());
+    let numpy = py.import("numpy")?;
+    let name = dtype.to_string();
     let scalar = if BUILT_IN.contains(&Some(dtype)) {
         name.into_pyobject(py)?.into_any()
     } else {

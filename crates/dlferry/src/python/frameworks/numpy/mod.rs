@@ -92,7 +92,8 @@ pub(super) fn read(object: &Object<'_>) -> PyResult<Import> {
 /// NumPy 2.5 exports the dtypes given to `numpy.dtypes.register_dlpack_dtype` too.
 #[cold]
 fn read_registered(array: &Object<'_>) -> PyResult<Import> {
-    let (py, dtype) = (array.py(), array.getattr(intern!(array.py(), "dtype"))?);
+    let py = array.py();
+    let dtype = array.getattr(intern!(array.py(), "dtype"))?;
     read_capsule(array).map_err(|cause| {
         let error =
             PyErr::from(error!(Unsupported, "NumPy's dtype {dtype} has no DLPack equivalent"));

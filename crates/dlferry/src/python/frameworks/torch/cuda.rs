@@ -89,7 +89,8 @@ fn keywords_for(
     if let Some(keywords) = known.get_item(key)? {
         return Ok(Some(keywords.cast_into::<PyDict>()?));
     }
-    let (torch, keywords) = (SPEC.import(py)?, PyDict::new(py));
+    let torch = SPEC.import(py)?;
+    let keywords = PyDict::new(py);
     let Some(dtype) = torch.getattr_opt(dtype.to_string())? else { return Ok(None) };
     keywords.set_item(intern!(py, "dtype"), dtype)?;
     keywords
@@ -107,7 +108,8 @@ fn also_memory_error(py: Python<'_>, error: PyErr) -> PyResult<PyErr> {
         return Ok(error);
     }
     let both = BOTH.get_or_try_init(py, || {
-        let (bases, members) = ((theirs, py.get_type::<PyMemoryError>()), PyDict::new(py));
+        let bases = (theirs, py.get_type::<PyMemoryError>());
+        let members = PyDict::new(py);
         members.set_item("__module__", "dlferry")?;
         let class = py.get_type::<PyType>().call1(("OutOfMemoryError", bases, members))?;
         PyResult::Ok(class.cast_into::<PyType>()?.unbind())

@@ -88,7 +88,8 @@ impl Words {
         torch: &Bound<'_, PyModule>,
         probe: &Bound<'_, PyAny>,
     ) -> PyResult<Option<(Self, usize)>> {
-        let (class, storage) = (torch.getattr("Tensor")?, probe.call_method0("untyped_storage")?);
+        let class = torch.getattr("Tensor")?;
+        let storage = probe.call_method0("untyped_storage")?;
         let keys = torch.getattr("_C")?.call_method1("_dispatch_keys", (probe,))?;
         let reported = [
             class.getattr("__basicsize__")?,
@@ -106,7 +107,8 @@ impl Words {
             let tensor = outer.find(size? / size_of::<usize>(), tensor?)?;
             let inner = outer.pointer(tensor);
             let storage = inner.find(TENSOR_WORDS, storage?)?;
-            let (owner, address) = (inner.pointer(storage), data?);
+            let owner = inner.pointer(storage);
+            let address = data?;
             let data = owner.find(STORAGE_WORDS, address)?;
             // A `std::unique_ptr` with a function as its deleter follows the data pointer. The
             // order of its two words depends on the C++ library, and the argument is the data.
@@ -170,11 +172,13 @@ pub(super) struct DataPtr {
 impl Internals {
     /// The calling thread must be outside every mode and transform.
     pub(super) fn find(torch: &Bound<'_, PyModule>) -> PyResult<Option<Self>> {
-        let (py, native) = (torch.py(), torch.getattr("_C")?);
+        let py = torch.py();
+        let native = torch.getattr("_C")?;
         if !torch.getattr("__version__")?.str()?.to_cow()?.starts_with("2.") {
             return Ok(None);
         }
-        let (mut ordinary_keys, mut cpu_keys) = (0, 0);
+        let mut ordinary_keys = 0;
+        let mut cpu_keys = 0;
         for name in ORDINARY_KEYS {
             let key = native.getattr("DispatchKey")?.getattr(name)?;
             let set = native.call_method1("DispatchKeySet", (key,))?;

@@ -54,14 +54,16 @@ fn way(
     arguments: &Bound<'_, PyTuple>,
     out: Option<&Object<'_>>,
 ) -> PyResult<Way> {
-    let (py, mut is_recorded) = (arguments.py(), false);
+    let py = arguments.py();
+    let mut is_recorded = false;
     for input in inputs {
         match Familiar::of(input).filter(|tensor| tensor.has_plain_keys()) {
             Some(tensor) => is_recorded = is_recorded || tensor.is_followed_by_autograd()?,
             None => return Ok(Way::Traced),
         }
     }
-    let (questions, says) = (questions(py)?, |it: &Py<PyAny>| it.bind(py).call0()?.is_truthy());
+    let questions = questions(py)?;
+    let says = |it: &Py<PyAny>| it.bind(py).call0()?.is_truthy();
     for question in &questions.modes {
         if says(question)? {
             return Ok(Way::Traced);

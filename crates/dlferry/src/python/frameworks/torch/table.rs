@@ -26,7 +26,8 @@ pub(in crate::python) struct Familiar<'a, 'py> {
 impl<'a, 'py> Familiar<'a, 'py> {
     #[inline(always)]
     pub(in crate::python) fn of(tensor: &'a Bound<'py, PyAny>) -> Option<Self> {
-        let (torch, class) = (TORCH.get(tensor.py())?, tensor.get_type_ptr().cast());
+        let torch = TORCH.get(tensor.py())?;
+        let class = tensor.get_type_ptr().cast();
         let is_familiar = torch.familiar_types.iter().any(|known| known.as_ptr() == class);
         Some(Self { tensor, torch, table: torch.table.as_ref().filter(|_| is_familiar)? })
     }
@@ -137,7 +138,8 @@ impl<'a, 'py> Familiar<'a, 'py> {
     /// `None` on a device for which the table does not tell the stream.
     #[inline]
     pub(super) fn import(self) -> PyResult<Option<Import>> {
-        let (py, tensor) = (self.tensor.py(), self.tensor);
+        let py = self.tensor.py();
+        let tensor = self.tensor;
         let refusal = self.refusal()?;
         let is_plain = self.has_plain_keys();
         let flaw = if is_plain { None } else { examine(self.torch.module.bind(py), tensor)? };

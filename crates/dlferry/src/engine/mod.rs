@@ -1,0 +1,114 @@
+//! Changes layout and dtype in one pass. This module knows pointers and strides, not tensors.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `side`, `axes` | unfold lanes into an axis, then sort and merge the axes |
+//! | `job`, `threads` | share the axes out between threads |
+//! | `strided` | pick a route for a share: one run, the plain loops of `items`, or `tiled` |
+//! | `packed` | wrap `strided` for values that share bytes |
+//! | `cast`, `small_float` | convert contiguous values; [`Scalar`](crate::Scalar) is the reference for it |
+//! | `check` | find the values that a checked cast loses |
+//! | `kernels` | the loops that depend on the processor |
+//! | `sweep` | walk any number of operands for a loop, with the parts above as its planner and tools |
+//! | `batch` | the same for an operator, whose tensors have cores |
+//! | `bounds` | in debug builds, check that every plan stays inside its operands |
+
+mod axes;
+#[cfg(feature = "op")]
+pub(crate) mod batch;
+mod bounds;
+mod cast;
+mod check;
+mod items;
+mod job;
+mod kernels;
+mod packed;
+mod side;
+mod small_float;
+mod strided;
+pub(crate) mod sweep;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod tiled;
+
+pub(crate) use cast::{narrow_run, widen_run};
+pub(crate) use kernels::Level;
+pub(crate) use kernels::float_mode::DefaultFloatMode;
+pub(crate) use side::Side;
+pub(crate) use threads::for_each as on_threads;
+pub use threads::{num_threads, set_num_threads};
+
+use crate::dtype::DType;
+use crate::error::{Result, bail};
+
+/// Shrinks the thresholds, so that small tensors take every route.
+const MINIATURE: bool = cfg!(any(test, miri, fuzzing));
+
+/// What happens to each value on the way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Casts by the default rules.
+    Cast,
+    /// Casts, clamping what the target cannot hold.
+    Saturate,
+    /// Casts by the default rules, and looks for a value that does not survive.
+    Checked,
+}
+
+/// A conversion between two dtypes that is known to be possible.
+#[derive(Clone, Copy)]
+pub(crate) struct Conversion {
+    mode: Mode,
+    level: Level,
+}
+
+impl Conversion {
+    /// # Errors
+    /// If there is no such cast, or the kernel setting is invalid.
+    #[inline]
+    pub(crate) fn new(from: DType, to: DType, mode: Mode) -> Result<Self> {
+        if from != to {
+            check_cast(from, to)?;
+        }
+        Ok(Self { mode, level: Level::current()? })
+    }
+
+    /// Whether a checked cast between two dtypes can fail for some value.
+    #[cfg(feature = "pyo3")]
+    pub(crate) fn can_lose_values(from: DType, to: DType) -> bool {
+        let is_cast = from.lane() != to.lane() && check_cast(from, to).is_ok();
+        is_cast && check::Check::new(from.lane(), to.lane()).is_some()
+    }
+
+    /// Whether a fresh destination must be zeroed first: it has bits that belong to no element,
+    /// or the copy may write part of a byte, and so read the rest of it.
+    #[inline]
+    pub(crate) fn needs_zeroed_destination(from: DType, to: DType) -> bool {
+        // Elements that fill whole bytes move as bytes, unless their lanes are cast or regrouped.
+        to.is_subbyte() || (from != to && !to.bits().is_multiple_of(8))
+    }
+}
+
+fn check_cast(from: DType, to: DType) -> Result<()> {
+    if let Some(opaque) = [from, to].iter().find(|dtype| !dtype.is_known() || dtype.is_handle()) {
+        bail!(DType, "cannot cast {from} to {to}: {opaque} is no number, so it can only be copied");
+    }
+    if from.is_complex() && !to.is_complex() {
+        bail!(
+            DType,
+            "cannot cast {from} to {to}, which would drop the imaginary part; take the real part \
+             or the magnitude first"
+        );
+    }
+    let fewer = from.lanes().min(to.lanes());
+    let more = from.lanes().max(to.lanes());
+    if !more.is_multiple_of(fewer) {
+        let lane = from.lane();
+        bail!(DType, "cannot regroup the lanes of {from} as {to}; cast to {lane} first");
+    }
+    if cfg!(target_endian = "big") {
+        bail!(Unsupported, "cannot cast {from} to {to}: casts need a little-endian processor");
+    }
+    Ok(())
+}
