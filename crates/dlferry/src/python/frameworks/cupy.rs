@@ -42,11 +42,7 @@ const ACCEPTS: Accepts = Accepts {
 fn accepts_bfloat16(py: Python<'_>, dtype: DType) -> Option<&'static Accepts> {
     const WITH_BFLOAT16: Accepts =
         Accepts { dtypes: Some(&[COMMON, STANDARD, &[DType::BFLOAT16]]), ..ACCEPTS };
-    let is_older = || {
-        let version = SPEC.import(py).ok()?.getattr("__version__").ok()?.to_string();
-        Some(version.split('.').next()?.parse::<u32>().ok()? < 14)
-    };
-    let has_it = dtype == DType::BFLOAT16 && is_older() != Some(true);
+    let has_it = dtype == DType::BFLOAT16 && SPEC.release(py).is_none_or(|it| it >= (14, 0));
     (has_it && py.import("ml_dtypes").is_ok()).then_some(&WITH_BFLOAT16)
 }
 

@@ -7,6 +7,7 @@ mod jax;
 mod mlx;
 pub(super) mod numpy;
 pub(super) mod pil;
+mod private;
 pub(super) mod spec;
 mod tensorflow;
 pub(super) mod torch;

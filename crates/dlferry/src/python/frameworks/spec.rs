@@ -18,6 +18,9 @@ use crate::{DType, Device, Stream, Tensor};
 
 pub(in crate::python) type Object<'py> = Bound<'py, PyAny>;
 
+/// The first two numbers of a framework's version.
+pub(in crate::python) type Release = (u32, u32);
+
 pub(in crate::python) struct Spec {
     /// What `convert` calls it, which is also the package to install.
     pub name: &'static str,
@@ -181,6 +184,13 @@ impl Spec {
             error
         })?;
         Ok((self.module.slot)().get_or_init(py, || module.unbind()).bind(py))
+    }
+
+    /// The release that is installed, if its `__version__` can be read.
+    pub(in crate::python) fn release(&self, py: Python<'_>) -> Option<Release> {
+        let version = self.import(py).ok()?.getattr("__version__").ok()?.to_string();
+        let mut numbers = version.split('.').map_while(|part| part.parse().ok());
+        numbers.next().zip(numbers.next())
     }
 
     /// What it accepts in one conversion, to `dtype`.

@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyInt};
 
-use super::Torch;
 use super::tracing::is_tracing;
+use super::{Torch, private};
 use crate::error::{Error, bail, error};
 use crate::python::interp::values::per_axis;
 use crate::python::protocol::Flaw;
@@ -102,15 +102,19 @@ pub(super) fn tracing_refusal(py: Python<'_>, torch: &Torch) -> PyResult<Option<
 
 #[inline]
 fn has_tangent(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    static FORWARD_AD: PyOnceLock<(Py<PyDict>, Py<PyInt>)> = PyOnceLock::new();
+    static FORWARD_AD: PyOnceLock<(Py<PyDict>, Py<PyInt>, bool)> = PyOnceLock::new();
     let py = tensor.py();
-    let (forward_ad, outside) = FORWARD_AD.get_or_try_init(py, || {
+    let (forward_ad, outside, may_peek) = FORWARD_AD.get_or_try_init(py, || {
         let globals = py.import("torch.autograd.forward_ad")?.dict();
-        PyResult::Ok((globals.unbind(), PyInt::new(py, -1).unbind()))
+        PyResult::Ok((
+            globals.unbind(),
+            PyInt::new(py, -1).unbind(),
+            private::lookup(py, private::FORWARD_AD_LEVEL).is_some(),
+        ))
     })?;
     let forward_ad = forward_ad.bind(py);
     // Outside any `dual_level` this is -1, and `unpack_dual` would cost more than the import.
-    let level = forward_ad.get_item(intern!(py, "_current_level"))?;
+    let level = forward_ad.get_item(intern!(py, "_current_level"))?.filter(|_| *may_peek);
     if level.is_some_and(|level| level.is(outside)) {
         return Ok(false);
     }

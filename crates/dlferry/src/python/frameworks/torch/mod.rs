@@ -9,6 +9,7 @@ mod holds;
 mod internals;
 #[cfg(feature = "op")]
 mod operators;
+mod private;
 mod table;
 mod tracing;
 mod version;

@@ -1,4 +1,4 @@
-//! Which calls of an operator PyTorch has to see. `torch_glue.py` serves those.
+//! Which calls of an operator PyTorch has to see. `glue.py` serves those.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,7 +9,7 @@ use super::{Familiar, SPEC};
 use crate::python::frameworks::spec::{GpuCopies, Object, Operators, Way};
 
 pub(super) const OPERATORS: Operators = Operators {
-    glue: include_str!("torch_glue.py"),
+    glue: include_str!("glue.py"),
     way,
     is_casting: |py| native(py)?.call_method0("_is_any_autocast_enabled")?.is_truthy(),
     most_threads: |py| SPEC.import(py).ok()?.call_method0("get_num_threads").ok()?.extract().ok(),

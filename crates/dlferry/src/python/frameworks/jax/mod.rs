@@ -9,6 +9,8 @@
 //!
 //! Source: `jax/_src/dlpack.py`, and `kComputeSynchronized` in XLA's `pjrt/local_device_state.h`.
 
+mod private;
+
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
@@ -271,25 +273,12 @@ fn committed_to<'py>(
     if tensor.packing() == Packing::Padded {
         return jax.call_method1("device_put", (numpy::export(py, tensor, None)?, cpu));
     }
-    if let Some(import) = native_import(py) {
+    if let Some(import) = private::native_import(py) {
         return import.call1((capsule::legacy::<DetachingFramework>(py, tensor)?, cpu, py.None()));
     }
     // JAX picks the device by the index that the tensor gives.
     let index: Option<i32> = cpu.getattr(intern!(py, "local_hardware_id"))?.extract()?;
     from_dlpack(py, tensor.seen_from(Device::new(DeviceType::CPU, index.unwrap_or(0))))
-}
-
-/// The function of a capsule, a device and a stream that `jax.dlpack.from_dlpack` ends in, at a
-/// fraction of its cost. It is private, so it is used only in the releases that are known to have it.
-fn native_import(py: Python<'_>) -> Option<&Object<'_>> {
-    static FUNCTION: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
-    let find = || {
-        SPEC.import(py).ok()?.getattr("__version_info__").ok()?.lt((0, 13)).ok()?.then_some(())?;
-        let native =
-            py.import("jaxlib._jax").or_else(|_| py.import("jaxlib.xla_extension")).ok()?;
-        native.getattr("dlpack_managed_tensor_to_buffer").ok().map(Bound::unbind)
-    };
-    Some(FUNCTION.get_or_init(py, find).as_ref()?.bind(py))
 }
 
 /// JAX 0.12 commits all that it imports, and has no public way to undo that without a copy.
@@ -376,7 +365,7 @@ fn ask_for_stream(gpu: &Object<'_>) -> PyResult<Option<Stream>> {
     Ok(xla_stream::take_seen())
 }
 
-/// Which calls of an operator JAX has to see. `jax_glue.py` serves those.
+/// Which calls of an operator JAX has to see. `glue.py` serves those.
 #[cfg(feature = "op")]
 mod operators {
     use pyo3::types::PyTuple;
@@ -386,7 +375,7 @@ mod operators {
     use crate::python::interp::capi::derives_from;
 
     pub(super) const OPERATORS: Operators = Operators {
-        glue: include_str!("jax_glue.py"),
+        glue: include_str!("glue.py"),
         way,
         is_casting: |_| Ok(false),
         most_threads: |_| None,

@@ -1,0 +1,32 @@
+//! Every private name of JAX that dlferry uses, by the rule in `frameworks/private.rs`.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::python::frameworks::private::PrivateNames;
+use crate::python::frameworks::spec::Object;
+
+pub(super) static NAMES: PrivateNames = PrivateNames {
+    framework: &super::SPEC,
+    rows: &[
+        (IMPORT, (0, 6)..=(0, 12), "`jax.dlpack.from_dlpack`"),
+        (OLD_IMPORT, (0, 4)..=(0, 6), "`jax.dlpack.from_dlpack`"),
+    ],
+};
+
+const IMPORT: &str = "jaxlib._jax.dlpack_managed_tensor_to_buffer";
+const OLD_IMPORT: &str = "jaxlib.xla_extension.dlpack_managed_tensor_to_buffer";
+
+/// The object of a dotted name in the table. `None` if the switch is off, the release is untested
+/// or the name is missing.
+pub(super) fn lookup<'py>(py: Python<'py>, name: &str) -> Option<Object<'py>> {
+    NAMES.lookup(py, name)
+}
+
+/// The function of a capsule, a device and a stream in which `jax.dlpack.from_dlpack` ends. Calling
+/// it directly costs a fraction as much.
+pub(super) fn native_import(py: Python<'_>) -> Option<&Object<'_>> {
+    static FUNCTION: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
+    let find = || lookup(py, IMPORT).or_else(|| lookup(py, OLD_IMPORT)).map(Bound::unbind);
+    Some(FUNCTION.get_or_init(py, find).as_ref()?.bind(py))
+}
