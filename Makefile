@@ -1,5 +1,5 @@
 # Every target sets up what it needs, given Rust and Python 3.11 or later.
-# Each file in mk/ adds one area's targets, and hooks into the ones here with `::` rules.
+# This file says what the main targets run. Their parts are in mk/, and docs/testing.md lists them.
 # `make help` prints the comments that start with two hashes.
 
 PYTHON ?= python3
@@ -8,81 +8,69 @@ VENV := .venv
 PY := $(abspath $(VENV))/bin/python
 UV := $(abspath $(VENV))/bin/uv
 
-# One build folder for the workspace and the extensions, so that they share dependencies.
+# The folder is named here because some tests build crates of their own, which share it.
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 export PYO3_PYTHON := $(PY)
 
+LIGHT_ADAPTERS := arrow bytes image nalgebra ndarray
+HEAVY_ADAPTERS := burn candle ort
+WIRE_FEATURES := rlmesh safetensors shared-memory
+TEST_FEATURES := cuda half op rayon $(LIGHT_ADAPTERS) $(WIRE_FEATURES)
+
 .DEFAULT_GOAL := test
 .NOTPARALLEL:
-.PHONY: help package example probe demo test test-rust test-python test-full ci bench lint clean
+.PHONY: help demo test test-one lint ci test-full bench clean
 
-# The other files use what these two define.
-SHARED := mk/python.mk mk/commits.mk
-include $(SHARED)
+include $(addprefix mk/,python.mk commits.mk tests.mk versions.mk safety.mk cuda.mk packaging.mk bench.mk)
 
-## help: list the targets
 help:
 	@awk 'FNR == 1 { gap = listed } /^## / { colon = index($$0, ": "); \
-		printf "%s  %-22s %s\n", gap ? "\n" : "", substr($$0, 4, colon - 4), substr($$0, colon + 2); \
+		printf "%s  %-17s %s\n", gap ? "\n" : "", substr($$0, 4, colon - 4), substr($$0, colon + 2); \
 		gap = 0; listed = 1 }' $(MAKEFILE_LIST)
+	@echo; echo "docs/testing.md lists their parts, and the other benchmarks."
 
-## test-one: rebuild and run one test, as in T=tests/test_borrows.py::test_readers_share
-.PHONY: test-one
+## demo: train a network with a Rust layer, and pass a photograph through Rust
+demo: operators example
+	$(PY) examples/train.py
+	$(PY) examples/demo.py
+
+## test: the Rust and Python suites, and the GPU tests on a double of the driver
+test: test-rust test-python test-double
+
+## test-one: rebuild and run one test, as in T=tests/exchange/test_borrows.py::test_readers_share
 test-one: env
 	@$(PY) scripts/one_test.py --features "$(TEST_FEATURES)" --make "$(MAKE)" "$(T)" $(ARGS)
 
-## test: the Rust and Python suites
-test:: test-rust test-python
-
-# Each area adds its features, so that the crate is compiled once for them all.
-TEST_FEATURES = half
-
-## test-rust: the Rust suite
-test-rust:: env
-	cargo test --workspace --exclude dlferry-py --features "$(addprefix dlferry/,$(TEST_FEATURES))"
-
-## test-python: the Python suite
-test-python: env package example probe
-	$(PY) -m pytest -q $(ARGS)
-
+# Cargo unites the features of the packages that it builds together. The second and third runs of
+# clippy therefore leave out the extensions for the stable ABI, and then every feature.
+# Clippy links nothing, so naming a libFuzzer only spares compiling one.
 ## lint: rustfmt, clippy, ruff and mypy
-lint:: env
+lint: env
 	git ls-files -co --exclude-standard '*.rs' | xargs rustfmt --edition 2024 --check
-	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --features "$(TEST_FEATURES:%=dlferry/%)" -- -D warnings
+	cargo clippy -p dlferry-example -p dlferry-operators -- -D warnings
 	cargo clippy -p dlferry --all-targets -- -D warnings
-	cargo clippy --manifest-path examples/extension/Cargo.toml -- -D warnings
-	cargo clippy --manifest-path tests/extension/Cargo.toml -- -D warnings
+	for project in fuzz $(RUST_PEERS:%=bench/peers/%); do CUSTOM_LIBFUZZER_PATH=/dev/null \
+		cargo clippy --locked --manifest-path $$project/Cargo.toml -- -D warnings || exit; done
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	for file in $$(git ls-files -co --exclude-standard 'crates/dlferry/src/*.py'); do \
+		$(PY) -m mypy --untyped-calls-exclude jax --untyped-calls-exclude torch $$file || exit; done
 
 ## ci: what is too heavy for `make test`, but runs on every change
-ci:: env
+ci: test-public-apis test-each-feature test-heavy-adapters test-old-ndarray test-compiled \
+	test-valgrind test-loom test-python-docs test-manual doc
 
 ## test-full: `make test`, and the slow tests, with more frameworks and Pythons
-test-full:: test
+test-full: test test-compiled test-casts test-loops test-stress test-known-faults test-stubs \
+	test-more-frameworks test-models test-dask test-ray test-resnet test-versions \
+	test-released test-released-manual test-gpu-bundle test-install test-cross test-workflow
 
 ## bench: every benchmark that needs no GPU
-bench:: env package example
-
-## package: build the Python package, and install it in .venv
-package: $(VENV)/.demo
-	$(call install,.)
-
-## example: the same for examples/extension
-example: $(VENV)/.demo
-	$(call install,examples/extension)
-
-## probe: the same for tests/extension
-probe: $(VENV)/.demo
-	$(call install,tests/extension)
-
-## demo: train a network with a Rust layer, and pass a photograph through Rust
-demo: example
-	$(PY) examples/demo.py
+bench: bench-calls bench-conversions bench-views bench-copies bench-loops bench-operators \
+	bench-wire bench-batches bench-checkpoints bench-threads bench-adapters bench-build
 
 ## clean: remove target, .build and .venv
 clean:
 	rm -rf target .build .venv
-
-include $(filter-out $(SHARED),$(wildcard mk/*.mk))

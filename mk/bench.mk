@@ -1,4 +1,4 @@
-# What a call costs beside other bindings, and what a conversion costs beside the frameworks' own.
+# The benchmarks that need no GPU.
 # Options go in ARGS: make bench-calls ARGS="--rounds 1000 --json calls.json"
 
 # The peers are built for one Python, so they live in its environment, beside a file naming it.
@@ -6,19 +6,60 @@ PEERS := $(VENV)/peers
 RUST_PEERS := rust-numpy-dlpark pyo3-dlpack dlpk
 PEER_CXX = $(CXX) -std=c++20 -O3 -DNDEBUG -shared -fPIC -fvisibility=hidden -fno-stack-protector
 
-.PHONY: bench-calls bench-conversions bench-views peers
-
-bench:: bench-calls bench-conversions bench-views
+.PHONY: bench-calls bench-conversions bench-copies bench-loops bench-operators bench-views \
+	bench-wire bench-batches bench-checkpoints bench-threads bench-adapters bench-build kernels peers
 
 ## bench-calls: a call beside other bindings, or with BESIDE=COMMIT beside that build
 bench-calls: env example $(or $(call beside_build,dlferry_example),peers)
 	$(call benchmark,calls)
 
-## bench-conversions: `convert` beside the frameworks' own; it takes BESIDE too
 bench-conversions: env package $(call beside_build,dlferry)
 	$(call benchmark,conversions)
 
-## bench-views: loops over views, and borrows
+## bench-copies: copies and casts beside memcpy; it takes BESIDE too
+bench-copies: env package $(call beside_build,dlferry)
+	$(call benchmark,copies)
+
+## bench-loops: loops beside NumPy, PyTorch and ndarray; it takes BESIDE too
+bench-loops: env example \
+		$(or $(call beside_build,dlferry_example),kernels $(PEERS)/peer_rust_numpy_dlpark.so)
+	$(call benchmark,loops)
+
+kernels: env
+	$(call install,bench/kernels)
+
+## bench-operators: operators beside the frameworks' own kernels; it takes BESIDE too
+ifdef BESIDE
+bench-operators: env operators example $(foreach module,operators example,$(call beside_build,dlferry_$(module)))
+	$(call benchmark,operators)
+else
+bench-operators: override export CARGO_TARGET_DIR := $(CARGO_TARGET_DIR)/recent
+bench-operators: .build/recent-peers/.ready
+	$(call install,examples/operators examples/extension,--python $(<D),,$(<D))
+	$(PEER_CXX) bench/peers/tvm_ffi_axpy.cpp -o $(<D)/axpy.so \
+		$$($(<D)/bin/python -m tvm_ffi.config --cxxflags --ldflags --libs)
+	$(<D)/bin/python bench/operators.py --peer $(<D)/axpy.so $(ARGS)
+endif
+
+bench-wire: env package
+	$(PY) bench/wire.py $(ARGS)
+
+bench-batches: env package
+	$(PY) bench/batches.py $(ARGS)
+
+bench-checkpoints: models-env
+	$(MODELS_PY) bench/checkpoints.py $(ARGS)
+
+bench-threads: free-env
+	$(call install,examples/extension,--python $(FREE_PY),--profile release,$(FREE_VENV))
+	$(FREE_PY) bench/threads.py $(ARGS)
+
+bench-adapters:
+	cargo run --release --locked -p bench-adapters
+
+bench-build: env
+	$(PY) bench/builds.py
+
 bench-views:
 	cargo bench -q -p dlferry --bench views
 
@@ -46,8 +87,3 @@ $(PEERS)/peer_nanobind.so: bench/peers/nanobind.cpp | $(PEERS)
 
 $(PEERS)/peer_tvm_ffi.so: bench/peers/tvm_ffi.cpp | $(PEERS)
 	$(PEER_CXX) $< $$($(PY) -m tvm_ffi.config --cxxflags --ldflags --libs) -o $@
-
-lint:: env
-	for peer in $(RUST_PEERS); do \
-		cargo clippy --locked --manifest-path bench/peers/$$peer/Cargo.toml -- -D warnings || exit; \
-	done

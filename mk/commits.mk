@@ -18,8 +18,11 @@ $(COMMITS)/%/dlferry: .build/commits/%/Cargo.toml | env
 $(COMMITS)/%/dlferry_example: .build/commits/%/Cargo.toml | env
 	$(call install,$(<D)/examples/extension,--upgrade --target $(@D),--profile release)
 
+$(COMMITS)/%/dlferry_operators: .build/commits/%/Cargo.toml | env
+	$(call install,$(<D)/examples/operators,--upgrade --target $(@D),--profile release)
+
 $(COMMITS)/%/dlferry_probe: .build/commits/%/Cargo.toml | env
-	$(call install,$(<D)/tests/extension,--upgrade --target $(@D),$(UNOPTIMISED))
+	$(call install,$$(dirname $$(grep -rlx 'name = "dlferry-probe"' --include Cargo.toml $(<D)/tests)),--upgrade --target $(@D),$(UNOPTIMISED))
 
 ifdef BESIDE
 # By its hash, since a branch can move.

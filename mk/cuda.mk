@@ -1,14 +1,6 @@
 # CUDA. Only `test-gpu` and `bench-cuda` need a GPU.
 
-.PHONY: cuda-example test-double gpu-wheels gpu-bundle test-gpu-bundle gpu-env test-gpu bench-cuda
-
-TEST_FEATURES += cuda
-
-# Unoptimised, since the tests without a GPU time nothing.
-cuda-example: $(VENV)/.demo
-	$(call install,examples/cuda,,$(UNOPTIMISED))
-
-test-python: cuda-example
+.PHONY: test-double gpu-wheels gpu-bundle test-gpu-bundle gpu-env test-gpu bench-cuda
 
 # JAX's CUDA plugin, of the locked JAX's release. It is kept apart, or every test would load it.
 JAX_CUDA := .build/jax-cuda
@@ -19,20 +11,8 @@ $(JAX_CUDA)/.ready: $(VENV)/.dev
 		jax-cuda13-plugin==$$release jax-cuda13-pjrt==$$release
 	touch $@
 
-test:: test-double
-
-## test-double: the GPU tests, on the test double
 test-double: $(JAX_CUDA)/.ready package cuda-example probe-operators
-	PYTHONPATH=$(abspath $(JAX_CUDA)) $(PY) -m pytest -q tests/gpu --double $(ARGS)
-
-# cudarc's features as candle sets them, beside ours; and a CUDA version of the user's choice.
-ci:: env
-	cargo check -q -p dlferry --features cuda,pyo3,cudarc/dynamic-linking,cudarc/cuda-version-from-build-system
-	cargo check -q -p dlferry --features cudarc,pyo3,cudarc/cuda-13000,cudarc/dynamic-loading
-
-lint:: env
-	cargo clippy -p dlferry --all-targets --features cuda -- -D warnings
-	cargo clippy --manifest-path examples/cuda/Cargo.toml -- -D warnings
+	PYTHONPATH=$(abspath $(JAX_CUDA)) $(PY) -m pytest -q tests/cuda/gpu --double $(ARGS)
 
 # `make gpu-wheels` needs Rust and no GPU. With WHEELS=.build/wheels, or a copy of that folder,
 # the GPU targets need no Rust. Set CUDA=12 for a driver older than 580.
@@ -45,12 +25,11 @@ GPU_PYTHON ?= $(abspath $(GPU_VENV))/bin/python
 GPU_SITE := $(abspath .build/gpu-site)
 GPU_RUN = PYTHONPATH=$(GPU_SITE):tests $(GPU_PYTHON)
 
-## gpu-wheels: wheels for a GPU machine that has no Rust
 gpu-wheels: $(VENV)/.demo
-	$(call wheels,. examples/cuda tests/operators,$(BUILT_WHEELS),--features pyo3/abi3-py311)
+	$(call wheels,. examples/cuda tests/extensions/operators,$(BUILT_WHEELS),--features pyo3/abi3-py311)
 
 BUNDLE := .build/gpu-bundle
-BUNDLED := bench/cuda_calls.py bench/timing.py tests/gpu/*.py tests/support/double/*.c \
+BUNDLED := bench/cuda_calls.py bench/timing.py tests/cuda/gpu/*.py tests/support/double/*.c \
 	$(patsubst %,tests/support/%.py,double_run fake_cuda fake_cupy forge forged_table gpu)
 
 ## gpu-bundle: a folder whose run.sh tests a GPU machine that has only Python and the frameworks
@@ -71,9 +50,6 @@ $(REHEARSAL)/.ready: mk/cuda.mk | $(UV)
 		'cupy-cuda13x==14.2.*' 'jax[cuda13]==0.11.2' 'torch==2.11.*' pytest
 	touch $@
 
-test-full:: test-gpu-bundle
-
-## test-gpu-bundle: the bundle on the test double, in a clean environment
 test-gpu-bundle: gpu-bundle $(REHEARSAL)/.ready
 	env -i PATH=$(abspath $(REHEARSAL))/bin:/usr/bin:/bin \
 		$(BUNDLE)/run.sh --double --report $(REHEARSAL)/report
@@ -93,9 +69,8 @@ gpu-env: $(if $(filter file,$(origin GPU_PYTHON)),$(GPU_VENV)/.ready) $(if $(WHE
 
 ## test-gpu: streams and kernels on an NVIDIA GPU
 test-gpu: gpu-env
-	$(GPU_RUN) -m pytest -q -rs tests/gpu $(ARGS)
+	$(GPU_RUN) -m pytest -q -rs tests/cuda/gpu $(ARGS)
 
-## bench-cuda: a call with GPU tensors, beside tvm-ffi
 bench-cuda: gpu-env
 	$(PEER_CXX) bench/peers/tvm_ffi_cuda.cpp -o $(GPU_SITE)/peer_tvm_ffi_cuda.so \
 		$$($(GPU_PYTHON) -m tvm_ffi.config --cxxflags --ldflags --libs)

@@ -2,16 +2,6 @@
 
 .PHONY: crates dist doc test-cross test-install test-manual test-msrv test-workflow
 
-test-full:: test-cross test-install test-msrv test-workflow
-
-ci:: doc test-manual
-
-# $(call from_conda,FOLDER,PACKAGES,ALTERNATIVE) fetches tools into .build/FOLDER.
-define from_conda
-@command -v micromamba > /dev/null || { echo "install micromamba, or pass $(3)"; exit 1; }
-micromamba create -q -y -p $(CURDIR)/.build/$(1) -c conda-forge $(2)
-endef
-
 DIST := $(CURDIR)/dist
 DIST_PROFILE := release
 BUILD_WHEEL = $(PY) -m maturin build -q --locked --profile $(DIST_PROFILE) --out $(DIST)
@@ -30,7 +20,6 @@ crates:
 # Unoptimised by default, and so kept out of dist/.
 INSTALL_PROFILE := dev
 
-## test-install: install each of those, and follow the README; INSTALL_PROFILE=release optimises
 test-install:
 	$(MAKE) dist DIST=$(CURDIR)/.build/dist DIST_PROFILE=$(INSTALL_PROFILE)
 	MATURIN_PEP517_ARGS="--profile $(INSTALL_PROFILE)" \
@@ -40,9 +29,8 @@ test-install:
 doc: $(UV)
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --all-features -p dlferry -p dlferry-sys
 
-## test-manual: build and call the manual's Rust blocks
 test-manual: env
-	$(PY) -m pytest -q tests/full/test_manual_rust.py
+	$(PY) -m pytest -q tests/docs/test_manual_rust.py
 
 MSRV := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 # burn and ort need a later Rust, and candle names none.
@@ -58,12 +46,10 @@ OLD_CHECK = PATH="$(OLD_RUST)/bin:$$PATH" CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/m
 $(FETCHED_RUST):
 	$(call from_conda,rust-$(MSRV),rust=$(MSRV) $(CROSS_TARGETS:%=rust-std-%=$(MSRV)),OLD_RUST=<folder>)
 
-## test-msrv: `cargo check` on the oldest supported Rust
 test-msrv: | $(UV) $(OLD_RUST)
 	$(OLD_RUST)/bin/rustc --version | grep -F 'rustc $(MSRV).'
 	$(OLD_CHECK) --features "$(MSRV_FEATURES:%=dlferry/%)"
 
-## test-cross: `cargo check` for macOS and Windows
 test-cross: | $(UV) $(OLD_RUST)
 	$(OLD_CHECK) $(CROSS_TARGETS:%=--target %)
 
@@ -73,6 +59,5 @@ ACTIONLINT ?= $(or $(shell command -v actionlint),$(FETCHED_ACTIONLINT))
 $(FETCHED_ACTIONLINT):
 	$(call from_conda,actionlint,actionlint,ACTIONLINT=<program>)
 
-## test-workflow: lint the GitHub workflow
 test-workflow: | $(filter $(FETCHED_ACTIONLINT),$(ACTIONLINT))
 	$(ACTIONLINT) .github/workflows/*.yml

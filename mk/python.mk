@@ -1,32 +1,57 @@
 # Python environments, the locked versions in them, and the recipes that build and install wheels.
 
-.PHONY: env lock
+.PHONY: env lock package example operators probe probe-operators cuda-example
+
+# uv installs no bytecode. Without a cache, each of the many interpreters that the tests start would
+# compile the frameworks again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ## env: make .venv, with the locked tools and frameworks
 env: $(VENV)/.dev
 
 $(UV):
 	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install -q -c requirements/dev.txt uv
+	$(PY) -m pip install -q uv==$$(sed -n '/^name = "uv"$$/{n;s/.*"\(.*\)"/\1/p;}' uv.lock)
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml requirements/dev.txt | $(UV)
-	$(UV) pip install -q --python $(PY) --group $* -c requirements/dev.txt
+# $(call sync,ENVIRONMENT,GROUP[,PYTHON]) installs a dependency group of pyproject.toml as it is
+# locked. It makes the environment if there is none, and leaves other packages in it alone.
+sync = UV_PROJECT_ENVIRONMENT=$(abspath $(1)) $(UV) sync -q --frozen --inexact \
+	--python $(or $(3),$(PY)) --only-group $(2)
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml uv.lock | $(UV)
+	$(call sync,$(VENV),$*)
 	touch $@
 
-# An environment of its own for a dependency group in pyproject.toml.
+# An environment of its own for a dependency group.
 .PRECIOUS: .build/%/.locked
-.build/%/.locked: pyproject.toml requirements/%.txt | $(UV)
-	$(UV) venv -q --allow-existing --python $(PY) $(@D)
-	$(UV) pip install -q --python $(@D) --group $* -c requirements/$*.txt
+.build/%/.locked: pyproject.toml uv.lock | $(UV)
+	$(call sync,$(@D),$*)
 	touch $@
 
-# Each file serves every system and every Python from 3.11, and keeps the versions that still fit.
-## lock: update requirements/ after a change to pyproject.toml; ARGS=--upgrade takes new releases
+# $(call from_conda,FOLDER,PACKAGES,ALTERNATIVE) fetches tools into .build/FOLDER.
+define from_conda
+@command -v micromamba > /dev/null || { echo "install micromamba, or pass $(3)"; exit 1; }
+micromamba create -q -y -p $(CURDIR)/.build/$(1) -c conda-forge $(2)
+endef
+
+# JAX 0.11 and later need Python 3.12, so these environments take the first that has it.
+FETCHED_RECENT_PYTHON := $(CURDIR)/.build/python3.12/bin/python3.12
+RECENT_PYTHON ?= $(or $(shell for python in $(PYTHON) python3.12 python3.13; do \
+	$$python -c 'import sys; assert sys.version_info >= (3, 12); print(sys.executable)' 2> /dev/null \
+	&& break; done),$(FETCHED_RECENT_PYTHON))
+
+$(FETCHED_RECENT_PYTHON):
+	$(call from_conda,python3.12,python=3.12,RECENT_PYTHON=<CPython 3.12 or later>)
+
+.PRECIOUS: .build/recent-%/.ready
+.build/recent-%/.ready: pyproject.toml uv.lock | $(UV)
+	$(MAKE) $(RECENT_PYTHON)
+	$(call sync,$(@D),$*,$(RECENT_PYTHON))
+	touch $@
+
+## lock: update uv.lock after a change to pyproject.toml; ARGS=--upgrade takes new releases
 lock: | $(UV)
-	for group in $(patsubst requirements/%.txt,%,$(wildcard requirements/*.txt)); do \
-		$(UV) pip compile -q --python $(PY) --universal --python-version 3.11 --no-header \
-			--no-annotate --group $$group -o requirements/$$group.txt $(ARGS) || exit; \
-	done
+	$(UV) lock -q --python $(PY) $(ARGS)
 
 # $(call wheels,PROJECTS,FOLDER[,FLAGS[,ENV]]) leaves in FOLDER a wheel of each project and no other.
 # FLAGS go to maturin, whose default is an optimised build. ENV has the Python to build for.
@@ -46,3 +71,29 @@ VIRTUAL_ENV=$(abspath $(VENV)) $(UV) pip install -q --no-deps --reinstall $(2) $
 endef
 STAGING = .build/staging/$(@F)
 UNOPTIMISED := --profile dev
+
+EXCHANGE_PROJECTS := . examples/extension tests/extensions/probe
+OPERATOR_PROJECTS := examples/operators tests/extensions/operators
+ALL_PROJECTS := $(EXCHANGE_PROJECTS) $(OPERATOR_PROJECTS) examples/cuda
+
+## package: build the Python package, and install it in .venv
+package: $(VENV)/.demo
+	$(call install,.)
+
+## example: build examples/extension, and install it in .venv
+example: $(VENV)/.demo
+	$(call install,examples/extension)
+
+## operators: build examples/operators, and install it in .venv
+operators: $(VENV)/.demo
+	$(call install,examples/operators,,$(OPERATORS_PROFILE))
+
+# Unoptimised, since the tests without a GPU time nothing.
+cuda-example: $(VENV)/.demo
+	$(call install,examples/cuda,,$(UNOPTIMISED))
+
+probe: $(VENV)/.demo
+	$(call install,tests/extensions/probe)
+
+probe-operators: $(VENV)/.demo
+	$(call install,tests/extensions/operators)

@@ -1,23 +1,21 @@
 # Evidence for the safety contract: fuzzers, sanitizers and a model checker.
 
-.PHONY: fuzz sanitize sanitize-rust sanitize-python sanitized-modules test-loom test-python-docs
-
-ci:: test-loom test-python-docs
-
-# Clippy links nothing, so naming a libFuzzer only spares compiling one.
-lint:: env
-	CUSTOM_LIBFUZZER_PATH=/dev/null cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
+.PHONY: fuzz sanitize sanitize-rust sanitize-python sanitized-modules test-loom test-python-docs \
+	test-valgrind
 
 # The examples and the compile-fail tests that need `pyo3`. Each is linked to libpython.
-## test-python-docs: the Rust examples that need Python
 test-python-docs: env
 	LD_LIBRARY_PATH="$$($(PY) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')" \
 		cargo test -p dlferry --doc --features cuda,op,pyo3 -- python misuse
 
-## test-loom: the borrow registry under a model checker
 test-loom:
 	RUSTFLAGS="--cfg dlferry_loom" cargo test --config profile.dev.package.loom.opt-level=2 \
 		--target-dir $(CARGO_TARGET_DIR)/loom -p dlferry --lib borrow::model
+
+test-valgrind:
+	@command -v valgrind > /dev/null || { echo "test-valgrind needs valgrind"; exit 1; }
+	cargo test -p dlferry-example-c
+	valgrind -q --error-exitcode=1 --leak-check=full $(CARGO_TARGET_DIR)/tmp/example-c
 
 # For Linux with GCC. RUSTC_BOOTSTRAP lets a stable compiler take the sanitizer's flag, and naming
 # the target keeps that flag away from build scripts.
@@ -44,7 +42,7 @@ sanitize-python: env
 		$(UNSANITIZED:%=--ignore-glob='*/test_%.py') \
 		$(call without,test_the_demo raises_memory_error match_the_header) $(ARGS)
 
-sanitized-modules: env package example cuda-example probe
+sanitized-modules: env package example cuda-example probe operators probe-operators
 
 # `make fuzz-copy` runs one target. Corpora and failing inputs are kept in .build/fuzz.
 FUZZ_SECONDS ?= 600

@@ -19,10 +19,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 code_blocks = runpy.run_path(str(ROOT / "tests/support/manual.py"))["code_blocks"]
 README = ROOT / "README.md"
-LOCK = ROOT / "requirements/dev.txt"
 # One path for every run, since Cargo rebuilds whatever has moved.
 WORK = Path(tempfile.gettempdir()) / f"dlferry-install-{os.getuid()}"
 VENV = WORK / "venv"
+LOCK = WORK / "constraints.txt"
 
 USE_THE_EXTENSION = """
 import sys, sysconfig, doubler
@@ -107,6 +107,8 @@ def check(way: Way, dist: Path) -> None:
     WORK.mkdir(mode=0o700)
     run("git", "clone", "-q", ROOT, "dlferry")
     uv = Path(sys.executable).with_name("uv")
+    export = [uv, "export", "-q", "--frozen", "--only-group", "dev", "--no-hashes", "-o", LOCK]
+    subprocess.run(export, cwd=ROOT, check=True)
     run(uv, "venv", "-q", "--seed", "--python", way.python, VENV)
     run("pip", "install", "-q", way.package)
     # It needs no framework.

@@ -2,9 +2,9 @@
 
 T is a test file, and optionally `::` and a name in it:
 
-    tests/test_borrows.py::test_readers_share     a Python test
-    crates/dlferry/tests/core/views.rs::rank      Rust tests with that in their names
-    crates/dlferry/src/layout/overlap.rs          the unit tests of that module
+    tests/exchange/test_borrows.py::test_readers_share   a Python test
+    crates/dlferry/tests/core/views.rs::rank             Rust tests with that in their names
+    crates/dlferry/src/borrow/overlap.rs                 the unit tests of that module
 """
 
 import argparse

@@ -66,13 +66,14 @@ jobs:
           python-version: "3.12"
       - uses: dtolnay/rust-toolchain@stable
       - run: cargo test -p dlferry --features half,rayon,rlmesh,safetensors,shared-memory
-      - run: pip install . ./examples/extension ./tests/extension
+      - run: pip install . ./examples/extension ./tests/extensions/probe
+      - run: pipx run uv export -q --frozen --only-group dev --no-hashes -o constraints.txt
       - run: >-
-          pip install -c requirements/dev.txt
+          pip install -c constraints.txt
           hypothesis jax ml_dtypes numpy pillow pyarrow pytest torch
       - run: >-
-          pytest -q tests/test_borrows.py tests/test_cast.py tests/test_convert_pairs.py
-          tests/test_copy.py tests/test_lifetimes.py tests/test_stress.py tests/test_torch.py
+          pytest -q tests/exchange/test_borrows.py tests/convert/test_cast.py tests/convert/test_convert_pairs.py
+          tests/convert/test_copy.py tests/exchange/test_lifetimes.py tests/exchange/test_stress.py tests/exchange/test_torch.py
 
   miri:
     runs-on: ubuntu-latest

@@ -25,7 +25,7 @@ class Stage(NamedTuple):
 
 
 def tests(*names: str) -> list[str]:
-    files = [f"tests/gpu/test_{name}.py" for name in names]
+    files = [f"tests/cuda/gpu/test_{name}.py" for name in names]
     return ["-m", "pytest", "-v", "-ra", "--tb=short", *files]
 
 

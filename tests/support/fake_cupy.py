@@ -1,4 +1,4 @@
-"""As much of CuPy as tests/gpu uses, on the test double. `double_run.start` installs it as `cupy`.
+"""As much of CuPy as the GPU tests use, on the double. `double_run.start` installs it as `cupy`.
 
 The real one has the CUDA runtime linked in, which the double cannot replace. The double's device
 memory is host memory, so each array here wraps a NumPy view, and only streams read or write that.

@@ -1,4 +1,4 @@
-"""Loads tests/extension as built from the last release, or from the working tree."""
+"""Loads tests/extensions/probe as built from the last release, or from the working tree."""
 
 import importlib.util
 import os
