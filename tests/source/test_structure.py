@@ -131,11 +131,11 @@ def test_an_upward_use_is_found(module, code):
 @pytest.mark.parametrize("name", ["jax", "cupy", "tensorflow", "mlx"])
 def test_a_framework_is_named_only_in_its_file_and_the_list(name):
     naming = {
-        str(path.relative_to(SOURCE))
+        "/".join(module_of(path)[:3])
         for path in files(SOURCE / "python")
         if name in code_of(path).lower()
     }
-    assert naming == {f"python/frameworks/{name}.rs", "python/frameworks/mod.rs"}
+    assert naming == {f"python/frameworks/{name}", "python/frameworks"}
 
 
 def test_the_files_that_allow_unsafe_are_exactly_those_that_have_it():

@@ -1,9 +1,5 @@
 //! All that separately built extensions share. Builds made years apart meet here, so nothing in
 //! this file may change. A struct with a version may gain fields at its end, under a higher one.
-//!
-//! Extensions also share one convention: in a managed tensor that passes through the table named
-//! [`SIBLING_EXCHANGE_API`](names::SIBLING_EXCHANGE_API), `manager_ctx` is the stream on which the
-//! tensor is ready.
 
 use std::mem::offset_of;
 
@@ -17,10 +13,6 @@ pub(crate) mod names {
     pub(crate) const BORROW_TABLE: &CStr = c"dlferry.borrow_table";
     /// The same for its one [`WatchTable`](super::WatchTable).
     pub(crate) const WATCH_TABLE: &CStr = c"dlferry.watch_table";
-    /// An attribute of `Tensor`: an exchange table that passes a stream on, and never waits.
-    pub(crate) const SIBLING_EXCHANGE_API: &str = "_sibling_exchange_api";
-    /// A method of `Tensor`, without arguments, that another extension calls after it writes.
-    pub(crate) const MARK_WRITTEN: &str = "_mark_written";
     /// The module of the Python package that pickles and shares any extension's `Tensor`.
     pub(crate) const PICKLE_MODULE: &str = "dlferry._pickle";
     /// Its function of a tensor and a pickle protocol.
@@ -112,55 +104,6 @@ const _: () = {
     assert!(offset_of!(WatchTable, written) == 40);
 };
 
-/// A flag of a managed tensor in the sibling table, which says that it begins a [`WithStreamOwner`].
-/// Without it, only the managed tensor keeps the stream alive.
-#[cfg(feature = "pyo3")]
-pub(crate) const HAS_STREAM_OWNER: u64 = 1 << 63;
-
-#[cfg(feature = "pyo3")]
-#[repr(C)]
-pub(crate) struct WithStreamOwner {
-    pub managed: dlferry_sys::DLManagedTensorVersioned,
-    /// The managed tensor holds a reference to it.
-    pub owner: StreamOwner,
-}
-
-/// A flag beside [`HAS_STREAM_OWNER`], which says that the struct begins a [`WithReuseStream`].
-#[cfg(feature = "pyo3")]
-pub(crate) const HAS_REUSE_STREAM: u64 = 1 << 62;
-
-/// Ends with the stream in whose order the memory is reused, and what work on the memory may hold
-/// in place of the managed tensor once that stream waits for it.
-#[cfg(feature = "pyo3")]
-#[repr(C)]
-pub(crate) struct WithReuseStream {
-    pub base: WithStreamOwner,
-    pub stream: *mut std::ffi::c_void,
-    /// The managed tensor holds a reference to it.
-    pub keeper: StreamOwner,
-}
-
-/// What keeps a stream alive, with a count of references that any thread may change.
-#[cfg(feature = "pyo3")]
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct StreamOwner {
-    pub context: *const std::ffi::c_void,
-    pub retain: unsafe extern "C" fn(context: *const std::ffi::c_void),
-    pub release: unsafe extern "C" fn(context: *const std::ffi::c_void),
-}
-
-#[cfg(feature = "pyo3")]
-const _: () = {
-    assert!(HAS_STREAM_OWNER == 0x8000_0000_0000_0000 && offset_of!(WithStreamOwner, owner) == 80);
-    assert!(
-        HAS_REUSE_STREAM == 0x4000_0000_0000_0000 && offset_of!(WithReuseStream, stream) == 104
-    );
-    assert!(offset_of!(WithReuseStream, keeper) == 112);
-    assert!(size_of::<StreamOwner>() == 24 && offset_of!(StreamOwner, context) == 0);
-    assert!(offset_of!(StreamOwner, retain) == 8 && offset_of!(StreamOwner, release) == 16);
-};
-
 // The numbers are those of the first release, written out so that no constant above can move them.
 const _: () = {
     assert!(size_of::<Repeat>() == 16);
@@ -184,8 +127,6 @@ mod tests {
     fn the_names_are_those_that_released_extensions_use() {
         assert_eq!(BORROW_TABLE, c"dlferry.borrow_table");
         assert_eq!(WATCH_TABLE, c"dlferry.watch_table");
-        assert_eq!(SIBLING_EXCHANGE_API, "_sibling_exchange_api");
-        assert_eq!(MARK_WRITTEN, "_mark_written");
         assert_eq!([PICKLE_MODULE, REDUCE, SHARE], ["dlferry._pickle", "reduce", "share"]);
         assert_eq!(IS_SHARED, "is_shared");
     }

@@ -1,7 +1,8 @@
 //! The quickest ways to an argument's memory.
 //!
-//! NumPy arrays, PyTorch tensors and buffers that need no mending take direct paths, which make no
-//! `Import`: for a small array that would cost more than all the rest. All else goes by its route.
+//! NumPy arrays, PyTorch tensors and buffers that can be used as they are describe their own memory.
+//! They need no `Import`, which for a small array would cost more than all the rest. [`recognise`] is
+//! the one place that tells these apart. Every other object goes by its route.
 
 #![allow(unsafe_code)]
 
@@ -9,13 +10,13 @@ use pyo3::prelude::*;
 
 use super::coerce::coerce;
 use super::frameworks::numpy::Array;
-use super::frameworks::spec::Reader;
-use super::frameworks::torch::{Familiar, bump_version};
+use super::frameworks::spec::{Object, Reader};
+use super::frameworks::torch::{ExactTensor, bump_version};
 use super::import;
 use super::interp::detach::LARGE;
 use super::interp::owners;
 use super::interp::release::release_pending;
-use super::protocol::buffer;
+use super::protocol::{Import, buffer};
 use super::route::{Route, type_info};
 use crate::borrow::watch::announce_write;
 use crate::borrow::{Access, Claim};
@@ -25,33 +26,128 @@ use crate::tensor::Descriptor;
 use crate::view::Claimed;
 use crate::{Element, Error, Rank, Tensor};
 
-/// The object that the caller passed, and whatever else keeps its memory alive.
-pub(super) struct Source<'py> {
-    keeper: Keeper,
-    object: Bound<'py, PyAny>,
+/// What [`recognise`] finds.
+pub(super) enum Found<'a> {
+    /// The object's memory. The description stays true while the object and the storage are held.
+    Memory(Descriptor<'a>, Option<Storage>),
+    /// The object must be imported with this function.
+    Other(fn(&Object<'_>) -> PyResult<Import>),
 }
 
-enum Keeper {
-    /// The object is enough.
-    Object,
-    /// The same, and it is a PyTorch tensor.
-    Torch,
-    Storage(Storage),
+/// Describes an argument, if it can be used as it is. If the memory is to `keep`, the description
+/// is fit for a `Tensor`, which outlives the call. Otherwise it is fit for a borrow during the call.
+///
+/// # Safety
+/// The description must be used before any Python code runs.
+#[inline(always)]
+pub(super) unsafe fn recognise<'a>(object: &'a Object<'_>, keep: bool) -> PyResult<Found<'a>> {
+    // SAFETY: the caller uses the description before any Python code runs.
+    if let Some((descriptor, storage)) = unsafe { describe_array(object, keep) }? {
+        return Ok(Found::Memory(descriptor, storage));
+    }
+    let Route::Reader(Reader { buffer: Some(layouts), read, .. }) = type_info(object)?.route else {
+        return Ok(Found::Other(import::read));
+    };
+    Ok(match buffer::request(object, layouts) {
+        // SAFETY: the caller uses the description at once, while it still has the storage.
+        Ok(buffer) => match unsafe { buffer.into_plain() } {
+            Some((descriptor, storage)) => Found::Memory(descriptor, Some(storage)),
+            None => Found::Other(import::read),
+        },
+        Err(_) => Found::Other(read),
+    })
+}
+
+/// The first step of [`recognise`], for NumPy and PyTorch. Unless the memory is to `keep`, it
+/// allocates nothing and gives no storage.
+///
+/// # Safety
+/// The description must be used before any Python code runs.
+#[inline(always)]
+unsafe fn describe_array<'a>(
+    object: &'a Object<'_>,
+    keep: bool,
+) -> PyResult<Option<(Descriptor<'a>, Option<Storage>)>> {
+    if let Some(array) = Array::exact(object) {
+        // SAFETY: the caller uses the description before any Python code runs.
+        let descriptor = unsafe { array.describe() };
+        // A borrow refuses uneven strides by itself, but an import can still give a copy.
+        let descriptor = descriptor.filter(|it| !(keep && buffer::has_uneven_strides(it)));
+        return Ok(descriptor.map(|descriptor| (descriptor, None)));
+    }
+    match ExactTensor::of(object) {
+        // SAFETY: the caller uses the description before any Python code runs.
+        Some(tensor) => unsafe { tensor.describe_plain(keep) },
+        None => Ok(None),
+    }
+}
+
+/// Calls `shared` with the memory of an object that describes its own, and otherwise `imported` with
+/// the object's import.
+#[inline(always)]
+pub(super) fn with_tensor<R>(
+    object: &Object<'_>,
+    shared: impl FnOnce(Tensor) -> PyResult<R>,
+    imported: impl FnOnce(Import) -> PyResult<R>,
+) -> PyResult<R> {
+    release_pending(object.py());
+    // SAFETY: the description is copied at once.
+    match unsafe { recognise(object, true) }? {
+        Found::Memory(descriptor, storage) => {
+            let storage = storage.unwrap_or_else(|| owners::of_object(object.clone()));
+            // SAFETY: the storage holds the memory: by itself, or by holding the NumPy array.
+            shared(unsafe { descriptor.with_storage_inlined(storage) }?)
+        }
+        Found::Other(read) => imported(read(object)?),
+    }
+}
+
+/// Imports any tensor without a copy.
+#[inline(never)]
+pub(super) fn share(object: &Object<'_>) -> PyResult<Tensor> {
+    with_tensor(object, Ok, |import| Ok(import.into_shared()?))
+}
+
+/// The object that the caller passed, and whatever else keeps its memory alive.
+pub(super) struct Source<'py> {
+    /// `None` for a NumPy array or a PyTorch tensor, which is enough by itself.
+    storage: Option<Storage>,
+    object: Object<'py>,
 }
 
 impl<'py> Source<'py> {
     #[inline]
-    pub(super) fn object(&self) -> &Bound<'py, PyAny> {
+    pub(super) fn object(&self) -> &Object<'py> {
         &self.object
     }
 
     /// Tells the owner that Rust wrote to the memory.
     #[inline]
     pub(super) fn mark_written(&self) {
-        match &self.keeper {
-            Keeper::Object => {}
-            Keeper::Torch => bump_version(&self.object),
-            Keeper::Storage(storage) => storage.mark_written(),
+        match &self.storage {
+            Some(storage) => storage.mark_written(),
+            None if Array::exact(&self.object).is_some() => {}
+            None => bump_version(&self.object),
+        }
+    }
+}
+
+/// Calls `claim` with a description of `object`, which stays true while the object and the resulting
+/// storage are held.
+///
+/// # Safety
+/// `claim` must run no Python code, and keep no reference into the description.
+#[inline(always)]
+pub(super) unsafe fn with_descriptor<R>(
+    object: &Object<'_>,
+    claim: impl Fn(&Descriptor<'_>) -> crate::Result<R>,
+) -> PyResult<(R, Option<Storage>)> {
+    // SAFETY: the description goes straight to `claim`, which runs no Python code.
+    match unsafe { recognise(object, false) }? {
+        Found::Memory(descriptor, storage) => Ok((claim(&descriptor)?, storage)),
+        Found::Other(read) => {
+            let tensor = read(object)?.into_shared()?;
+            Ok((claim(&tensor.descriptor())?, Some(tensor.into_storage())))
         }
     }
 }
@@ -59,44 +155,24 @@ impl<'py> Source<'py> {
 /// Borrows a host array of `T`.
 #[inline(always)]
 pub(super) fn borrow<'py, T: Element, R: Rank, const WRITE: bool>(
-    object: &Bound<'py, PyAny>,
+    object: &Object<'py>,
 ) -> PyResult<Claimed<T, R, Source<'py>, WRITE>> {
     release_pending(object.py());
-    // SAFETY: the description is copied at once, and the result holds the array.
+    // The commonest argument, a NumPy array of the wanted dtype, is borrowed without a call.
+    // SAFETY: the description is copied at once.
     match Array::exact(object).and_then(|array| unsafe { array.describe_as(T::DTYPE) }) {
         Some(descriptor) => {
-            // SAFETY: as above.
+            // SAFETY: the result holds the array, which keeps its memory alive.
             let claimed = unsafe { Claimed::new(&descriptor) }.map_err(|error| *boxed(error))?;
-            Ok(claimed.owned_by(Source { keeper: Keeper::Object, object: object.clone() }))
+            Ok(claimed.owned_by(Source { storage: None, object: object.clone() }))
         }
         None => {
             // Joined here, so that the common case above is not built in memory too.
-            // SAFETY: the result holds the object and the keeper.
-            let (claimed, keeper) = unsafe { borrow_other(object) }?;
-            Ok(claimed.owned_by(Source { keeper, object: object.clone() }))
+            // SAFETY: the result holds the object and the storage.
+            let (claimed, storage) = unsafe { borrow_other(object) }?;
+            Ok(claimed.owned_by(Source { storage, object: object.clone() }))
         }
     }
-}
-
-/// Borrows an object's values as host elements of `T`: in its own memory if it can, or else in a copy.
-#[inline(always)]
-pub(super) fn borrow_converted<'py, T: Element, R: Rank>(
-    object: &Bound<'py, PyAny>,
-) -> PyResult<Claimed<T, R, Source<'py>, false>> {
-    release_pending(object.py());
-    // SAFETY: each description is copied at once, and the result holds the object and the keeper.
-    let (claimed, keeper) = unsafe {
-        let direct = describe_directly(object)?.filter(|(given, _)| given.dtype == T::DTYPE);
-        // After any refusal, the other way mends the cause or reports it.
-        match direct.and_then(|(given, keeper)| Some((Claimed::new(&given).ok()?, keeper))) {
-            Some(borrowed) => borrowed,
-            None => {
-                let tensor = coerce(object, T::DTYPE, align_of::<T>(), R::NDIM)?;
-                (Claimed::new(&tensor.descriptor())?, Keeper::Storage(tensor.into_storage()))
-            }
-        }
-    };
-    Ok(claimed.owned_by(Source { keeper, object: object.clone() }))
 }
 
 /// An error that is returned directly is written over the argument, which keeps that in memory.
@@ -107,101 +183,35 @@ fn boxed(error: Error) -> Box<PyErr> {
 }
 
 /// # Safety
-/// `object` and the keeper must be held for longer than the borrow.
+/// `object` and the storage must be held for longer than the borrow.
 #[inline(never)]
 unsafe fn borrow_other<T: Element, R: Rank, const WRITE: bool>(
-    object: &Bound<'_, PyAny>,
-) -> PyResult<(Claimed<T, R, (), WRITE>, Keeper)> {
-    // SAFETY: each description is copied at once, and the caller holds what keeps it true.
-    unsafe { described(object, |descriptor| Claimed::new(descriptor)) }
+    object: &Object<'_>,
+) -> PyResult<(Claimed<T, R, (), WRITE>, Option<Storage>)> {
+    // SAFETY: a claim copies the description and runs no Python code. The caller holds the object
+    // and the storage, which keep the description true.
+    unsafe { with_descriptor(object, |descriptor| Claimed::new(descriptor)) }
 }
 
-/// Calls `use_it` with a description of `object`, which stays true while that and the keeper are
-/// held.
-///
-/// # Safety
-/// `use_it` must run no Python code, and keep no reference into the description.
+/// Borrows an object's values as host elements of `T`: in its own memory if it can, or else in a copy.
 #[inline(always)]
-unsafe fn described<R>(
-    object: &Bound<'_, PyAny>,
-    use_it: impl Fn(&Descriptor<'_>) -> crate::Result<R>,
-) -> PyResult<(R, Keeper)> {
-    // SAFETY: the caller's promise.
-    if let Some((descriptor, keeper)) = unsafe { describe_directly(object) }? {
-        return Ok((use_it(&descriptor)?, keeper));
-    }
-    let import = match type_info(object)?.route {
-        Route::Reader(Reader { buffer: Some(layouts), read, .. }) => {
-            match buffer::request(object, layouts) {
-                Ok(buffer) => match buffer.describe_plain() {
-                    Some(descriptor) => {
-                        return Ok((use_it(descriptor)?, Keeper::Storage(buffer.into_storage())));
-                    }
-                    None => buffer.import(),
-                },
-                Err(_) => read(object),
+pub(super) fn borrow_converted<'py, T: Element, R: Rank>(
+    object: &Object<'py>,
+) -> PyResult<Claimed<T, R, Source<'py>, false>> {
+    release_pending(object.py());
+    // SAFETY: each description is copied at once, and the result holds the object and the storage.
+    let (claimed, storage) = unsafe {
+        let direct = describe_array(object, false)?.filter(|(given, _)| given.dtype == T::DTYPE);
+        // After any refusal, the other way removes the cause or reports it.
+        match direct.and_then(|(given, _)| Claimed::new(&given).ok()) {
+            Some(claimed) => (claimed, None),
+            None => {
+                let tensor = coerce(object, T::DTYPE, align_of::<T>(), R::NDIM)?;
+                (Claimed::new(&tensor.descriptor())?, Some(tensor.into_storage()))
             }
         }
-        _ => import::read(object),
     };
-    let tensor = import?.into_shared()?;
-    Ok((use_it(&tensor.descriptor())?, Keeper::Storage(tensor.into_storage())))
-}
-
-/// Imports any tensor without a copy.
-#[inline(always)]
-pub(super) fn share(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    release_pending(object.py());
-    // SAFETY: the description is copied at once.
-    if let Some(descriptor) = Array::exact(object).and_then(|array| unsafe { array.describe() })
-        && !buffer::has_uneven_strides(&descriptor)
-    {
-        let storage = owners::of_object(object.clone(), &());
-        // SAFETY: the storage holds the array.
-        return Ok(unsafe { descriptor.with_storage_inlined(storage) }?);
-    }
-    share_other(object)
-}
-
-/// Calls `use_it` with the memory of a NumPy array or a PyTorch tensor that needs no mending.
-/// `None` for any other object.
-#[inline(always)]
-pub(super) fn with_shared<R>(
-    object: &Bound<'_, PyAny>,
-    use_it: impl FnOnce(Tensor) -> PyResult<R>,
-) -> PyResult<Option<R>> {
-    release_pending(object.py());
-    // SAFETY: each description is copied at once, and each storage holds the memory.
-    let tensor = unsafe {
-        let found = match (Array::exact(object), Familiar::of(object)) {
-            (Some(array), _) => (array.describe())
-                .filter(|descriptor| !buffer::has_uneven_strides(descriptor))
-                .map(|descriptor| (descriptor, owners::of_object(object.clone(), &()))),
-            (_, Some(tensor)) => tensor.share_plain()?,
-            _ => None,
-        };
-        let Some((descriptor, storage)) = found else { return Ok(None) };
-        descriptor.with_storage_inlined(storage)?
-    };
-    use_it(tensor).map(Some)
-}
-
-#[inline(never)]
-fn share_other(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    if let Some(tensor) = Familiar::of(object)
-        // SAFETY: the description is copied at once.
-        && let Some((descriptor, storage)) = unsafe { tensor.share_plain() }?
-    {
-        // SAFETY: the storage holds the memory.
-        return Ok(unsafe { descriptor.with_storage_inlined(storage) }?);
-    }
-    if let Route::Reader(Reader { buffer: Some(layouts), read, .. }) = type_info(object)?.route {
-        return match buffer::request(object, layouts) {
-            Ok(buffer) => buffer.into_shared(),
-            Err(_) => Ok(read(object)?.into_shared()?),
-        };
-    }
-    import::share(object)
+    Ok(claimed.owned_by(Source { storage, object: object.clone() }))
 }
 
 /// Borrows a NumPy array or a PyTorch tensor that is small and plain. `None` at any obstacle.
@@ -211,27 +221,7 @@ pub(super) fn borrow_if_small<'a>(
     object: Borrowed<'a, '_, PyAny>,
 ) -> Option<crate::op::small::Small<'a>> {
     // SAFETY: the description is copied at once, and the object is enough to keep it true.
-    unsafe { crate::op::small::Small::new(&describe_directly(&object).ok()??.0) }
-}
-
-/// # Safety
-/// The description must be used before any Python code runs.
-#[inline(always)]
-unsafe fn describe_directly<'a>(
-    object: &'a Bound<'_, PyAny>,
-) -> PyResult<Option<(Descriptor<'a>, Keeper)>> {
-    if let Some(tensor) = Familiar::of(object) {
-        // SAFETY: the caller's promise.
-        let descriptor = unsafe { tensor.describe_plain() }?;
-        // Where the table does not tell the stream, only `__dlpack__` synchronises.
-        let is_ready = |given: &Descriptor<'_>| {
-            given.device.is_host() || tensor.table().tells_stream_of(given.device)
-        };
-        return Ok(descriptor.filter(is_ready).map(|descriptor| (descriptor, Keeper::Torch)));
-    }
-    // SAFETY: the caller's promise.
-    let descriptor = Array::exact(object).and_then(|array| unsafe { array.describe() });
-    Ok(descriptor.map(|descriptor| (descriptor, Keeper::Object)))
+    unsafe { crate::op::small::Small::new(&describe_array(&object, false).ok()??.0) }
 }
 
 #[cfg(feature = "cudarc")]
@@ -249,7 +239,7 @@ mod on_cuda {
     type Axes<'a> = (&'a mut [usize], &'a mut [isize]);
 
     /// A borrowed CUDA array, whose elements the host never reads.
-    pub(in crate::python) struct CudaClaim<'py, R: Rank> {
+    pub(crate) struct CudaClaim<'py, R: Rank> {
         // Dropped before what keeps the memory alive.
         _claim: Claim,
         axes: R::Owned,
@@ -262,7 +252,7 @@ mod on_cuda {
 
     impl<'py, R: Rank> CudaClaim<'py, R> {
         #[inline(always)]
-        pub(in crate::python) fn new<T: Element>(
+        pub(crate) fn new<T: Element>(
             object: &Bound<'py, PyAny>,
             access: Access,
         ) -> PyResult<Self> {
@@ -274,10 +264,7 @@ mod on_cuda {
         /// For any dtype, at any address.
         #[cfg(feature = "op")]
         #[inline(always)]
-        pub(in crate::python) fn untyped(
-            object: &Bound<'py, PyAny>,
-            access: Access,
-        ) -> PyResult<Self> {
+        pub(crate) fn untyped(object: &Bound<'py, PyAny>, access: Access) -> PyResult<Self> {
             Self::with(object, None, |given, axes| given.claim(axes, 1, access))
         }
 
@@ -301,8 +288,8 @@ mod on_cuda {
                 Ok((claim, axes, data.addr() as u64, extent, given.dtype, device))
             };
             // SAFETY: the closure only copies and checks the description.
-            let ((_claim, axes, address, extent, dtype, device), keeper) =
-                unsafe { described(object, claim) }?;
+            let ((_claim, axes, address, extent, dtype, device), storage) =
+                unsafe { with_descriptor(object, claim) }?;
             Ok(Self {
                 _claim,
                 axes,
@@ -310,17 +297,17 @@ mod on_cuda {
                 extent,
                 dtype,
                 device,
-                source: Source { keeper, object: object.clone() },
+                source: Source { storage, object: object.clone() },
             })
         }
 
         #[inline]
-        pub(in crate::python) fn shape(&self) -> &[usize] {
+        pub(crate) fn shape(&self) -> &[usize] {
             R::parts(&self.axes).0
         }
 
         #[inline]
-        pub(in crate::python) fn axes(&self) -> (R::Shape<'_>, R::Strides<'_>) {
+        pub(crate) fn axes(&self) -> (R::Shape<'_>, R::Strides<'_>) {
             let (shape, strides) = R::parts(&self.axes);
             // SAFETY: the axes never change, and the result borrows `self`.
             unsafe { R::expose(R::from_slices(shape, strides)) }
@@ -330,15 +317,14 @@ mod on_cuda {
     impl Source<'_> {
         /// The storage, unless the object alone keeps the memory alive.
         #[inline]
-        pub(in crate::python) fn storage(&self) -> Option<&Storage> {
-            if let Keeper::Storage(storage) = &self.keeper { Some(storage) } else { None }
+        pub(crate) fn storage(&self) -> Option<&Storage> {
+            self.storage.as_ref()
         }
 
         /// The table on whose current stream the memory is ready, if it came by the direct path.
         #[inline]
-        pub(in crate::python) fn table(&self) -> Option<Exchange> {
-            let is_direct = matches!(self.keeper, Keeper::Torch);
-            Familiar::of(&self.object).filter(|_| is_direct).map(Familiar::table)
+        pub(crate) fn table(&self) -> Option<Exchange> {
+            ExactTensor::of(&self.object).filter(|_| self.storage.is_none()).map(ExactTensor::table)
         }
     }
 }
@@ -357,7 +343,8 @@ pub(super) fn copy_small_arrays(
         return None;
     }
     let conversion = Conversion::new(from.dtype, to.dtype, mode).ok()?;
-    let (mut to_axes, mut from_axes) = Default::default();
+    let mut to_axes = Default::default();
+    let mut from_axes = Default::default();
     let (source, _read) = borrow_small(&from, &mut from_axes, Access::Read)?;
     let (target, _write) = borrow_small(&to, &mut to_axes, Access::Write)?;
     // SAFETY: NumPy's own description, and no Python code has run since it was read. Both sides are

@@ -53,7 +53,6 @@ pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
 #[cold]
 fn prepare_now(py: Python<'_>) -> PyResult<()> {
     interp::prepare(py)?;
-    interp::threads::make_immortal(&py.get_type::<PyTensor>());
     IS_READY.store(true, Ordering::Release);
     Ok(())
 }

@@ -10,14 +10,14 @@ use super::frameworks::spec::{Class, Reader, Spec};
 use super::frameworks::{self, pil};
 use super::object::{PyTensor, prepare};
 use super::protocol::exchange::Exchange;
-use super::protocol::sibling::SiblingExchange;
+use super::protocol::sibling::SiblingTable;
 
 #[derive(Clone, Copy)]
 pub(super) enum Route {
     /// This extension's own `Tensor`.
     Own,
-    /// Another extension's `Tensor`.
-    Sibling(SiblingExchange),
+    /// The `Tensor` of another extension of the same release.
+    Sibling(&'static SiblingTable),
     /// A framework's own way in, or the buffer protocol.
     Reader(Reader),
     /// A type's own exchange table.
@@ -101,7 +101,7 @@ fn classify(object: &Bound<'_, PyAny>) -> PyResult<TypeInfo> {
 fn standard_route(Class { class, has_buffer, .. }: &Class<'_>) -> PyResult<Route> {
     Ok(match Exchange::published_by(class)? {
         Some(table) => {
-            SiblingExchange::published_by(class)?.map_or(Route::Table(table), Route::Sibling)
+            SiblingTable::published_by(class).map_or(Route::Table(table), Route::Sibling)
         }
         None if *has_buffer && !class.hasattr("__dlpack__")? => Route::Reader(Reader::BUFFER),
         None => Route::Protocol,

@@ -11,11 +11,12 @@ use pyo3::pyclass::CompareOp;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use pyo3::{ffi, intern};
 
-use super::{array_interface, buffer, copies, dlpack, index, pickle, table, values, writes};
+use super::{array_interface, buffer, copies, dlpack, index, pickle, table, values};
 use crate::python::deliver::{Request, Target};
 use crate::python::frameworks::Framework;
 use crate::python::interp::capi::to_bytes;
 use crate::python::object::PyTensor;
+use crate::python::protocol::sibling::SiblingTable;
 use crate::{CopyMode, DType, Device, ErrorKind, Tensor};
 
 #[pymethods]
@@ -255,10 +256,10 @@ impl PyTensor {
         table::capsule(py)
     }
 
-    /// Other extensions built on dlferry exchange tensors through this.
+    /// Other extensions of the same release of dlferry exchange tensors through this.
     #[classattr]
-    fn _sibling_exchange_api(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-        table::sibling_capsule(py)
+    fn _sibling_table(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        SiblingTable::capsule(py)
     }
 
     /// Returns a NumPy array, over the same memory unless `dtype` or `copy` rules that out.
@@ -331,12 +332,5 @@ impl PyTensor {
     #[pyo3(signature = (_memo, /))]
     fn __deepcopy__(&self, py: Python<'_>, _memo: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         copies::copy(py, &self.tensor)
-    }
-
-    /// Other extensions built on dlferry call this after they write.
-    fn _mark_written(&self) {
-        // An extension from before writes were announced by address says only this.
-        self.tensor.announce_write();
-        writes::pass_on(self.tensor.storage());
     }
 }

@@ -9,4 +9,3 @@ mod methods;
 mod pickle;
 mod table;
 mod values;
-mod writes;

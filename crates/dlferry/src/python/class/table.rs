@@ -10,11 +10,10 @@ use pyo3::prelude::*;
 
 use crate::dlpack::describe;
 use crate::error::{Result, bail, error};
-use crate::python::interp::capi::static_capsule;
+use crate::python::interp::capi::{static_capsule, status_for_c};
 use crate::python::interp::release::{Interpreter, release_pending};
 use crate::python::object::PyTensor;
 use crate::python::protocol::capsule::adopt;
-use crate::python::protocol::sibling::SiblingExchange;
 use crate::{ErrorKind, Packing, Stream, Tensor};
 
 #[repr(transparent)]
@@ -23,47 +22,18 @@ struct Table(DLPackExchangeAPI);
 // SAFETY: it is never written, and its one pointer is null.
 unsafe impl Sync for Table {}
 
-/// Its current stream is the default one, so that is made to wait for each tensor that leaves.
-static TABLE: Table = Table(FUNCTIONS);
-
-/// For other extensions built on dlferry. Nothing waits: a managed tensor's context is its stream.
-static SIBLING_TABLE: Table = Table(DLPackExchangeAPI {
-    managed_tensor_from_py_object_no_sync: Some(export_with_stream),
-    managed_tensor_to_py_object_no_sync: Some(import::<true>),
-    ..FUNCTIONS
-});
-
-const FUNCTIONS: DLPackExchangeAPI = DLPackExchangeAPI {
+/// Its current stream is the default stream, which is made to wait for each tensor that leaves.
+static TABLE: Table = Table(DLPackExchangeAPI {
     header: DLPackExchangeAPIHeader { version: DLPackVersion::CURRENT, prev_api: null_mut() },
     managed_tensor_allocator: Some(allocate),
     managed_tensor_from_py_object_no_sync: Some(export),
-    managed_tensor_to_py_object_no_sync: Some(import::<false>),
+    managed_tensor_to_py_object_no_sync: Some(import),
     dltensor_from_py_object_no_sync: Some(lend),
     current_work_stream: Some(current_stream),
-};
+});
 
 pub(super) fn capsule(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     static_capsule(py, &TABLE, EXCHANGE_API_CAPSULE_NAME)
-}
-
-pub(super) fn sibling_capsule(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    static_capsule(py, &SIBLING_TABLE, EXCHANGE_API_CAPSULE_NAME)
-}
-
-/// Runs `work` for C, which holds the GIL without PyO3 knowing, and wants a status.
-///
-/// # Safety
-/// The thread must be attached.
-unsafe fn status(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> c_int {
-    let run = |py: Python<'_>| match work(py) {
-        Ok(()) => 0,
-        Err(error) => {
-            error.restore(py);
-            -1
-        }
-    };
-    // SAFETY: the caller's promise.
-    unsafe { Python::attach_unchecked(run) }
 }
 
 /// # Safety
@@ -71,11 +41,11 @@ unsafe fn status(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> c_int {
 unsafe fn with_tensor(object: *mut c_void, work: impl FnOnce(&Tensor) -> PyResult<()>) -> c_int {
     let run = |py: Python<'_>| {
         release_pending(py);
-        // SAFETY: the caller's promise.
+        // SAFETY: the object is live for the whole call.
         work(&unsafe { Borrowed::from_ptr(py, object.cast()) }.cast::<PyTensor>()?.get().tensor)
     };
-    // SAFETY: the caller's promise.
-    unsafe { status(run) }
+    // SAFETY: the caller of this function is attached.
+    unsafe { status_for_c(run) }
 }
 
 /// # Safety
@@ -86,21 +56,6 @@ unsafe extern "C" fn export(object: *mut c_void, out: *mut *mut DLManagedTensorV
         with_tensor(object, |tensor| {
             let tensor = tensor.clone().handed_to(Stream::DEFAULT)?;
             out.write(tensor.into_dlpack_for::<Interpreter>(0).into_raw().as_ptr());
-            Ok(())
-        })
-    }
-}
-
-/// # Safety
-/// As DLPack states for `managed_tensor_from_py_object_no_sync`.
-unsafe extern "C" fn export_with_stream(
-    object: *mut c_void,
-    out: *mut *mut DLManagedTensorVersioned,
-) -> c_int {
-    // SAFETY: as for `export`.
-    unsafe {
-        with_tensor(object, |tensor| {
-            out.write(SiblingExchange::managed(tensor.clone()).into_raw().as_ptr());
             Ok(())
         })
     }
@@ -125,7 +80,7 @@ unsafe extern "C" fn lend(object: *mut c_void, out: *mut DLTensor) -> c_int {
 
 /// # Safety
 /// As DLPack states for `managed_tensor_to_py_object_no_sync`.
-unsafe extern "C" fn import<const WITH_STREAM: bool>(
+unsafe extern "C" fn import(
     managed: *mut DLManagedTensorVersioned,
     out: *mut *mut c_void,
 ) -> c_int {
@@ -134,23 +89,20 @@ unsafe extern "C" fn import<const WITH_STREAM: bool>(
             .ok_or_else(|| error!(Malformed, "expected a tensor, got null"))?;
         // SAFETY: the table's contract gives us the tensor, and a place for the result.
         unsafe {
-            let tensor = if WITH_STREAM {
-                SiblingExchange::adopt(managed, &())
-            } else {
-                adopt(managed, &())
-            }?;
+            let tensor = adopt(managed, false)?;
             out.write(tensor.into_pyobject(py)?.into_ptr().cast());
         }
         Ok(())
     };
     // SAFETY: the table's contract has the caller attached.
-    unsafe { status(run) }
+    unsafe { status_for_c(run) }
 }
 
 /// # Safety
 /// `prototype` must have a shape of `ndim` entries, or a null one.
 unsafe fn allocate_like(prototype: DLTensor) -> Result<Tensor> {
-    // SAFETY: the caller's promise. Only the dtype, shape and device mean anything.
+    // SAFETY: the shape is null or has `ndim` entries, and the strides are not read. Only
+    // the dtype, shape and device mean anything.
     let wanted = unsafe { describe(&DLTensor { strides: null_mut(), ..prototype }, Some(0)) }?;
     let shape: Result<Vec<usize>, _> =
         wanted.shape.iter().map(|&length| length.try_into()).collect();

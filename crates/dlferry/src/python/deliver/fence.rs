@@ -18,7 +18,7 @@ pub(super) fn held_for(py: Python<'_>, tensor: Tensor, spec: &Spec) -> PyResult<
 }
 
 /// Serves a call of `__dlpack__` that asks for `waiter` to wait, made by `caller` if that is known.
-pub(in crate::python) fn ready_for_caller(
+pub(crate) fn ready_for_caller(
     py: Python<'_>,
     tensor: Tensor,
     waiter: Stream,

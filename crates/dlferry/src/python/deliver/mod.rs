@@ -57,7 +57,7 @@ impl Tensor {
     /// [`into_like`](Self::into_like) for a fresh result that is still held for the sake of queued
     /// work. Nothing else will read it, so any framework may share it.
     #[cfg(feature = "cudarc")]
-    pub(in crate::python) fn fresh_into_like<'py>(
+    pub(crate) fn fresh_into_like<'py>(
         self,
         example: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {

@@ -38,7 +38,7 @@ pub struct Request {
 }
 
 /// The steps from an import to a tensor that a consumer can share, in the order in which they run.
-pub(in crate::python) struct Plan {
+pub(crate) struct Plan {
     accepts: &'static Accepts,
     /// Why the import itself gives a copy.
     mend: Option<&'static str>,
@@ -68,7 +68,7 @@ struct Relocation {
 impl Plan {
     /// # Errors
     /// If the conversion is impossible, or needs a copy that the request rules out.
-    pub(in crate::python) fn new(
+    pub(crate) fn new(
         import: &Import,
         accepts: &'static Accepts,
         request: &Request,
@@ -79,7 +79,7 @@ impl Plan {
         let on_host = relocation.map_or(tensor.device(), |step| step.to).is_host();
         let is_moved = relocation.is_some_and(|step| step.copies);
         // Those steps give row-major, aligned and writable memory.
-        let is_fresh = import.is_flawed() || is_moved;
+        let is_fresh = import.is_unshareable() || is_moved;
 
         let (dtype, mut packing) = spelling(tensor, accepts, request)?;
         let needs_padded_copy = on_host && accepts.padded_copies.contains(&dtype);
@@ -153,18 +153,14 @@ impl Plan {
     }
 
     /// Whether it can fail for the values themselves, which only running it shows.
-    pub(in crate::python) fn depends_on_values(&self) -> bool {
+    pub(crate) fn depends_on_values(&self) -> bool {
         let Some(Obstacle::Cast(from, to)) = self.copy else { return false };
         self.mode == Mode::Checked && Conversion::can_lose_values(from, to)
     }
 
     /// Whether a tensor is sure to have an empty plan: the usual case, which needs none made.
     #[inline(always)]
-    pub(in crate::python) fn is_needless(
-        tensor: &Tensor,
-        accepts: &Accepts,
-        request: &Request,
-    ) -> bool {
+    pub(crate) fn is_needless(tensor: &Tensor, accepts: &Accepts, request: &Request) -> bool {
         let dtype = tensor.dtype();
         request.dtype.is_none()
             && request.device.is_none()
@@ -183,7 +179,7 @@ impl Plan {
 
     /// Checks, in a debug build, that a path which makes no plan agrees with the one it would get.
     #[inline(always)]
-    pub(in crate::python) fn debug_assert_empty(
+    pub(crate) fn debug_assert_empty(
         import: impl FnOnce() -> Option<Import>,
         accepts: &'static Accepts,
         request: &Request,
@@ -197,14 +193,14 @@ impl Plan {
     }
 
     /// Whether running the plan copies.
-    pub(in crate::python) fn copies(&self) -> bool {
+    pub(crate) fn copies(&self) -> bool {
         self.mend.is_some()
             || self.relocation.is_some_and(|step| step.copies)
             || self.copy.is_some()
     }
 
     /// Why the conversion makes its first copy, if it makes any.
-    pub(in crate::python) fn reason_to_copy(&self) -> Option<String> {
+    pub(crate) fn reason_to_copy(&self) -> Option<String> {
         let title = self.accepts.title;
         (self.mend.map(str::to_owned))
             .or_else(|| self.relocation?.reason_to_copy(title))
@@ -214,7 +210,7 @@ impl Plan {
 
     /// `import` must be the one that was planned for.
     #[inline(always)]
-    pub(in crate::python) fn run(&self, py: Python<'_>, import: Import) -> PyResult<Tensor> {
+    pub(crate) fn run(&self, py: Python<'_>, import: Import) -> PyResult<Tensor> {
         // The commonest plan, apart, since each step below moves the tensor.
         if self.is_one_host_copy(&import) {
             let tensor = import.outline();

@@ -9,24 +9,24 @@ use super::plan::{Plan, Request};
 use crate::error::bail;
 use crate::python::frameworks::Framework;
 use crate::python::frameworks::accepts::Accepts;
-use crate::python::frameworks::spec::{Object, Occasion, Spec};
+use crate::python::frameworks::spec::{Delivery, Object, Spec};
 use crate::python::interp::capi::{Arguments, call_method};
 use crate::python::interp::loans::before_export;
 use crate::python::interp::release::release_pending;
 use crate::python::interp::values::qualified_name;
 use crate::python::protocol::exchange::Exchange;
-use crate::python::protocol::sibling::SiblingExchange;
+use crate::python::protocol::sibling::SiblingTable;
 use crate::python::protocol::{Import, dlpack};
 use crate::python::route::{Route, type_info};
 use crate::{CopyMode, Tensor};
 
-pub(in crate::python) enum Target<'a, 'py> {
+pub(crate) enum Target<'a, 'py> {
     /// A framework's array, placed as the example is, if there is one.
     Framework(&'static Spec, Option<&'a Object<'py>>),
     /// Another library's tensor, through its exchange table.
     Table(Exchange),
     /// Another extension's `Tensor`.
-    Sibling(SiblingExchange),
+    Sibling(&'static SiblingTable),
     /// Another library's array, through the `from_dlpack` of its array API namespace.
     Namespace(Object<'py>),
     Tensor,
@@ -35,7 +35,7 @@ pub(in crate::python) enum Target<'a, 'py> {
 impl<'a, 'py> Target<'a, 'py> {
     /// `to` is a framework's name, a module or array API namespace, or an example array.
     #[inline]
-    pub(in crate::python) fn chosen(to: &'a Object<'py>) -> PyResult<Self> {
+    pub(crate) fn chosen(to: &'a Object<'py>) -> PyResult<Self> {
         if let Ok(name) = to.cast::<PyString>() {
             return Ok(Self::Framework(name.to_cow()?.parse::<Framework>()?.spec(), None));
         }
@@ -68,7 +68,7 @@ impl<'a, 'py> Target<'a, 'py> {
     }
 
     #[inline]
-    pub(in crate::python) fn like(example: &'a Object<'py>) -> PyResult<Self> {
+    pub(crate) fn like(example: &'a Object<'py>) -> PyResult<Self> {
         let info = type_info(example)?;
         let method = || intern!(example.py(), "__array_namespace__");
         Ok(match (info.spec, info.route) {
@@ -83,19 +83,19 @@ impl<'a, 'py> Target<'a, 'py> {
     }
 
     #[inline]
-    pub(in crate::python) fn spec(&self) -> Option<&'static Spec> {
+    pub(crate) fn spec(&self) -> Option<&'static Spec> {
         if let Self::Framework(spec, _) = self { Some(spec) } else { None }
     }
 
     /// Whether the tensor is known to be shared, without the cost of a plan.
     #[inline]
-    pub(in crate::python) fn surely_shares(&self, tensor: &Tensor, request: &Request) -> bool {
+    pub(crate) fn surely_shares(&self, tensor: &Tensor, request: &Request) -> bool {
         let accepts = self.spec().map_or(&Accepts::UNKNOWN, |spec| &spec.accepts);
         Plan::is_needless(tensor, accepts, request)
     }
 
     #[inline(always)]
-    pub(in crate::python) fn plan(
+    pub(crate) fn plan(
         &self,
         py: Python<'py>,
         import: &Import,
@@ -106,7 +106,7 @@ impl<'a, 'py> Target<'a, 'py> {
             Self::Framework(spec, example) => {
                 let may_copy = request.copy != CopyMode::Never;
                 spec.accepts_now(
-                    &Occasion { py, tensor: import.outline(), example: *example, may_copy },
+                    &Delivery { py, tensor: import.outline(), example: *example, may_copy },
                     dtype,
                 )?
             }
@@ -123,7 +123,7 @@ impl<'a, 'py> Target<'a, 'py> {
     }
 
     #[inline]
-    pub(in crate::python) fn convert(
+    pub(crate) fn convert(
         &self,
         py: Python<'py>,
         import: Import,
@@ -137,7 +137,7 @@ impl<'a, 'py> Target<'a, 'py> {
     }
 
     #[inline(always)]
-    pub(in crate::python) fn convert_tensor(
+    pub(crate) fn convert_tensor(
         &self,
         py: Python<'py>,
         tensor: Tensor,
@@ -201,7 +201,7 @@ impl<'a, 'py> Target<'a, 'py> {
 /// Whether the tensor can go straight to the framework's `export`. Inlined, so that a framework
 /// known at compile time leaves only its own checks.
 #[inline(always)]
-pub(in crate::python) fn shares_as_it_is(
+pub(crate) fn shares_as_it_is(
     py: Python<'_>,
     spec: &'static Spec,
     tensor: &Tensor,

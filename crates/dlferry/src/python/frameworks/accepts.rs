@@ -5,7 +5,7 @@ use crate::{DType, Packing};
 
 /// The strides that a consumer takes, from the most to the least.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::python) enum Layouts {
+pub(crate) enum Layouts {
     Any,
     NoNegativeStrides,
     /// The same, and no gaps if there is only one axis.
@@ -17,7 +17,7 @@ pub(in crate::python) enum Layouts {
 
 /// The address that a consumer needs for the first element.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::python) enum Alignment {
+pub(crate) enum Alignment {
     Any,
     /// That of one number. Compiled kernels assume it, though the import does not check.
     Natural,
@@ -32,7 +32,7 @@ pub(in crate::python) enum Alignment {
 
 /// The devices on which a consumer has arrays.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::python) enum Devices {
+pub(crate) enum Devices {
     /// It takes each under the name that the tensor gives.
     Any,
     /// Pinned memory must be called the CPU's.
@@ -43,7 +43,7 @@ pub(in crate::python) enum Devices {
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::python) struct Accepts {
+pub(crate) struct Accepts {
     /// What messages call the consumer.
     pub title: &'static str,
     /// `None` for every dtype.
@@ -76,7 +76,7 @@ pub(in crate::python) struct Accepts {
 
 impl Accepts {
     /// Our own `Tensor`, and a versioned capsule.
-    pub(in crate::python) const ANYTHING: Self = Self {
+    pub(crate) const ANYTHING: Self = Self {
         title: "dlferry",
         dtypes: None,
         packing: None,
@@ -94,7 +94,7 @@ impl Accepts {
     };
 
     /// What most frameworks have in common.
-    pub(in crate::python) const FRAMEWORK: Self = Self {
+    pub(crate) const FRAMEWORK: Self = Self {
         packing: Some(Packing::Packed),
         subbyte_lanes: Some(1),
         keeps_given_strides: false,
@@ -103,20 +103,20 @@ impl Accepts {
     };
 
     /// A library of which nothing is known.
-    pub(in crate::python) const UNKNOWN: Self =
+    pub(crate) const UNKNOWN: Self =
         Self { title: "the other library", loses_read_only: true, ..Self::ANYTHING };
 
     /// A legacy capsule, which has no flags.
-    pub(in crate::python) const LEGACY_CAPSULE: Self =
+    pub(crate) const LEGACY_CAPSULE: Self =
         Self { is_legacy_capsule: true, packing: Some(Packing::Packed), ..Self::UNKNOWN };
 
     #[inline(always)]
-    pub(in crate::python) fn has(&self, dtype: DType) -> bool {
+    pub(crate) fn has(&self, dtype: DType) -> bool {
         self.dtypes.is_none_or(|groups| groups.iter().any(|group| group.contains(&dtype)))
     }
 }
 
-pub(in crate::python) const COMMON: &[DType] = &[
+pub(crate) const COMMON: &[DType] = &[
     D::FLOAT32,
     D::UINT8,
     D::INT64,
@@ -128,9 +128,7 @@ pub(in crate::python) const COMMON: &[DType] = &[
     D::UINT32,
     D::UINT64,
 ];
-pub(in crate::python) const STANDARD: &[DType] =
-    &[D::FLOAT64, D::BOOL, D::COMPLEX64, D::COMPLEX128];
-pub(in crate::python) const POPULAR_FLOAT8: &[DType] =
+pub(crate) const STANDARD: &[DType] = &[D::FLOAT64, D::BOOL, D::COMPLEX64, D::COMPLEX128];
+pub(crate) const POPULAR_FLOAT8: &[DType] =
     &[D::FLOAT8_E4M3FN, D::FLOAT8_E4M3FNUZ, D::FLOAT8_E5M2, D::FLOAT8_E5M2FNUZ, D::FLOAT8_E8M0FNU];
-pub(in crate::python) const OTHER_FLOAT8: &[DType] =
-    &[D::FLOAT8_E3M4, D::FLOAT8_E4M3, D::FLOAT8_E4M3B11FNUZ];
+pub(crate) const OTHER_FLOAT8: &[DType] = &[D::FLOAT8_E3M4, D::FLOAT8_E4M3, D::FLOAT8_E4M3B11FNUZ];

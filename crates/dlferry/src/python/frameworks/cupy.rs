@@ -58,7 +58,7 @@ fn read(array: &Object<'_>) -> PyResult<Import> {
     };
     let (current, stream_owner) = current_stream(array.py(), device)?;
     let (capsule, ready) = dlpack::export_on(array, device, current)?;
-    let tensor = dlpack::expect_on(device, capsule::consume_with_unsigned_strides(&capsule)?)?;
+    let tensor = dlpack::expect_on(device, capsule::consume_as::<true>(&capsule)?)?;
     Ok(tensor.ready_on((ready, stream_owner)).into())
 }
 

@@ -10,7 +10,7 @@ use crate::error::bail;
 use crate::python::interp::values::per_axis;
 use crate::python::protocol::{Import, buffer};
 
-pub(in crate::python) fn recognise(class: &Class<'_>) -> Option<Reader> {
+pub(crate) fn recognise(class: &Class<'_>) -> Option<Reader> {
     class.is_named("PIL.Image.Image").then_some(Reader::new(read))
 }
 

@@ -12,17 +12,17 @@ use pyo3::prelude::*;
 use super::spec::{Object, Release, Spec};
 
 /// A private name, the releases that it was tested on, and what is done without it.
-pub(in crate::python) type Row = (&'static str, RangeInclusive<Release>, &'static str);
+pub(crate) type Row = (&'static str, RangeInclusive<Release>, &'static str);
 
 /// One framework's private names.
-pub(in crate::python) struct PrivateNames {
+pub(crate) struct PrivateNames {
     pub framework: &'static Spec,
     pub rows: &'static [Row],
 }
 
 impl PrivateNames {
     /// Whether the switch is on, and the installed release is one that `name` was tested on.
-    pub(in crate::python) fn allows(&self, py: Python<'_>, name: &str) -> bool {
+    pub(crate) fn allows(&self, py: Python<'_>, name: &str) -> bool {
         let row = self.rows.iter().find(|row| row.0 == name);
         debug_assert!(row.is_some(), "{name} is not in the table of private names");
         let is_on = std::env::var_os("DLFERRY_PRIVATE_APIS").is_none_or(|value| value != "0");
@@ -31,11 +31,7 @@ impl PrivateNames {
     }
 
     /// The object of a dotted name, if that is allowed and present. This is slow, so keep the result.
-    pub(in crate::python) fn lookup<'py>(
-        &self,
-        py: Python<'py>,
-        name: &str,
-    ) -> Option<Object<'py>> {
+    pub(crate) fn lookup<'py>(&self, py: Python<'py>, name: &str) -> Option<Object<'py>> {
         if !self.allows(py, name) {
             return None;
         }

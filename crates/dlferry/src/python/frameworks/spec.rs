@@ -16,12 +16,12 @@ use crate::python::protocol::{Import, buffer};
 use crate::storage::KeptStream;
 use crate::{DType, Device, Stream, Tensor};
 
-pub(in crate::python) type Object<'py> = Bound<'py, PyAny>;
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
 /// The first two numbers of a framework's version.
-pub(in crate::python) type Release = (u32, u32);
+pub(crate) type Release = (u32, u32);
 
-pub(in crate::python) struct Spec {
+pub(crate) struct Spec {
     /// What `convert` calls it, which is also the package to install.
     pub name: &'static str,
     /// Other names that `convert` takes.
@@ -32,7 +32,7 @@ pub(in crate::python) struct Spec {
     pub array_type: &'static str,
     pub accepts: Accepts,
     /// What it accepts in one conversion, if its release or its state can narrow that.
-    pub accepts_when: Option<fn(&Occasion<'_, '_>) -> PyResult<&'static Accepts>>,
+    pub accepts_when: Option<fn(&Delivery<'_, '_>) -> PyResult<&'static Accepts>>,
     /// What it accepts of a dtype that is not listed, if it has been taught that at run time.
     pub accepts_unlisted: Option<fn(Python<'_>, DType) -> Option<&'static Accepts>>,
     /// The setting to turn on, if for want of it 64-bit values would now be halved.
@@ -69,10 +69,10 @@ pub(in crate::python) struct Spec {
 
 /// Fails unless it is certain that no gradient is being taken through an array.
 #[cfg(feature = "op")]
-pub(in crate::python) type CheckConstant = fn(&Object<'_>) -> PyResult<()>;
+pub(crate) type CheckConstant = fn(&Object<'_>) -> PyResult<()>;
 
 #[cfg(feature = "op")]
-pub(in crate::python) struct Operators {
+pub(crate) struct Operators {
     /// The source of a Python module with a class `Adapter`, whose methods serve the other ways.
     pub glue: &'static str,
     /// The way for a call, given its inputs that are present, all its arguments, and `out`.
@@ -91,7 +91,7 @@ pub(in crate::python) struct Operators {
 /// A framework's own kernels, which give a CUDA body the dense arrays that it needs.
 #[cfg(feature = "op")]
 #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
-pub(in crate::python) struct GpuCopies {
+pub(crate) struct GpuCopies {
     pub is_on_gpu: fn(&Object<'_>) -> PyResult<bool>,
     /// A row-major copy, broadcast to a shape.
     pub expand: for<'py> fn(&Object<'py>, &[usize]) -> PyResult<Object<'py>>,
@@ -106,7 +106,7 @@ type ChooseWay =
 /// How much of an operator's call a framework has to see.
 #[cfg(feature = "op")]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::python) enum Way {
+pub(crate) enum Way {
     /// Nothing.
     Direct,
     /// Only its autograd: the adapter's `record`.
@@ -116,7 +116,7 @@ pub(in crate::python) enum Way {
 }
 
 /// Makes an array over a tensor that it accepts, placed as its array `example` is, if there is one.
-pub(in crate::python) type Export =
+pub(crate) type Export =
     for<'py> fn(Python<'py>, Tensor, example: Option<&Object<'py>>) -> PyResult<Object<'py>>;
 type MissingSetting = fn(Python<'_>) -> PyResult<Option<&'static str>>;
 type FromNumPy = for<'py> fn(Python<'py>) -> PyResult<&'py Object<'py>>;
@@ -127,7 +127,7 @@ type WorkStream = fn(Python<'_>, Device) -> PyResult<Option<KeptStream>>;
 
 impl Spec {
     /// The fields that most frameworks leave alone, and the two that all need.
-    pub(in crate::python) const fn new(name: &'static str, module: Module, export: Export) -> Self {
+    pub(crate) const fn new(name: &'static str, module: Module, export: Export) -> Self {
         Self {
             name,
             aliases: &[],
@@ -156,10 +156,7 @@ impl Spec {
 
     /// Imports the framework's module, or says that it is not installed.
     #[inline]
-    pub(in crate::python) fn import<'py>(
-        &self,
-        py: Python<'py>,
-    ) -> PyResult<&'py Bound<'py, PyModule>> {
+    pub(crate) fn import<'py>(&self, py: Python<'py>) -> PyResult<&'py Bound<'py, PyModule>> {
         match (self.module.slot)().get(py) {
             Some(module) => Ok(module.bind(py)),
             None => self.import_now(py),
@@ -187,26 +184,26 @@ impl Spec {
     }
 
     /// The release that is installed, if its `__version__` can be read.
-    pub(in crate::python) fn release(&self, py: Python<'_>) -> Option<Release> {
+    pub(crate) fn release(&self, py: Python<'_>) -> Option<Release> {
         let version = self.import(py).ok()?.getattr("__version__").ok()?.to_string();
         let mut numbers = version.split('.').map_while(|part| part.parse().ok());
         numbers.next().zip(numbers.next())
     }
 
     /// What it accepts in one conversion, to `dtype`.
-    pub(in crate::python) fn accepts_now(
+    pub(crate) fn accepts_now(
         &'static self,
-        occasion: &Occasion<'_, '_>,
+        delivery: &Delivery<'_, '_>,
         dtype: DType,
     ) -> PyResult<&'static Accepts> {
-        let listed = self.accepts_when.map_or(Ok(&self.accepts), |refine| refine(occasion))?;
+        let listed = self.accepts_when.map_or(Ok(&self.accepts), |refine| refine(delivery))?;
         let unlisted = self.accepts_unlisted.filter(|_| !listed.has(dtype));
-        Ok(unlisted.and_then(|ask| ask(occasion.py, dtype)).unwrap_or(listed))
+        Ok(unlisted.and_then(|ask| ask(delivery.py, dtype)).unwrap_or(listed))
     }
 }
 
 /// A conversion that is about to be planned.
-pub(in crate::python) struct Occasion<'a, 'py> {
+pub(crate) struct Delivery<'a, 'py> {
     pub py: Python<'py>,
     pub tensor: &'a Tensor,
     pub example: Option<&'a Object<'py>>,
@@ -214,7 +211,7 @@ pub(in crate::python) struct Occasion<'a, 'py> {
 }
 
 /// A module's path, and where it is kept once imported. Make one with `module_named!`.
-pub(in crate::python) struct Module {
+pub(crate) struct Module {
     pub path: &'static str,
     pub slot: fn() -> &'static PyOnceLock<Py<PyModule>>,
 }
@@ -231,11 +228,11 @@ macro_rules! module_named {
         }
     };
 }
-pub(in crate::python) use module_named;
+pub(crate) use module_named;
 
 /// A type that a framework has recognised as its own.
 #[derive(Clone, Copy)]
-pub(in crate::python) struct Recognised {
+pub(crate) struct Recognised {
     /// What a result like it is made by.
     pub spec: &'static Spec,
     /// `None` if the standard protocols will do.
@@ -245,14 +242,14 @@ pub(in crate::python) struct Recognised {
 }
 
 impl Recognised {
-    pub(in crate::python) fn array(spec: &'static Spec, reader: Option<Reader>) -> Self {
+    pub(crate) fn array(spec: &'static Spec, reader: Option<Reader>) -> Self {
         Self { spec, reader, is_array: true }
     }
 }
 
 /// A framework's own way in.
 #[derive(Clone, Copy)]
-pub(in crate::python) struct Reader {
+pub(crate) struct Reader {
     /// The layouts for which to ask the buffer protocol first. `read` is for when that refuses.
     pub buffer: Option<c_int>,
     pub read: fn(&Object<'_>) -> PyResult<Import>,
@@ -261,7 +258,7 @@ pub(in crate::python) struct Reader {
 
 /// How to have a tensor made ready on a stream that the consumer chooses.
 #[derive(Clone, Copy)]
-pub(in crate::python) enum Streams {
+pub(crate) enum Streams {
     /// Only with a driver of our own.
     Driver,
     /// Import it through `__dlpack__`, naming the stream.
@@ -271,19 +268,19 @@ pub(in crate::python) enum Streams {
 }
 
 impl Reader {
-    pub(in crate::python) const fn new(read: fn(&Object<'_>) -> PyResult<Import>) -> Self {
+    pub(crate) const fn new(read: fn(&Object<'_>) -> PyResult<Import>) -> Self {
         Self { buffer: None, read, streams: Streams::Driver }
     }
 
     /// The buffer protocol alone. Asking again gives its error.
-    pub(in crate::python) const BUFFER: Self = Self {
+    pub(crate) const BUFFER: Self = Self {
         buffer: Some(buffer::ANY_LAYOUT),
         ..Self::new(|object| buffer::request(object, buffer::ANY_LAYOUT)?.import())
     };
 }
 
 /// A type that has not been met before.
-pub(in crate::python) struct Class<'py> {
+pub(crate) struct Class<'py> {
     pub class: Bound<'py, PyType>,
     pub has_buffer: bool,
     /// Its qualified name, then those of its bases.
@@ -291,33 +288,29 @@ pub(in crate::python) struct Class<'py> {
 }
 
 impl<'py> Class<'py> {
-    pub(in crate::python) fn of(object: &Object<'py>) -> PyResult<Self> {
+    pub(crate) fn of(object: &Object<'py>) -> PyResult<Self> {
         let class = object.get_type();
         let bases = class.getattr("__mro__")?.cast_into::<PyTuple>()?;
         let names = bases.iter().map(|base| qualified_name(&base)).collect();
         Ok(Self { class, has_buffer: has_buffer(object), names })
     }
 
-    pub(in crate::python) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         self.names.first().map_or("", String::as_str)
     }
 
     /// Whether it or a base has this qualified name.
-    pub(in crate::python) fn is_named(&self, name: &str) -> bool {
+    pub(crate) fn is_named(&self, name: &str) -> bool {
         self.names.iter().any(|known| known == name)
     }
 
     /// Whether it or a base is defined in this top-level package.
-    pub(in crate::python) fn is_from(&self, package: &str) -> bool {
+    pub(crate) fn is_from(&self, package: &str) -> bool {
         self.names.iter().any(|name| name.split('.').next() == Some(package))
     }
 
     /// The type `module.name`, if that is imported and this type truly derives from it.
-    pub(in crate::python) fn base(
-        &self,
-        module: &str,
-        name: &str,
-    ) -> PyResult<Option<Object<'py>>> {
+    pub(crate) fn base(&self, module: &str, name: &str) -> PyResult<Option<Object<'py>>> {
         let Some(module) = loaded_module(self.class.py(), module)? else { return Ok(None) };
         Ok(module.getattr_opt(name)?.filter(|base| derives_from(&self.class, base.as_ptr())))
     }

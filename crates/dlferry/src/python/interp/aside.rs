@@ -6,15 +6,20 @@ use std::thread;
 use pyo3::prelude::*;
 
 /// Once the interpreter has begun to exit, no other thread can take the GIL.
-pub(in crate::python) fn is_exiting(py: Python<'_>) -> PyResult<bool> {
+pub(crate) fn is_exiting(py: Python<'_>) -> PyResult<bool> {
     py.import("sys")?.call_method0("is_finalizing")?.is_truthy()
 }
 
-/// Runs `work` on a new thread, and waits for it. `None` if none can start, or `work` panics.
+/// Runs `work` on a new thread, and waits for it. `None` if no thread can start, or `work` panics.
+pub(super) fn join_new_thread<R: Send>(work: impl FnOnce() -> R + Send) -> Option<R> {
+    thread::scope(|scope| thread::Builder::new().spawn_scoped(scope, work).ok()?.join().ok())
+}
+
+/// Runs Python code on a new thread, and waits for it. `None` if no thread can start, or `work` panics.
 ///
 /// The garbage collector is off meanwhile. It could run a `__del__` on that thread, which would
 /// wait forever for a lock that this one holds.
-pub(in crate::python) fn on_new_thread<R: Send>(
+pub(crate) fn on_new_thread<R: Send>(
     py: Python<'_>,
     work: impl FnOnce(Python<'_>) -> R + Send,
 ) -> PyResult<Option<R>> {
@@ -30,15 +35,7 @@ pub(in crate::python) fn on_new_thread<R: Send>(
             gc.call_method0("disable")?;
             WAS_ENABLED.store(true, Ordering::SeqCst);
         }
-        Ok(py.detach(|| {
-            thread::scope(|scope| {
-                thread::Builder::new()
-                    .spawn_scoped(scope, || Python::attach(work))
-                    .ok()?
-                    .join()
-                    .ok()
-            })
-        }))
+        Ok(py.detach(|| join_new_thread(|| Python::attach(work))))
     };
     let outcome = run();
     if RUNNING.fetch_sub(1, Ordering::SeqCst) == 1 && WAS_ENABLED.swap(false, Ordering::SeqCst) {

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
@@ -19,10 +19,15 @@ use crate::storage::advise_huge_pages;
 
 /// `PyObject_VectorcallMethod`, if the interpreter exports it.
 static VECTORCALL_METHOD: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+/// `_PyThreadState_UncheckedGet`, on CPython 3.11 only.
+static RUNNING_THREAD: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 static HEADER_SIZE: AtomicUsize = AtomicUsize::new(0);
 
-pub(in crate::python) fn prepare(py: Python<'_>) -> PyResult<()> {
+pub(crate) fn prepare(py: Python<'_>) -> PyResult<()> {
     VECTORCALL_METHOD.store(symbol(c"PyObject_VectorcallMethod"), Ordering::Relaxed);
+    if !has_thread_local_state() {
+        RUNNING_THREAD.store(symbol(c"_PyThreadState_UncheckedGet"), Ordering::Relaxed);
+    }
     let size = py.get_type::<PyAny>().getattr("__basicsize__")?.extract()?;
     HEADER_SIZE.store(size, Ordering::Relaxed);
     Ok(())
@@ -31,30 +36,48 @@ pub(in crate::python) fn prepare(py: Python<'_>) -> PyResult<()> {
 /// The bytes before an object's own fields, once `prepare` has run. An `abi3t` build serves
 /// interpreters with and without a GIL, which differ in this, so it knows only at run time.
 #[inline(always)]
-pub(in crate::python) fn header_size() -> usize {
+pub(crate) fn header_size() -> usize {
     match size_of::<ffi::PyObject>() {
         0 => HEADER_SIZE.load(Ordering::Relaxed),
         size => size,
     }
 }
 
-/// The interpreter's (major, minor) version.
-pub(in crate::python) fn python_version() -> (u8, u8) {
+/// Before CPython 3.12 the "current" thread state is that of whichever thread holds the GIL.
+fn has_thread_local_state() -> bool {
     // SAFETY: a constant that the interpreter exports.
-    let [major, minor, ..] = (unsafe { ffi::Py_Version } as u32).to_be_bytes();
-    (major, minor)
+    unsafe { ffi::Py_Version >= 0x030C_0000 }
+}
+
+/// Whether this thread may use Python right now. PyO3's own count cannot tell, because
+/// frameworks call deleters from outside PyO3, and release the GIL within calls that it made.
+/// `false` is always a safe answer.
+pub(super) fn is_attached() -> bool {
+    // SAFETY: each of these may be called at any time, and the pointer is null or of this type.
+    unsafe {
+        if ffi::Py_IsInitialized() == 0 {
+            return false;
+        }
+        if has_thread_local_state() {
+            return !ffi::PyThreadState_GetDict().is_null();
+        }
+        let running: Option<unsafe extern "C" fn() -> *mut ffi::PyThreadState> =
+            std::mem::transmute(RUNNING_THREAD.load(Ordering::Relaxed));
+        let ours = ffi::PyGILState_GetThisThreadState();
+        !ours.is_null() && running.is_some_and(|running| running() == ours)
+    }
 }
 
 /// Whether `class` is the type at the address `base`, or has its layout. A metaclass can make
 /// `__mro__` and `issubclass` say anything, but not this.
 #[inline]
-pub(in crate::python) fn derives_from(class: &Bound<'_, PyType>, base: *mut ffi::PyObject) -> bool {
+pub(crate) fn derives_from(class: &Bound<'_, PyType>, base: *mut ffi::PyObject) -> bool {
     // SAFETY: a live type. The other address is only compared.
     class.as_ptr() == base
         || unsafe { ffi::PyType_IsSubtype(class.as_type_ptr(), base.cast()) != 0 }
 }
 
-pub(in crate::python) fn has_buffer(object: &Bound<'_, PyAny>) -> bool {
+pub(crate) fn has_buffer(object: &Bound<'_, PyAny>) -> bool {
     // SAFETY: a check on a live object.
     unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
@@ -83,7 +106,7 @@ pub unsafe fn new_bytes<'py>(
 }
 
 /// The tensor's elements in row-major order, with sub-byte ones packed.
-pub(in crate::python) fn to_bytes<'py>(
+pub(crate) fn to_bytes<'py>(
     py: Python<'py>,
     tensor: &crate::Tensor,
 ) -> PyResult<Bound<'py, PyBytes>> {
@@ -93,7 +116,7 @@ pub(in crate::python) fn to_bytes<'py>(
 }
 
 /// A capsule that points to a static value.
-pub(in crate::python) fn static_capsule<'py, T>(
+pub(crate) fn static_capsule<'py, T>(
     py: Python<'py>,
     value: &'static T,
     name: &'static CStr,
@@ -104,10 +127,7 @@ pub(in crate::python) fn static_capsule<'py, T>(
 }
 
 /// A capsule with no name that holds a function's address, as XLA wants its handlers.
-pub(in crate::python) fn function_capsule(
-    py: Python<'_>,
-    function: *const (),
-) -> PyResult<Bound<'_, PyAny>> {
+pub(crate) fn function_capsule(py: Python<'_>, function: *const ()) -> PyResult<Bound<'_, PyAny>> {
     // SAFETY: we are attached, and a capsule does nothing with its pointer.
     unsafe {
         let capsule = ffi::PyCapsule_New(function.cast_mut().cast(), ptr::null(), None);
@@ -115,8 +135,19 @@ pub(in crate::python) fn function_capsule(
     }
 }
 
+/// Runs `work` for C code, which is attached without PyO3 knowing. It gives 0, or -1 with the
+/// exception set.
+///
+/// # Safety
+/// The thread must be attached.
+pub(crate) unsafe fn status_for_c(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> c_int {
+    let run = |py: Python<'_>| work(py).map_err(|error| error.restore(py)).map_or(-1, |()| 0);
+    // SAFETY: the thread is attached already, so the interpreter is running.
+    unsafe { Python::attach_unchecked(run) }
+}
+
 /// A module, if the program has imported it. This never imports one.
-pub(in crate::python) fn loaded_module<'py>(
+pub(crate) fn loaded_module<'py>(
     py: Python<'py>,
     name: &str,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -133,10 +164,7 @@ pub(in crate::python) fn loaded_module<'py>(
 
 /// Runs `work` with the object locked, on a build that has no GIL.
 #[inline]
-pub(in crate::python) fn with_critical_section<R>(
-    object: &Bound<'_, PyAny>,
-    work: impl FnOnce() -> R,
-) -> R {
+pub(crate) fn with_critical_section<R>(object: &Bound<'_, PyAny>, work: impl FnOnce() -> R) -> R {
     // PyO3 0.27 has the function in `sync`, and later releases in `sync::critical_section`. Where
     // that module exists, the inner import hides the outer one.
     #[allow(unused_imports)]
@@ -150,7 +178,7 @@ pub(in crate::python) fn with_critical_section<R>(
 
 /// `function(argument)`, without the tuple that an `abi3` build would make.
 #[inline]
-pub(in crate::python) fn call_with<'py>(
+pub(crate) fn call_with<'py>(
     function: &Bound<'py, PyAny>,
     argument: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
@@ -164,7 +192,7 @@ pub(in crate::python) fn call_with<'py>(
 
 /// The arguments of [`call_method`].
 #[derive(Clone, Copy)]
-pub(in crate::python) enum Arguments<'a, 'py> {
+pub(crate) enum Arguments<'a, 'py> {
     None,
     One(&'a Bound<'py, PyAny>),
     /// A tuple of the one keyword, and its value.
@@ -178,7 +206,7 @@ pub(in crate::python) enum Arguments<'a, 'py> {
 /// stack, which aborts the process at a Rust frame. Here it sleeps for good, as in later versions.
 /// See <https://github.com/python/cpython/issues/87135>.
 #[inline]
-pub(in crate::python) fn call_method<'py>(
+pub(crate) fn call_method<'py>(
     object: &Bound<'py, PyAny>,
     name: &Bound<'py, PyString>,
     arguments: Arguments<'_, 'py>,
@@ -221,13 +249,13 @@ pub(in crate::python) fn call_method<'py>(
 
 /// A function of the running interpreter, or null. Linking to it would break `abi3` builds.
 #[cfg(unix)]
-pub(in crate::python) fn symbol(name: &CStr) -> *mut c_void {
+fn symbol(name: &CStr) -> *mut c_void {
     // SAFETY: a look-up with a valid name.
     unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
 }
 
 #[cfg(windows)]
-pub(in crate::python) fn symbol(name: &CStr) -> *mut c_void {
+fn symbol(name: &CStr) -> *mut c_void {
     use std::ffi::c_char;
     #[link(name = "kernel32")]
     unsafe extern "system" {
@@ -248,12 +276,12 @@ pub(in crate::python) fn symbol(name: &CStr) -> *mut c_void {
 }
 
 #[cfg(not(any(unix, windows)))]
-pub(in crate::python) fn symbol(_name: &CStr) -> *mut c_void {
+fn symbol(_name: &CStr) -> *mut c_void {
     ptr::null_mut()
 }
 
 /// The `__name__` of the module whose Python code is calling, if there is one.
-pub(in crate::python) fn calling_module(py: Python<'_>) -> Option<Bound<'_, PyString>> {
+pub(crate) fn calling_module(py: Python<'_>) -> Option<Bound<'_, PyString>> {
     // SAFETY: we are attached; the result is borrowed, and may be null with no exception.
     let globals = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetGlobals()) }?;
     globals.get_item(intern!(py, "__name__")).ok()?.cast_into().ok()

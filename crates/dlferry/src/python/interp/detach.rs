@@ -7,7 +7,7 @@ use crate::error::error;
 use crate::{Device, Tensor};
 
 /// Below this, releasing the interpreter and waiting to get it back costs more than the copy.
-pub(in crate::python) const LARGE: usize = 256 << 10;
+pub(crate) const LARGE: usize = 256 << 10;
 
 /// Runs `work` over `bytes` bytes, with the interpreter released if that is worth it.
 #[inline]
@@ -20,11 +20,7 @@ pub fn detach_if_large<R: Ungil>(
 }
 
 /// [`Tensor::to_device`] with the interpreter released, since it waits for the device.
-pub(in crate::python) fn to_device(
-    py: Python<'_>,
-    tensor: &Tensor,
-    device: Device,
-) -> PyResult<Tensor> {
+pub(crate) fn to_device(py: Python<'_>, tensor: &Tensor, device: Device) -> PyResult<Tensor> {
     #[cfg(feature = "cudarc")]
     if tensor.can_move_to(device) {
         return Ok(py.detach(|| tensor.to_device(device))?);
@@ -33,7 +29,7 @@ pub(in crate::python) fn to_device(
 }
 
 /// A row-major copy of device memory, on the same device.
-pub(in crate::python) fn copy_on_device(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
+pub(crate) fn copy_on_device(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
     #[cfg(feature = "cudarc")]
     if tensor.device().is_cuda_memory() {
         return Ok(py.detach(|| tensor.copy_on_device())?);

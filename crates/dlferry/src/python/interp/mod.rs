@@ -7,7 +7,6 @@ pub(super) mod loans;
 pub(super) mod owners;
 pub(super) mod release;
 pub(super) mod siblings;
-pub(super) mod threads;
 pub(super) mod values;
 pub(super) mod watches;
 
@@ -16,7 +15,6 @@ use pyo3::prelude::*;
 /// Threads may race through here, since every step can be repeated.
 pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
     capi::prepare(py)?;
-    threads::prepare();
     siblings::share_tables(py)?;
     release::prepare(py)
 }

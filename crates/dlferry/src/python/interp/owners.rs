@@ -12,48 +12,16 @@ use super::release::{Job, run_when_attached};
 use crate::dlpack::Raw;
 use crate::storage::{Context, OwnerKind, Storage};
 
-/// A Python object that must hear of Rust's writes to its memory, or `()` for none.
-pub(in crate::python) trait Watcher {
-    const IS_NOBODY: bool = false;
-
-    fn object(&self) -> Option<&Bound<'_, PyAny>>;
-
-    /// Called attached, with that object.
-    fn tell_of_write(object: &Bound<'_, PyAny>) -> PyResult<()>;
-
-    /// The same, where an exception has nowhere to go.
-    fn notify(object: &Bound<'_, PyAny>) {
-        if let Err(error) = Self::tell_of_write(object) {
-            error.write_unraisable(object.py(), Some(object));
-        }
-    }
-}
-
-impl Watcher for () {
-    const IS_NOBODY: bool = true;
-
-    fn object(&self) -> Option<&Bound<'_, PyAny>> {
-        None
-    }
-
-    fn tell_of_write(_: &Bound<'_, PyAny>) -> PyResult<()> {
-        Ok(())
-    }
-}
-
-/// A kind of pointer that keeps memory alive. A storage's context is one of these, and its
-/// watcher's object or null.
-pub(in crate::python) trait Owner {
+/// A kind of pointer that keeps memory alive, and is released with the interpreter attached.
+pub(crate) trait Owner {
     /// # Safety
     /// `owner` must be of this kind, and not released before.
     unsafe fn release(py: Python<'_>, owner: *mut c_void);
 }
 
-struct Object;
-
-impl Owner for Object {
+impl Owner for PyAny {
     unsafe fn release(_: Python<'_>, object: *mut c_void) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the thread is attached, and the owner is a reference that is ours to give up.
         unsafe { ffi::Py_DECREF(object.cast()) }
     }
 }
@@ -61,68 +29,41 @@ impl Owner for Object {
 /// A leaked box that `PyObject_GetBuffer` has filled.
 impl Owner for ffi::Py_buffer {
     unsafe fn release(_: Python<'_>, buffer: *mut c_void) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the thread is attached, and the owner is such a box, which is released only here.
         unsafe { ffi::PyBuffer_Release(&mut *Box::from_raw(buffer.cast())) }
     }
 }
 
 impl<M: Raw> Owner for M {
     unsafe fn release(_: Python<'_>, managed: *mut c_void) {
-        // SAFETY: the caller's promise. Some deleters wait for the GIL, which we hold.
+        // SAFETY: the owner is a managed tensor that is ours to delete. Some deleters wait for the
+        // GIL, which this thread holds.
         unsafe { M::delete(managed) }
     }
+}
+
+/// The kind of a storage whose context starts with an owner of kind `O`.
+pub(super) const fn kind<O: Owner>() -> OwnerKind {
+    /// # Safety
+    /// The context must start with an owner of kind `O`, and never be used again.
+    unsafe fn release<O: Owner>([owner, _]: Context) {
+        // SAFETY: the owner is of kind `O`, and the job is its last use.
+        unsafe { run_when_attached(Job::Release(O::release, owner)) }
+    }
+    OwnerKind { release: release::<O>, written: None, nests: true, opaque: false, private: false }
 }
 
 /// # Safety
 /// `owner` must be of kind `O`, and the storage's to release.
 #[inline]
-pub(in crate::python) unsafe fn storage<O: Owner, W: Watcher>(
-    owner: NonNull<c_void>,
-    watcher: &W,
-) -> Storage {
-    let kind = &const {
-        let written = if W::IS_NOBODY { None } else { Some(written::<W> as unsafe fn(&Storage)) };
-        OwnerKind { release: release::<O>, written, nests: true, opaque: false, private: false }
-    };
-    let watcher = watcher.object().map_or(null_mut(), |object| object.clone().into_ptr());
-    // SAFETY: both functions leave their work to an attached thread.
-    unsafe { Storage::new([owner.as_ptr(), watcher.cast()], kind) }
-}
-
-/// # Safety
-/// As for [`OwnerKind::release`], with the context from [`storage`].
-unsafe fn release<O: Owner>(context: Context) {
-    /// # Safety
-    /// As for the function around it.
-    unsafe fn attached<O: Owner>(py: Python<'_>, [owner, watcher]: Context) {
-        // SAFETY: both are the storage's own.
-        unsafe {
-            O::release(py, owner);
-            ffi::Py_XDECREF(watcher.cast());
-        }
-    }
-    // SAFETY: a storage is released once.
-    unsafe { run_when_attached(Job::Release(attached::<O>, context)) }
-}
-
-/// # Safety
-/// The storage must come from [`storage`].
-unsafe fn written<W: Watcher>(storage: &Storage) {
-    /// # Safety
-    /// The context must have a live watcher.
-    unsafe fn attached<W: Watcher>(py: Python<'_>, [_, watcher]: Context) {
-        // SAFETY: the caller's promise.
-        W::notify(&unsafe { Bound::from_borrowed_ptr(py, watcher.cast()) });
-    }
-    if !storage.context()[1].is_null() {
-        // SAFETY: the job holds the storage, which holds the watcher.
-        unsafe { run_when_attached(Job::Notify(attached::<W>, storage.clone())) }
-    }
+pub(crate) unsafe fn storage<O: Owner>(owner: NonNull<c_void>) -> Storage {
+    // SAFETY: the kind is that of the owner, and leaves its release to an attached thread.
+    unsafe { Storage::new([owner.as_ptr(), null_mut()], &const { kind::<O>() }) }
 }
 
 /// Holds an object whose life is that of the memory.
 #[inline]
-pub(in crate::python) fn of_object(object: Bound<'_, PyAny>, watcher: &impl Watcher) -> Storage {
+pub(crate) fn of_object(object: Bound<'_, PyAny>) -> Storage {
     // SAFETY: the reference is ours, and no object is at null.
-    unsafe { storage::<Object, _>(NonNull::new_unchecked(object.into_ptr()).cast(), watcher) }
+    unsafe { storage::<PyAny>(NonNull::new_unchecked(object.into_ptr()).cast()) }
 }

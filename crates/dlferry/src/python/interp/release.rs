@@ -10,24 +10,27 @@
 
 use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
 
-use super::threads::{disown, is_attached};
+use super::aside::join_new_thread;
+use super::capi::{header_size, is_attached};
 use crate::borrow::{Footprint, Pattern, Region};
 use crate::dlpack::Consumer;
-use crate::storage::{Context, Storage};
+use crate::storage::Storage;
 use crate::sync::{HeldAcrossFork, SpinLock, hold_across_fork};
 
-/// A release, a notice of a write for an owner or for those who watch its addresses, or a storage
-/// to drop.
+/// Work for an attached thread.
 pub(super) enum Job {
-    Release(unsafe fn(Python<'_>, Context), Context),
-    Notify(unsafe fn(Python<'_>, Context), Storage),
+    /// Releases an owner.
+    Release(unsafe fn(Python<'_>, *mut c_void), *mut c_void),
+    /// Tells a storage's owner of a write.
+    Notify(fn(Python<'_>, &Storage), Storage),
+    /// Tells those who watch some addresses of a write.
     Announce(Announce, Box<Footprint>),
     Drop(Storage),
 }
@@ -49,20 +52,24 @@ impl Job {
     }
 }
 
-// SAFETY: the context is only used by an attached thread.
+// SAFETY: the pointer to an owner is only used by an attached thread.
 unsafe impl Send for Job {}
 
 struct Queue {
     jobs: Vec<Job>,
     call_is_pending: bool,
     closed: bool,
-    /// A capsule whose destructor empties the queue. Dropping it while detached puts it in PyO3's
-    /// reference pool, which runs that destructor as soon as any thread attaches.
-    alarm: Option<Py<PyAny>>,
+    /// Dropping this [`DrainOnDrop`] while detached puts it in PyO3's reference pool, which runs its
+    /// destructor as soon as any thread attaches.
+    drain_trigger: Option<Py<PyAny>>,
 }
 
-static QUEUE: SpinLock<Queue> =
-    SpinLock::new(Queue { jobs: Vec::new(), call_is_pending: false, closed: false, alarm: None });
+static QUEUE: SpinLock<Queue> = SpinLock::new(Queue {
+    jobs: Vec::new(),
+    call_is_pending: false,
+    closed: false,
+    drain_trigger: None,
+});
 /// PyTorch releases every tensor detached, so the queue keeps some room.
 const KEPT_CAPACITY: usize = 64;
 /// How far back a notice is compared with those that are waiting.
@@ -82,16 +89,16 @@ pub fn release_pending(py: Python<'_>) {
 }
 
 /// # Safety
-/// The job's function must be sound to call once, attached, with its context.
+/// The function of a [`Job::Release`] must be sound to call once, attached, with its owner.
 pub(super) unsafe fn run_when_attached(job: Job) {
     if is_attached() {
-        // SAFETY: just checked.
+        // SAFETY: `is_attached` has just said that this thread is.
         let py = unsafe { Python::assume_attached() };
         run(py, job);
         return release_pending(py);
     }
     let mut queue = QUEUE.lock();
-    // SAFETY: may be called at any time.
+    // SAFETY: `Py_IsInitialized` may be called at any time.
     if queue.closed || unsafe { ffi::Py_IsInitialized() } == 0 {
         return std::mem::forget(job);
     }
@@ -103,10 +110,10 @@ pub(super) unsafe fn run_when_attached(job: Job) {
         return drop(queue);
     }
     // Pending calls run on the main thread only, which is too late for autograd to learn of
-    // a write made on another. PyO3 drops the alarm as soon as that thread attaches again.
+    // a write made on another thread. PyO3 drops the trigger as soon as that thread attaches again.
     // Deleters cannot use it: they also run where PyO3 wrongly believes itself attached.
     let is_urgent = job.is_notice() && !cfg!(pyo3_disable_reference_pool);
-    let alarm = queue.alarm.take_if(|_| is_urgent);
+    let trigger = queue.drain_trigger.take_if(|_| is_urgent);
     queue.jobs.push(job);
     HAS_JOBS.store(true, Ordering::Relaxed);
     if !queue.call_is_pending {
@@ -116,7 +123,7 @@ pub(super) unsafe fn run_when_attached(job: Job) {
             unsafe { ffi::Py_AddPendingCall(Some(pending_call), ptr::null_mut()) } == 0;
     }
     drop(queue);
-    drop(alarm);
+    drop(trigger);
 }
 
 /// Calls `announce` with a region that has been written, now or when a thread is next attached.
@@ -130,7 +137,7 @@ pub(super) fn notify_when_attached(announce: Announce, footprint: Footprint) {
 /// PyTorch gives up the GIL to call a deleter. If that happens within a call that PyO3 made, PyO3
 /// still counts the thread as attached, and an owner that holds a `Py` would release it at once.
 /// So on a thread that Python knows, such an owner is dropped only while it really is attached.
-pub(in crate::python) struct Interpreter;
+pub(crate) struct Interpreter;
 
 impl Consumer for Interpreter {
     #[inline]
@@ -149,7 +156,7 @@ impl Consumer for Interpreter {
 /// A queued release would come after the next line of Python, which may resize a `bytearray` or
 /// close a map that was exported. So on a thread that Python knows, this takes the GIL back. Such
 /// a framework allows for that, since NumPy's deleter does the same.
-pub(in crate::python) struct DetachingFramework;
+pub(crate) struct DetachingFramework;
 
 impl Consumer for DetachingFramework {
     #[inline]
@@ -176,6 +183,13 @@ fn release_at_once(storage: Storage) {
     }
 }
 
+/// Drops a value on behalf of C code. An owner's destructor may panic, and neither that panic nor
+/// one from dropping its payload may unwind into C.
+#[inline(always)]
+pub(crate) fn drop_without_unwinding<T>(value: T) {
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(value))));
+}
+
 /// Runs a job with any exception that is being raised set aside, since deleters clear it.
 fn run(py: Python<'_>, job: Job) {
     let mut kind = ptr::null_mut();
@@ -188,16 +202,13 @@ fn run(py: Python<'_>, job: Job) {
             ffi::PyErr_Fetch(&mut kind, &mut value, &mut trace);
         }
         match job {
-            Job::Release(release, context) => release(py, context),
-            Job::Notify(notify, storage) => notify(py, storage.context()),
+            Job::Release(release, owner) => release(py, owner),
+            Job::Notify(notify, storage) => notify(py, &storage),
             Job::Announce(announce, footprint) => {
                 let Region { start, end, pattern } = footprint.region();
                 announce(start, end, pattern);
             }
-            Job::Drop(storage) => {
-                // An owner's destructor may panic, which must not unwind into the interpreter.
-                std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(storage))));
-            }
+            Job::Drop(storage) => drop_without_unwinding(storage),
         }
         if !kind.is_null() {
             ffi::PyErr_Restore(kind, value, trace);
@@ -232,24 +243,33 @@ extern "C" fn pending_call(_: *mut c_void) -> c_int {
     0
 }
 
-fn set_alarm(py: Python<'_>) {
-    /// # Safety
-    /// The thread must be attached.
-    unsafe extern "C" fn ring(_: *mut ffi::PyObject) {
-        // SAFETY: objects die attached.
-        let py = unsafe { Python::assume_attached() };
-        set_alarm(py);
-        drain(py);
+/// A Python object that empties the queue when it dies.
+#[pyclass(frozen, module = "dlferry")]
+struct DrainOnDrop;
+
+impl Drop for DrainOnDrop {
+    fn drop(&mut self) {
+        Python::try_attach(|py| {
+            set_drain_trigger(py);
+            drain(py);
+        });
     }
-    let unused = NonNull::<u8>::dangling().as_ptr().cast();
-    // SAFETY: we are attached, and nothing reads the capsule's pointer or has seen the capsule.
-    let alarm = unsafe {
-        Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(unused, ptr::null(), Some(ring)))
-            .inspect(|alarm| disown(alarm))
-    };
-    // If making it failed, notices wait for the next pending call. If another thread has set one
-    // too, that one is leaked: its destructor would set yet another.
-    let spare = alarm.ok().and_then(|alarm| QUEUE.lock().alarm.replace(alarm.unbind()));
+}
+
+fn set_drain_trigger(py: Python<'_>) {
+    // Without a trigger, notices wait for the next pending call.
+    let Ok(mut trigger) = Py::new(py, DrainOnDrop).map(Py::into_any) else { return };
+    // Only a free-threaded build has more than a refcount and a type in an object's header. There an
+    // object's destructor waits for the thread that made the object, unless that thread has given
+    // up its references. So the reference that is kept is one that another thread takes.
+    if header_size() > 2 * size_of::<usize>() {
+        let take = || Python::try_attach(|py| trigger.clone_ref(py));
+        if let Some(shared) = py.detach(|| join_new_thread(take)).flatten() {
+            trigger = shared;
+        }
+    }
+    // If another thread has set a trigger too, it is leaked: its destructor would set yet another.
+    let spare = QUEUE.lock().drain_trigger.replace(trigger);
     std::mem::forget(spare);
 }
 
@@ -266,7 +286,7 @@ pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
         return Ok(());
     }
     hold_across_fork::<QueueLock>();
-    set_alarm(py);
+    set_drain_trigger(py);
     let close = PyCFunction::new_closure(py, None, None, |arguments, _| {
         QUEUE.lock().closed = true;
         drain(arguments.py());

@@ -5,14 +5,13 @@
 use std::ffi::{CStr, c_void};
 
 use pyo3::exceptions::{PyImportError, PyRuntimeError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use pyo3::{ffi, intern};
 
 use super::capi::{static_capsule, with_critical_section};
-use super::owners::Watcher;
 use super::watches::{self, Watch};
-use crate::borrow::abi::names::{BORROW_TABLE, MARK_WRITTEN, WATCH_TABLE};
+use crate::borrow::abi::names::{BORROW_TABLE, WATCH_TABLE};
 use crate::borrow::abi::{TABLE_VERSION, WatchTable};
 use crate::borrow::{Footprint, Pattern, Region, table};
 
@@ -28,7 +27,7 @@ pub(super) fn share_tables(py: Python<'_>) -> PyResult<()> {
 }
 
 /// The value that any extension first offered under `name`, which is `own` if no other has.
-pub(in crate::python) fn shared_value<'py>(
+pub(crate) fn shared_value<'py>(
     py: Python<'py>,
     name: &str,
     own: Bound<'py, PyAny>,
@@ -59,7 +58,7 @@ unsafe fn first_table<T>(
     let first =
         shared_value(py, &name.to_string_lossy(), static_capsule(py, own, name)?.into_any())?;
     let table = first.cast::<PyCapsule>()?.pointer_checked(Some(name))?;
-    // SAFETY: the caller's promise.
+    // SAFETY: a capsule of this name holds a table that starts with its version.
     let version = unsafe { table.cast::<u64>().read() };
     if version < TABLE_VERSION {
         return Err(PyImportError::new_err(format!(
@@ -67,7 +66,7 @@ unsafe fn first_table<T>(
              dlferry has; rebuild that extension"
         )));
     }
-    // SAFETY: the caller's promise, and extensions are never unloaded.
+    // SAFETY: a table of this version has the fields of `T`, and extensions are never unloaded.
     Ok(unsafe { table.cast::<T>().as_ref() })
 }
 
@@ -88,31 +87,15 @@ unsafe extern "C" fn own_watch(
     pattern: Option<&Pattern>,
     function: *mut c_void,
 ) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the table's contract has the thread attached, and the function live.
     let function = unsafe { Bound::from_borrowed_ptr(Python::assume_attached(), function.cast()) };
     watches::insert(&Region { start, end, pattern }, &function)
 }
 
 /// Has `function` called after each write by Rust, in any extension, to any of these bytes.
-pub(in crate::python) fn watch(
-    footprint: &Footprint,
-    function: &Bound<'_, PyAny>,
-) -> Option<Watch> {
+pub(crate) fn watch(footprint: &Footprint, function: &Bound<'_, PyAny>) -> Option<Watch> {
     let table = watches::table()?;
     let Region { start, end, pattern } = footprint.region();
     // SAFETY: we are attached, and the function is live.
     Some(Watch(unsafe { (table.watch)(start, end, pattern, function.as_ptr().cast()) }))
-}
-
-/// Another extension's `Tensor`, whose own source may need to hear of a write.
-pub(in crate::python) struct Sibling<'a, 'py>(pub &'a Bound<'py, PyAny>);
-
-impl Watcher for Sibling<'_, '_> {
-    fn object(&self) -> Option<&Bound<'_, PyAny>> {
-        Some(self.0)
-    }
-
-    fn tell_of_write(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        tensor.call_method0(intern!(tensor.py(), MARK_WRITTEN)).map(drop)
-    }
 }

@@ -1,4 +1,4 @@
-//! Errors, shapes, dtypes and devices as Python values.
+//! Errors, shapes, dtypes, devices and context managers as Python values.
 
 use std::convert::Infallible;
 use std::error::Error as _;
@@ -36,13 +36,28 @@ impl From<Error> for PyErr {
     }
 }
 
+/// `raise error from cause`.
+#[cold]
+pub(crate) fn caused_by(py: Python<'_>, error: PyErr, cause: PyErr) -> PyErr {
+    error.set_cause(py, Some(cause));
+    error
+}
+
+/// `with manager: work()`, for a manager that need not see an exception.
+pub(crate) fn with_context<R>(
+    manager: &Bound<'_, PyAny>,
+    work: impl FnOnce() -> PyResult<R>,
+) -> PyResult<R> {
+    let py = manager.py();
+    manager.call_method0(intern!(py, "__enter__"))?;
+    let outcome = work();
+    manager.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
+    outcome
+}
+
 /// Puts words in front of the message of an error that is ours, or is like ours.
 #[cold]
-pub(in crate::python) fn prefixed(
-    py: Python<'_>,
-    prefix: std::fmt::Arguments<'_>,
-    error: PyErr,
-) -> PyErr {
+pub(crate) fn prefixed(py: Python<'_>, prefix: std::fmt::Arguments<'_>, error: PyErr) -> PyErr {
     let class = error.get_type(py);
     let known = [
         py.get_type::<PyTypeError>(),
@@ -76,7 +91,7 @@ pub fn about_item(py: Python<'_>, place: &str, error: PyErr) -> PyErr {
 
 /// A number for each axis. One more than the limit is enough to be refused later, even if the
 /// sequence is endless or claims a huge length.
-pub(in crate::python) fn per_axis<'py, T: FromPyObjectOwned<'py>>(
+pub(crate) fn per_axis<'py, T: FromPyObjectOwned<'py>>(
     numbers: &Bound<'py, PyAny>,
 ) -> PyResult<Vec<T>> {
     let numbers = numbers.try_iter()?.take(MAX_RANK + 1);
@@ -84,7 +99,7 @@ pub(in crate::python) fn per_axis<'py, T: FromPyObjectOwned<'py>>(
 }
 
 /// A sequence of integers, or a lone one.
-pub(in crate::python) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i128>> {
+pub(crate) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i128>> {
     match object.try_iter() {
         Ok(items) => per_axis(&items),
         Err(_) => Ok(vec![object.extract()?]),
@@ -108,7 +123,7 @@ pub fn length_of(length: &Bound<'_, PyAny>) -> PyResult<usize> {
 }
 
 /// A type's name with its module, for messages.
-pub(in crate::python) fn qualified_name(class: &Bound<'_, PyAny>) -> String {
+pub(crate) fn qualified_name(class: &Bound<'_, PyAny>) -> String {
     let name = class.cast::<PyType>().ok().and_then(|class| class.fully_qualified_name().ok());
     name.map_or_else(|| "an unnamed type".to_owned(), |name| name.to_string())
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::prelude::*;
 
-use super::owners::{self, Watcher};
+use super::loans::{FUNCTION, lent_by};
 use super::release::notify_when_attached;
 use crate::borrow::abi::WatchTable;
 use crate::borrow::{Footprint, Pattern, Region, RegionMap, watch};
@@ -27,7 +27,7 @@ pub(super) fn join(table: &'static WatchTable) {
     watch::listen(table.count, tell_of_write);
 }
 
-/// The job goes in this extension's own queue, which is the one that its caller will empty.
+/// The job goes in this extension's own queue, because that is the queue that its caller will empty.
 fn tell_of_write(footprint: Footprint) {
     let Region { start, end, pattern } = footprint.region();
     if let Some(table) = table().filter(|table| (table.is_watched)(start, end, pattern)) {
@@ -36,7 +36,7 @@ fn tell_of_write(footprint: Footprint) {
 }
 
 /// A watch, which ends when dropped, on any thread.
-pub(in crate::python) struct Watch(pub(super) usize);
+pub(crate) struct Watch(pub(super) usize);
 
 impl Drop for Watch {
     fn drop(&mut self) {
@@ -56,20 +56,8 @@ fork_safe_global! {
     fn list() -> RegionMap<Storage> = RegionMap::new();
 }
 
-struct Function<'a, 'py>(&'a Bound<'py, PyAny>);
-
-impl Watcher for Function<'_, '_> {
-    fn object(&self) -> Option<&Bound<'_, PyAny>> {
-        Some(self.0)
-    }
-
-    fn tell_of_write(function: &Bound<'_, PyAny>) -> PyResult<()> {
-        function.call0().map(drop)
-    }
-}
-
 pub(super) fn insert(region: &Region<'_>, function: &Bound<'_, PyAny>) -> usize {
-    let function = owners::of_object(function.clone(), &Function(function));
+    let function = lent_by(function, &FUNCTION, None, None);
     COUNT.fetch_add(1, Ordering::Relaxed);
     list().insert(region, function)
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::error::bail;
 use crate::python::deliver::{Plan, Request, Target};
-use crate::python::direct::with_shared;
+use crate::python::direct::with_tensor;
 use crate::python::frameworks::numpy::Array;
 use crate::python::frameworks::spec::Object;
 use crate::python::import;
@@ -48,21 +48,12 @@ impl<'a, 'py> Converter<'a, 'py> {
     ) -> PyResult<Object<'py>> {
         let py = source.py();
         let request = &Request { copy, ..Request::default() };
-        let import = match adjust {
-            Some(adjust) => import::read(source)?.map_shared(adjust),
-            None => {
-                let direct = with_shared(
-                    source,
-                    #[inline(always)]
-                    |tensor| Target::Tensor.convert_tensor(py, tensor, request),
-                );
-                if let Some(result) = direct? {
-                    return Ok(result);
-                }
-                import::read(source)?
-            }
-        };
-        Target::Tensor.convert(py, import, request)
+        let adjust = adjust.unwrap_or(|tensor| tensor);
+        with_tensor(
+            source,
+            |tensor| Target::Tensor.convert_tensor(py, adjust(tensor), request),
+            |import| Target::Tensor.convert(py, import.map_shared(adjust), request),
+        )
     }
 
     /// Converts one array. If it is tied to one in `copies`, it gets that one's result.
@@ -93,22 +84,9 @@ impl<'a, 'py> Converter<'a, 'py> {
     fn by_import(
         &self,
         source: &Object<'py>,
-        mut copies: Option<&mut TiedCopies<'py>>,
+        copies: Option<&mut TiedCopies<'py>>,
     ) -> PyResult<Object<'py>> {
-        let info = type_info(source)?;
-        let request = &self.request;
-        let direct = with_shared(
-            source,
-            #[inline(always)]
-            |tensor| match self.is_already_done(source, &info, &tensor, request)? {
-                true => Ok(source.clone()),
-                false => self.deliver(source, &info, tensor.into(), request, copies.take()),
-            },
-        );
-        match direct? {
-            Some(result) => Ok(result),
-            None => self.convert_as(source, |_| request.dtype, copies),
-        }
+        self.convert_as(source, |_| self.request.dtype, copies)
     }
 
     /// [`convert`](Self::convert), to the dtype that `choose` gives for the array.
@@ -207,7 +185,7 @@ impl<'a, 'py> Converter<'a, 'py> {
     ) -> PyResult<bool> {
         // The outline of a sharded array has no strides of its own.
         let request =
-            &Request { contiguous: request.contiguous && !import.is_flawed(), ..*request };
+            &Request { contiguous: request.contiguous && !import.is_unshareable(), ..*request };
         Ok(import.suits_own_framework()
             && self.is_already_done(source, info, import.outline(), request)?)
     }

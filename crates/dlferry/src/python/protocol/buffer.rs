@@ -12,7 +12,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::{Flaw, Import};
+use super::{Import, Unshareable};
 use crate::dtype::Kind;
 use crate::error::{Result, bail};
 use crate::python::interp::detach::detach_if_large;
@@ -21,20 +21,20 @@ use crate::storage::Storage;
 use crate::tensor::{Descriptor, Place, Strides, Writability};
 use crate::{DType, Device, MAX_RANK, Packing, RawParts, Tensor};
 
-const SWAPPED: Flaw = Flaw {
+const SWAPPED: Unshareable = Unshareable {
     reason: "its byte order is not the machine's (big-endian data)",
     remedy: "x.astype(x.dtype.newbyteorder('='))",
 };
-/// As a field of a structured array has.
-const UNEVEN_STRIDES: Flaw =
-    Flaw { reason: "its strides are not a multiple of the item size", remedy: "x.copy()" };
+/// A field of a structured array has such strides.
+const UNEVEN_STRIDES: Unshareable =
+    Unshareable { reason: "its strides are not a multiple of the item size", remedy: "x.copy()" };
 
-pub(in crate::python) const ANY_LAYOUT: c_int = ffi::PyBUF_RECORDS_RO;
+pub(crate) const ANY_LAYOUT: c_int = ffi::PyBUF_RECORDS_RO;
 /// Spares the exporter working out strides; it refuses any other layout.
-pub(in crate::python) const ROW_MAJOR: c_int = ffi::PyBUF_ND | ffi::PyBUF_FORMAT;
+pub(crate) const ROW_MAJOR: c_int = ffi::PyBUF_ND | ffi::PyBUF_FORMAT;
 
 /// An object's buffer, and the storage that releases it.
-pub(in crate::python) struct Exported {
+pub(crate) struct Exported {
     /// It points into what `storage` holds.
     descriptor: Descriptor<'static>,
     order: u8,
@@ -42,37 +42,26 @@ pub(in crate::python) struct Exported {
 }
 
 impl Exported {
-    /// The description, unless reading by it would give wrong values.
+    /// The description and its storage, unless reading by the description would give wrong values.
+    ///
+    /// # Safety
+    /// The description points into what the storage holds, and must not be used after that is dropped.
     #[inline(always)]
-    pub(in crate::python) fn describe_plain(&self) -> Option<&Descriptor<'_>> {
-        let given = &self.descriptor;
-        (!is_swapped(self.order, given.dtype) && !has_uneven_strides(given)).then_some(given)
+    pub(crate) unsafe fn into_plain(self) -> Option<(Descriptor<'static>, Storage)> {
+        let Self { descriptor, order, storage } = self;
+        let is_plain = !is_swapped(order, descriptor.dtype) && !has_uneven_strides(&descriptor);
+        is_plain.then_some((descriptor, storage))
     }
 
     #[inline(always)]
-    pub(in crate::python) fn into_storage(self) -> Storage {
-        self.storage
-    }
-
-    /// The same as `import()?.into_shared()`, without moving the tensor twice more.
-    #[inline(always)]
-    pub(in crate::python) fn into_shared(self) -> PyResult<Tensor> {
-        if self.describe_plain().is_none() {
-            return Ok(self.import()?.into_shared()?);
-        }
-        // SAFETY: as in `import`.
-        Ok(unsafe { self.descriptor.with_storage(self.storage) }?)
-    }
-
-    #[inline(always)]
-    pub(in crate::python) fn import(self) -> PyResult<Import> {
+    pub(crate) fn import(self) -> PyResult<Import> {
         // SAFETY: the exporter is trusted to describe memory that lasts as long as the buffer.
         Ok(unsafe { import_described(&self.descriptor, self.order, self.storage) }?)
     }
 }
 
 #[inline]
-pub(in crate::python) fn request(object: &Bound<'_, PyAny>, layouts: c_int) -> PyResult<Exported> {
+pub(crate) fn request(object: &Bound<'_, PyAny>, layouts: c_int) -> PyResult<Exported> {
     // Boxed, because exporters point from the struct into itself.
     let buffer = Box::into_raw(Box::new(ffi::Py_buffer::new()));
     // SAFETY: on failure the box is still ours. On success the storage takes it, and keeps
@@ -82,7 +71,7 @@ pub(in crate::python) fn request(object: &Bound<'_, PyAny>, layouts: c_int) -> P
             drop(Box::from_raw(buffer));
             return Err(PyErr::fetch(object.py()));
         }
-        (owners::storage::<ffi::Py_buffer, _>(NonNull::new_unchecked(buffer).cast(), &()), &*buffer)
+        (owners::storage::<ffi::Py_buffer>(NonNull::new_unchecked(buffer).cast()), &*buffer)
     };
     let ndim = buffer.ndim as usize;
     if ndim > MAX_RANK || (ndim > 0 && buffer.shape.is_null()) || !buffer.suboffsets.is_null() {
@@ -113,34 +102,34 @@ pub(in crate::python) fn request(object: &Bound<'_, PyAny>, layouts: c_int) -> P
 /// Whether values of `dtype` need their bytes swapped. `order` is a prefix as NumPy and the
 /// `struct` module write it.
 #[inline]
-pub(in crate::python) fn is_swapped(order: u8, dtype: DType) -> bool {
+pub(crate) fn is_swapped(order: u8, dtype: DType) -> bool {
     let is_foreign =
         if cfg!(target_endian = "little") { matches!(order, b'>' | b'!') } else { order == b'<' };
     is_foreign && dtype.itemsize() > 1
 }
 
 /// # Safety
-/// As for [`Descriptor::with_storage`].
+/// If the description is valid, `storage` must keep that memory alive, and writable if it says so.
 #[inline(always)]
-pub(in crate::python) unsafe fn import_described(
+pub(crate) unsafe fn import_described(
     given: &Descriptor<'_>,
     order: u8,
     storage: Storage,
 ) -> Result<Import> {
-    let flaw = if is_swapped(order, given.dtype) {
+    let why = if is_swapped(order, given.dtype) {
         SWAPPED
     } else if has_uneven_strides(given) {
         UNEVEN_STRIDES
     } else {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's storage keeps the described memory alive.
         return unsafe { given.with_storage(storage) }.map(Import::from);
     };
-    // SAFETY: as above.
-    unsafe { import_flawed(given, flaw, storage) }
+    // SAFETY: the caller's storage keeps the described memory alive.
+    unsafe { import_as_bytes(given, why, storage) }
 }
 
 #[inline]
-pub(in crate::python) fn has_uneven_strides(given: &Descriptor<'_>) -> bool {
+pub(crate) fn has_uneven_strides(given: &Descriptor<'_>) -> bool {
     let Strides::Bytes(strides) = given.strides else { return false };
     let mask = given.dtype.itemsize() as isize - 1;
     let is_uneven = |(&length, stride): (&i64, &isize)| length > 1 && stride & mask != 0;
@@ -151,9 +140,13 @@ pub(in crate::python) fn has_uneven_strides(given: &Descriptor<'_>) -> bool {
 /// are whole, and swapping is a flip of the last axis.
 ///
 /// # Safety
-/// As for [`Descriptor::with_storage`].
+/// If the description is valid, `storage` must keep that memory alive, and writable if it says so.
 #[cold]
-unsafe fn import_flawed(given: &Descriptor<'_>, flaw: Flaw, storage: Storage) -> Result<Import> {
+unsafe fn import_as_bytes(
+    given: &Descriptor<'_>,
+    why: Unshareable,
+    storage: Storage,
+) -> Result<Import> {
     let Descriptor { dtype, packing, .. } = *given;
     let ndim = given.shape.len();
     let part = match dtype.kind() {
@@ -174,11 +167,11 @@ unsafe fn import_flawed(given: &Descriptor<'_>, flaw: Flaw, storage: Storage) ->
     };
     // SAFETY: the same bytes as the caller's description.
     let mut bytes = unsafe { as_bytes.with_storage(storage) }?;
-    if flaw == SWAPPED {
+    if why == SWAPPED {
         bytes = bytes.flip(ndim + 1)?;
     }
     let outline = Tensor::zeros([], dtype)?.broadcast(&bytes.shape()[..ndim])?;
-    Ok(Import::flawed(outline, flaw, move |py| {
+    Ok(Import::unshareable(outline, why, move |py| {
         let copy = detach_if_large(py, bytes.nbytes(), || bytes.copy())?;
         Ok(copy.reinterpret_as(&bytes.shape()[..ndim], dtype, packing)?)
     }))
@@ -186,7 +179,7 @@ unsafe fn import_flawed(given: &Descriptor<'_>, flaw: Flaw, storage: Storage) ->
 
 /// The contents of a `bytes` as a writable tensor: in place if nobody else has the object, and
 /// otherwise a copy.
-pub(in crate::python) fn take_bytes(bytes: Bound<'_, PyBytes>) -> Result<Tensor> {
+pub(crate) fn take_bytes(bytes: Bound<'_, PyBytes>) -> Result<Tensor> {
     let shape = [bytes.as_bytes().len()];
     // SAFETY: a live `bytes`.
     let (data, references) =
@@ -196,11 +189,11 @@ pub(in crate::python) fn take_bytes(bytes: Bound<'_, PyBytes>) -> Result<Tensor>
     }
     let parts = RawParts::new(data.cast(), DType::UINT8, &shape).writable(true);
     // SAFETY: the storage holds the only reference, so nobody can see the bytes change.
-    unsafe { Tensor::from_storage(parts, owners::of_object(bytes.into_any(), &())) }
+    unsafe { Tensor::from_storage(parts, owners::of_object(bytes.into_any())) }
 }
 
-/// The dtype and the byte order. The width of an integer comes from `itemsize`: letters mean different ones on different
-/// platforms and with different prefixes.
+/// The dtype and the byte order. The width of an integer comes from `itemsize`, because a letter means
+/// different widths on different platforms and with different prefixes.
 fn parse_format(format: &CStr, itemsize: isize) -> Result<(DType, u8)> {
     let (order, letters) = match format.to_bytes() {
         [order @ (b'@' | b'=' | b'<' | b'>' | b'!'), letters @ ..] => (*order, letters),

@@ -14,7 +14,7 @@ use crate::Tensor;
 use crate::dlpack::{Consumer, Raw};
 use crate::error::{Result, bail};
 use crate::python::interp::capi::with_critical_section;
-use crate::python::interp::owners::{self, Watcher};
+use crate::python::interp::owners;
 use crate::python::interp::values::qualified_name;
 use crate::tensor::{Descriptor, Strides};
 
@@ -24,56 +24,23 @@ enum Taken {
 }
 
 /// Consumes a capsule of either kind.
-pub(in crate::python) fn consume(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    expect_capsule(capsule)?;
-    // SAFETY: by the protocol, a capsule of these names holds such a tensor, now ours.
-    Ok(unsafe {
-        match with_critical_section(capsule, || take(capsule))? {
-            Taken::Versioned(managed) => adopt(managed, &()),
-            Taken::Legacy(managed) => adopt(managed, &()),
-        }
-    }?)
+#[inline]
+pub(crate) fn consume(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    consume_as::<false>(capsule)
 }
 
-#[inline]
-fn expect_capsule(capsule: &Bound<'_, PyAny>) -> Result<()> {
+/// Consumes a capsule. `UNSIGNED` is for a producer that divides its strides in bytes as unsigned
+/// numbers, so that -4 bytes become 2^62 - 1 elements.
+pub(crate) fn consume_as<const UNSIGNED: bool>(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     if !capsule.is_exact_instance_of::<PyCapsule>() {
         let got = qualified_name(&capsule.get_type());
         bail!(NotATensor, "expected __dlpack__ to return a capsule, got {got}");
     }
-    Ok(())
-}
-
-/// [`consume`] for a producer that divides its strides in bytes as unsigned numbers, so that -4
-/// bytes become 2^62 - 1 elements. Multiplying wraps them back.
-pub(in crate::python) fn consume_with_unsigned_strides(
-    capsule: &Bound<'_, PyAny>,
-) -> PyResult<Tensor> {
-    /// # Safety
-    /// As for [`adopt`].
-    unsafe fn adopt_wrapped<M: Raw>(managed: NonNull<M>) -> Result<Tensor> {
-        // SAFETY: as in `adopt`.
-        unsafe {
-            let storage = owners::storage::<M, _>(managed.cast(), &());
-            let given = M::describe(managed.as_ptr())?;
-            let size = given.dtype.itemsize() as isize;
-            match given.strides {
-                Strides::Elements(strides) if size > 1 => {
-                    let signed: Vec<_> =
-                        strides.iter().map(|stride| stride.wrapping_mul(size) / size).collect();
-                    Descriptor { strides: Strides::Elements(&signed), ..given }
-                        .with_storage(storage)
-                }
-                _ => given.with_storage(storage),
-            }
-        }
-    }
-    expect_capsule(capsule)?;
-    // SAFETY: as in `consume`.
+    // SAFETY: by the protocol, a capsule of these names holds such a tensor, which is now ours.
     Ok(unsafe {
         match with_critical_section(capsule, || take(capsule))? {
-            Taken::Versioned(managed) => adopt_wrapped(managed),
-            Taken::Legacy(managed) => adopt_wrapped(managed),
+            Taken::Versioned(managed) => adopt(managed, UNSIGNED),
+            Taken::Legacy(managed) => adopt(managed, UNSIGNED),
         }
     }?)
 }
@@ -83,15 +50,25 @@ pub(in crate::python) fn consume_with_unsigned_strides(
 /// # Safety
 /// `managed` must be a live tensor, and ours to release.
 #[inline]
-pub(in crate::python) unsafe fn adopt<M: Raw>(
+pub(crate) unsafe fn adopt<M: Raw>(
     managed: NonNull<M>,
-    watcher: &impl Watcher,
+    has_unsigned_strides: bool,
 ) -> Result<Tensor> {
-    // SAFETY: the caller's promise, and a producer is trusted to describe memory that exists. The
-    // storage comes first, to release on every path.
+    // SAFETY: the tensor is live and ours, and a producer is trusted to describe memory that exists.
+    // The storage comes first, so that the tensor is released on every path.
     unsafe {
-        let storage = owners::storage::<M, _>(managed.cast(), watcher);
-        M::describe(managed.as_ptr())?.with_storage(storage)
+        let storage = owners::storage::<M>(managed.cast());
+        let given = M::describe(managed.as_ptr())?;
+        let size = given.dtype.itemsize() as isize;
+        match given.strides {
+            Strides::Elements(strides) if has_unsigned_strides && size > 1 => {
+                // Multiplying wraps them back to signed strides in bytes.
+                let signed: Vec<_> =
+                    strides.iter().map(|stride| stride.wrapping_mul(size) / size).collect();
+                Descriptor { strides: Strides::Elements(&signed), ..given }.with_storage(storage)
+            }
+            _ => given.with_storage(storage),
+        }
     }
 }
 
@@ -125,7 +102,7 @@ fn take(capsule: &Bound<'_, PyAny>) -> Result<Taken> {
 }
 
 /// A versioned capsule, with `flags` beside the tensor's own.
-pub(in crate::python) fn versioned<C: Consumer>(
+pub(crate) fn versioned<C: Consumer>(
     py: Python<'_>,
     tensor: Tensor,
     flags: u64,
@@ -136,10 +113,7 @@ pub(in crate::python) fn versioned<C: Consumer>(
 }
 
 /// A legacy capsule, which loses any read-only mark.
-pub(in crate::python) fn legacy<C: Consumer>(
-    py: Python<'_>,
-    tensor: Tensor,
-) -> PyResult<Bound<'_, PyAny>> {
+pub(crate) fn legacy<C: Consumer>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     let managed = tensor.into_dlpack_legacy_for::<C>()?;
     // SAFETY: we own the tensor.
     unsafe { wrap::<_, false>(py, managed.into_raw()) }

@@ -19,7 +19,7 @@ type Object<'py> = Bound<'py, PyAny>;
 
 /// Imports without asking for the device, which costs as much as the import. That suits host
 /// memory, and a producer that needs no stream.
-pub(in crate::python) fn import(producer: &Object<'_>) -> PyResult<Tensor> {
+pub(crate) fn import(producer: &Object<'_>) -> PyResult<Tensor> {
     let capsule = match export(producer) {
         Err(error) if lacks(producer, "__dlpack__", &error)? => {
             let got = qualified_name(&producer.get_type());
@@ -35,7 +35,7 @@ pub(in crate::python) fn import(producer: &Object<'_>) -> PyResult<Tensor> {
 
 /// Asks for the device first, and names a stream if it has those. Naming the producer's own
 /// current one spares it any wait, which would break a graph capture.
-pub(in crate::python) fn import_by_device(
+pub(crate) fn import_by_device(
     producer: &Object<'_>,
     current_stream: Option<CurrentStream>,
 ) -> PyResult<Tensor> {
@@ -50,7 +50,7 @@ pub(in crate::python) fn import_by_device(
 }
 
 /// Imports from a producer on `device`, and asks it to make a stream wait.
-pub(in crate::python) fn import_on(
+pub(crate) fn import_on(
     producer: &Object<'_>,
     device: Device,
     (wanted, stream_owner): KeptStream,
@@ -77,7 +77,7 @@ fn export<'py>(producer: &Object<'py>) -> PyResult<Object<'py>> {
 }
 
 /// Calls `__dlpack__` with the keywords that it takes, and says which stream it made wait.
-pub(in crate::python) fn export_on<'py>(
+pub(crate) fn export_on<'py>(
     producer: &Object<'py>,
     device: Device,
     stream: Stream,
@@ -100,11 +100,7 @@ pub(in crate::python) fn export_on<'py>(
 }
 
 /// Asks a producer to make a stream wait, and says which stream it made wait.
-pub(in crate::python) fn order(
-    producer: &Object<'_>,
-    device: Device,
-    stream: Stream,
-) -> PyResult<Stream> {
+pub(crate) fn order(producer: &Object<'_>, device: Device, stream: Stream) -> PyResult<Stream> {
     Ok(export_on(producer, device, stream)?.1)
 }
 
@@ -118,7 +114,7 @@ fn unless_keyword_unknown<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<O
 }
 
 /// What `__dlpack_device__` says, if there is such a method.
-pub(in crate::python) fn stated_device(producer: &Object<'_>) -> PyResult<Option<Device>> {
+pub(crate) fn stated_device(producer: &Object<'_>) -> PyResult<Option<Device>> {
     let method = intern!(producer.py(), "__dlpack_device__");
     match call_method(producer, method, Arguments::None) {
         Err(error) if lacks(producer, "__dlpack_device__", &error)? => Ok(None),
@@ -128,7 +124,7 @@ pub(in crate::python) fn stated_device(producer: &Object<'_>) -> PyResult<Option
 
 /// Reads the protocol's pair of a device type and an index. The standard asks only for an `Enum` as
 /// the type, and a plain one is no integer.
-pub(in crate::python) fn device_of(pair: &Object<'_>) -> PyResult<Device> {
+pub(crate) fn device_of(pair: &Object<'_>) -> PyResult<Device> {
     let (device_type, id): (Object<'_>, i32) = pair.extract()?;
     let code = device_type.extract().or_else(|error| {
         device_type.getattr_opt(intern!(pair.py(), "value"))?.ok_or(error)?.extract()
@@ -142,7 +138,7 @@ fn lacks(object: &Object<'_>, method: &str, error: &PyErr) -> PyResult<bool> {
     Ok(error.is_instance_of::<PyAttributeError>(object.py()) && !object.hasattr(method)?)
 }
 
-pub(in crate::python) fn expect_on(stated: Device, tensor: Tensor) -> PyResult<Tensor> {
+pub(crate) fn expect_on(stated: Device, tensor: Tensor) -> PyResult<Tensor> {
     let actual = tensor.device();
     if stated != actual && !(stated.is_host() && actual.is_host()) {
         bail!(Malformed, "__dlpack_device__ says {stated}, but the capsule says {actual}");
@@ -151,7 +147,7 @@ pub(in crate::python) fn expect_on(stated: Device, tensor: Tensor) -> PyResult<T
 }
 
 /// `namespace.from_dlpack(producer)`.
-pub(in crate::python) fn from_dlpack<'py>(
+pub(crate) fn from_dlpack<'py>(
     namespace: &Object<'py>,
     producer: &Object<'py>,
 ) -> PyResult<Object<'py>> {

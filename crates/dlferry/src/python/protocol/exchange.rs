@@ -20,7 +20,7 @@ use crate::{DType, Device, ManagedTensor, Packing, Stream, Tensor};
 
 /// A table of major version 1 that has the functions that we rely on.
 #[derive(Clone, Copy)]
-pub(in crate::python) struct Exchange {
+pub(crate) struct Exchange {
     api: &'static DLPackExchangeAPI,
     /// The address of the type that it serves.
     class: usize,
@@ -28,7 +28,7 @@ pub(in crate::python) struct Exchange {
 
 // SAFETY: a table is immutable, and lives as long as the process.
 unsafe impl Send for Exchange {}
-// SAFETY: as above.
+// SAFETY: a table is immutable, so threads may read it at once.
 unsafe impl Sync for Exchange {}
 
 impl PartialEq for Exchange {
@@ -44,11 +44,8 @@ const MAX_VERSIONS: usize = 16;
 impl Exchange {
     /// The table that `class` itself defines. An inherited one does not count, since it
     /// would bypass whatever the subclass has changed.
-    pub(in crate::python) fn published_by(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
-        Self::named(class, "__dlpack_c_exchange_api__")
-    }
-
-    pub(super) fn named(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<Self>> {
+    pub(crate) fn published_by(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
+        let name = "__dlpack_c_exchange_api__";
         if !class.getattr("__dict__")?.contains(name)? {
             return Ok(None);
         }
@@ -73,16 +70,7 @@ impl Exchange {
     }
 
     /// Takes an object of the type that published the table, which does not synchronise.
-    pub(in crate::python) fn import(self, object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-        // SAFETY: the tensor is ours.
-        Ok(unsafe { adopt(self.managed(object)?, &()) }?)
-    }
-
-    /// A managed tensor that is the caller's to release.
-    pub(super) fn managed(
-        self,
-        object: &Bound<'_, PyAny>,
-    ) -> PyResult<NonNull<DLManagedTensorVersioned>> {
+    pub(crate) fn import(self, object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         if !derives_from(&object.get_type(), std::ptr::without_provenance_mut(self.class)) {
             bail!(NotATensor, "the object changed its class while it was being imported");
         }
@@ -96,10 +84,11 @@ impl Exchange {
         let Some(managed) = NonNull::new(managed) else {
             bail!(Malformed, "the exchange table reported success but gave a null tensor")
         };
-        Ok(managed)
+        // SAFETY: on success the table has given us a live tensor to release.
+        Ok(unsafe { adopt(managed, false) }?)
     }
 
-    pub(in crate::python) fn can_describe(self) -> bool {
+    pub(crate) fn can_describe(self) -> bool {
         self.api.dltensor_from_py_object_no_sync.is_some()
     }
 
@@ -109,12 +98,13 @@ impl Exchange {
     /// `object` must be of a type that this table serves, and the result be used before any
     /// Python code runs.
     #[inline]
-    pub(in crate::python) unsafe fn describe<'a>(
+    pub(crate) unsafe fn describe<'a>(
         self,
         object: &'a Bound<'_, PyAny>,
     ) -> PyResult<Descriptor<'a>> {
         let mut tensor = MaybeUninit::uninit();
-        // SAFETY: the caller's promise, and success fills the struct.
+        // SAFETY: the thread is attached, the table serves the object's type, and success fills the
+        // struct. The caller uses the shape and strides before Python code can change them.
         unsafe {
             let view = self.api.dltensor_from_py_object_no_sync;
             if view.is_none_or(|view| view(object.as_ptr().cast(), tensor.as_mut_ptr()) != 0) {
@@ -126,11 +116,7 @@ impl Exchange {
 
     /// Makes the library's own kind of tensor, and its current stream wait for the values.
     #[inline]
-    pub(in crate::python) fn export(
-        self,
-        py: Python<'_>,
-        mut tensor: Tensor,
-    ) -> PyResult<Bound<'_, PyAny>> {
+    pub(crate) fn export(self, py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
         if tensor.device().has_streams() {
             let stream = self.current_stream(py, tensor.device())?;
             tensor = tensor.handed_to(stream)?;
@@ -140,11 +126,7 @@ impl Exchange {
 
     /// Makes the library's own kind of tensor. Nothing waits.
     #[inline]
-    pub(in crate::python) fn wrap(
-        self,
-        py: Python<'_>,
-        managed: ManagedTensor,
-    ) -> PyResult<Bound<'_, PyAny>> {
+    pub(crate) fn wrap(self, py: Python<'_>, managed: ManagedTensor) -> PyResult<Bound<'_, PyAny>> {
         let mut object = null_mut();
         // SAFETY: we are attached; the function takes the tensor, and gives a new reference.
         unsafe {
@@ -158,17 +140,13 @@ impl Exchange {
 
     /// Whether the table is enough for memory on `device`. If not, `__dlpack__` must be called.
     #[inline]
-    pub(in crate::python) fn tells_stream_of(self, device: Device) -> bool {
+    pub(crate) fn tells_stream_of(self, device: Device) -> bool {
         device.has_streams() && self.api.current_work_stream.is_some()
     }
 
     /// The stream on which the library is queueing its work.
     #[inline]
-    pub(in crate::python) fn current_stream(
-        self,
-        py: Python<'_>,
-        device: Device,
-    ) -> PyResult<Stream> {
+    pub(crate) fn current_stream(self, py: Python<'_>, device: Device) -> PyResult<Stream> {
         let DLDevice { device_type, device_id } = device.into();
         let mut stream = null_mut();
         // SAFETY: we are attached, and a library keeps the streams that its tensors are on.
@@ -184,7 +162,7 @@ impl Exchange {
     /// A tensor from this table, counted as ready on the library's current stream. `None` if that
     /// cannot be known, and `__dlpack__` must be called instead.
     #[inline]
-    pub(in crate::python) fn on_current_stream(
+    pub(crate) fn on_current_stream(
         self,
         py: Python<'_>,
         tensor: Tensor,
@@ -201,7 +179,7 @@ impl Exchange {
 
     /// A new array of the library's own, or `None` if the table cannot make one of this dtype.
     #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
-    pub(in crate::python) fn allocate<'py>(
+    pub(crate) fn allocate<'py>(
         self,
         py: Python<'py>,
         shape: &[usize],
@@ -211,7 +189,7 @@ impl Exchange {
         /// # Safety
         /// `slot` must be the one below, and the strings null or valid for this call.
         unsafe extern "C" fn set_error(slot: *mut c_void, kind: *const c_char, why: *const c_char) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the slot is the `Option<Error>` below, and each string is valid unless it is null.
             unsafe {
                 let [kind, why] = [kind, why]
                     .map(|text| if text.is_null() { c"" } else { CStr::from_ptr(text) })

@@ -9,4 +9,4 @@ pub(super) mod sibling;
 pub(super) mod stream;
 pub(super) mod xla_stream;
 
-pub(super) use import::{Flaw, Import};
+pub(super) use import::{Import, Unshareable};

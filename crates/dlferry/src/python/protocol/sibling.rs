@@ -1,191 +1,221 @@
-//! Tensors between extensions that are built on dlferry. They pass with their stream, which an
-//! exchange table has no way to tell, and with what keeps that alive.
+//! Tensors between extensions that are built on the same release of dlferry. They pass with their
+//! stream, which an exchange table has no way to tell, and with what keeps that stream alive.
+//!
+//! Extensions of different releases do not find each other's table, and meet through plain DLPack.
+//! The layouts here are C's only because two extensions may come from different compilers.
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use dlferry_sys::DLManagedTensorVersioned;
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::types::{PyCapsule, PyType};
 
 use super::capsule::adopt;
-use super::exchange::Exchange;
-use crate::borrow::abi::names::SIBLING_EXCHANGE_API;
-use crate::borrow::abi::{
-    HAS_REUSE_STREAM, HAS_STREAM_OWNER, StreamOwner, WithReuseStream, WithStreamOwner,
-};
 use crate::cuda::ReusedOn;
-use crate::python::interp::owners::Watcher;
-use crate::python::interp::release::Interpreter;
-use crate::python::interp::siblings::Sibling;
+use crate::python::interp::capi::{static_capsule, status_for_c};
+use crate::python::interp::release::{Interpreter, drop_without_unwinding};
+use crate::python::object::PyTensor;
 use crate::storage::Storage;
-use crate::{ManagedTensor, Stream, Tensor};
+use crate::{Stream, Tensor};
 
-/// The private table of another extension's `Tensor`.
-#[derive(Clone, Copy)]
-pub(in crate::python) struct SiblingExchange(Exchange);
+/// The name of the capsule that holds a [`SiblingTable`] of this release.
+const CAPSULE_NAME: &CStr = {
+    let name = concat!("dlferry.sibling_table.", env!("CARGO_PKG_VERSION"), "\0");
+    let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { unreachable!() };
+    name
+};
 
-impl SiblingExchange {
-    pub(in crate::python) fn published_by(class: &Bound<'_, PyType>) -> PyResult<Option<Self>> {
-        Ok(Exchange::named(class, SIBLING_EXCHANGE_API)?.map(Self))
+/// The functions that take an extension's `Tensor` apart and make one. Each needs an attached
+/// thread, and gives 0 or else sets an exception.
+#[repr(C)]
+pub(crate) struct SiblingTable {
+    pack: unsafe extern "C" fn(object: *mut pyo3::ffi::PyObject, out: *mut Parcel) -> c_int,
+    unpack: unsafe extern "C" fn(Parcel, out: *mut *mut pyo3::ffi::PyObject) -> c_int,
+}
+
+impl SiblingTable {
+    /// This extension's table, for the attribute `_sibling_table` of its `Tensor`.
+    pub(crate) fn capsule(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        static_capsule(py, &Self { pack, unpack }, CAPSULE_NAME)
     }
 
-    pub(in crate::python) fn import(self, object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-        // SAFETY: the tensor is ours, and comes from a sibling's table.
-        Ok(unsafe { Self::adopt(self.0.managed(object)?, &Sibling(object)) }?)
+    pub(crate) fn published_by(class: &Bound<'_, PyType>) -> Option<&'static Self> {
+        let capsule = class.getattr("_sibling_table").ok()?.cast_into::<PyCapsule>().ok()?;
+        // SAFETY: a capsule of this name holds a static table, and extensions are never unloaded.
+        Some(unsafe { capsule.pointer_checked(Some(CAPSULE_NAME)).ok()?.cast().as_ref() })
     }
 
-    pub(in crate::python) fn export(
-        self,
-        py: Python<'_>,
-        tensor: Tensor,
-    ) -> PyResult<Bound<'_, PyAny>> {
-        self.0.wrap(py, Self::managed(tensor))
-    }
-
-    /// A managed tensor for a sibling.
-    #[inline]
-    pub(in crate::python) fn managed(tensor: Tensor) -> ManagedTensor {
-        let (stream, owner) = tensor.storage().kept_stream();
-        let managed = match owner {
-            None if tensor.storage().inner_companion::<ReusedOn>().is_none() => {
-                tensor.into_dlpack_for::<Interpreter>(0)
+    pub(crate) fn import(&self, object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+        let mut parcel = MaybeUninit::uninit();
+        // SAFETY: the thread is attached, and `pack` checks the object's type and fills the parcel.
+        unsafe {
+            if (self.pack)(object.as_ptr(), parcel.as_mut_ptr()) != 0 {
+                return Err(PyErr::fetch(object.py()));
             }
-            owner => with_streams(tensor, owner),
-        };
-        // SAFETY: the export is ours alone, and its deleter does not use the context.
-        unsafe { (*managed.as_ptr().cast_mut()).manager_ctx = stream.as_raw() };
-        managed
+            Ok(parcel.assume_init().into_tensor()?)
+        }
     }
 
-    /// # Safety
-    /// `managed` must come from a sibling's [`managed`](Self::managed), and be ours to release.
-    #[inline]
-    pub(in crate::python) unsafe fn adopt(
-        managed: NonNull<DLManagedTensorVersioned>,
-        watcher: &impl Watcher,
-    ) -> crate::Result<Tensor> {
-        // SAFETY: the caller's promise.
-        let mut tensor = unsafe { adopt(managed, watcher) }?;
+    pub(crate) fn export<'py>(
+        &self,
+        py: Python<'py>,
+        tensor: Tensor,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let mut object = std::ptr::null_mut();
+        // SAFETY: the thread is attached. `unpack` gives a new reference, or leaves null and an exception.
+        unsafe {
+            (self.unpack)(Parcel::new(tensor), &mut object);
+            Bound::from_owned_ptr_or_err(py, object)
+        }
+    }
+}
+
+/// # Safety
+/// The thread must be attached, `object` be live, and `out` be a place for the result.
+unsafe extern "C" fn pack(object: *mut pyo3::ffi::PyObject, out: *mut Parcel) -> c_int {
+    // SAFETY: the thread is attached, the object is live, and `out` may be written.
+    unsafe {
+        status_for_c(|py| {
+            let object = Borrowed::from_ptr(py, object).cast::<PyTensor>()?;
+            out.write(Parcel::new(object.get().tensor.clone()));
+            Ok(())
+        })
+    }
+}
+
+/// # Safety
+/// The thread must be attached, and `out` be a place for the result.
+unsafe extern "C" fn unpack(parcel: Parcel, out: *mut *mut pyo3::ffi::PyObject) -> c_int {
+    // SAFETY: the thread is attached, and `out` may be written.
+    unsafe {
+        status_for_c(|py| {
+            out.write(parcel.into_tensor()?.into_pyobject(py)?.into_ptr());
+            Ok(())
+        })
+    }
+}
+
+/// A tensor on its way to another extension. Only [`Parcel::new`] makes one.
+#[repr(C)]
+struct Parcel {
+    managed: NonNull<DLManagedTensorVersioned>,
+    /// The stream on which the tensor is ready, with the owner that keeps the stream alive. If the
+    /// memory had to stand for that owner, each result on the stream would hold its input.
+    ready_on: HeldStream,
+    /// The two parts of a [`ReusedOn`], if the tensor has one.
+    reused_on: HeldStream,
+}
+
+#[repr(C)]
+struct HeldStream(*mut c_void, Held);
+
+/// An `Option<SharedStorage>` with a fixed layout.
+#[repr(C)]
+enum Held {
+    Nothing,
+    Storage(SharedStorage),
+}
+
+impl HeldStream {
+    fn new(stream: Stream, storage: Option<Storage>) -> Self {
+        Self(
+            stream.as_raw(),
+            storage.map_or(Held::Nothing, |it| Held::Storage(SharedStorage::new(it))),
+        )
+    }
+
+    fn into_parts(self) -> (Stream, Option<Storage>) {
+        let storage = match self.1 {
+            Held::Nothing => None,
+            Held::Storage(shared) => Some(Storage::stream_owner(shared)),
+        };
+        // SAFETY: the handle came from a `Stream`, which outlives the tensors that are ready on it.
+        (unsafe { Stream::from_raw(self.0) }, storage)
+    }
+}
+
+impl Parcel {
+    fn new(tensor: Tensor) -> Self {
+        let (stream, owner) = tensor.storage().kept_stream();
+        let reuse = tensor.storage().inner_companion::<ReusedOn>();
+        Self {
+            ready_on: HeldStream::new(stream, owner),
+            reused_on: HeldStream::new(
+                reuse.map_or(stream, |it| it.stream),
+                reuse.map(|it| it.keeper.clone()),
+            ),
+            managed: tensor.into_dlpack_for::<Interpreter>(0).into_raw(),
+        }
+    }
+
+    fn into_tensor(self) -> crate::Result<Tensor> {
+        // SAFETY: a parcel owns its managed tensor, and this consumes the parcel.
+        let mut tensor = unsafe { adopt(self.managed, false) }?;
         if !tensor.device().has_streams() {
             return Ok(tensor);
         }
-        // SAFETY: the tensor holds the struct, whose flags say what follows it. The struct holds a
-        // reference to each owner, and those keep the streams alive.
-        unsafe {
-            let DLManagedTensorVersioned { manager_ctx, flags, .. } = *managed.as_ref();
-            let retain = |owner| Storage::stream_owner(Shared::retained(owner));
-            if flags & HAS_REUSE_STREAM != 0 {
-                let WithReuseStream { stream, keeper, .. } = *managed.cast().as_ref();
-                let reuse = ReusedOn { stream: Stream::from_raw(stream), keeper: retain(keeper) };
-                tensor = tensor.also_holding(reuse);
-            }
-            let owner = match flags & HAS_STREAM_OWNER {
-                // The memory's owner may be all that keeps the stream.
-                0 => tensor.storage().clone(),
-                _ => retain(managed.cast::<WithStreamOwner>().as_ref().owner),
-            };
-            Ok(tensor.ready_on((Stream::from_raw(manager_ctx), Some(owner))))
+        if let (stream, Some(keeper)) = self.reused_on.into_parts() {
+            tensor = tensor.also_holding(ReusedOn { stream, keeper });
         }
+        let (stream, owner) = self.ready_on.into_parts();
+        // With no other owner, the memory's owner may be all that keeps the stream alive.
+        let owner = owner.unwrap_or_else(|| tensor.storage().clone());
+        Ok(tensor.ready_on((stream, Some(owner))))
     }
 }
 
-/// One reference to a stream's owner, in whichever extension that is.
-struct Shared(StreamOwner);
+/// One reference to a storage of any extension, with that extension's functions for its refcount.
+#[repr(C)]
+struct SharedStorage {
+    /// An `Arc<Storage>`.
+    storage: *const c_void,
+    retain: unsafe extern "C" fn(*const c_void),
+    release: unsafe extern "C" fn(*const c_void),
+}
 
-// SAFETY: an owner's functions work on any thread.
-unsafe impl Send for Shared {}
-// SAFETY: as above.
-unsafe impl Sync for Shared {}
+// SAFETY: an `Arc<Storage>` may be cloned and dropped on any thread.
+unsafe impl Send for SharedStorage {}
+// SAFETY: a shared reference only changes the atomic refcount.
+unsafe impl Sync for SharedStorage {}
 
-impl Shared {
-    fn new(owner: Storage) -> Self {
+impl SharedStorage {
+    fn new(storage: Storage) -> Self {
         #[cfg(feature = "cudarc")]
-        let owner = crate::cuda::first_owner(owner);
-        match owner.inner_companion::<Self>() {
-            // A sibling's goes on as it is, or every crossing would add a link.
-            // SAFETY: `owner` holds a reference to it.
-            Some(shared) => unsafe { Self::retained(shared.0) },
-            None => {
-                let context = Arc::into_raw(Arc::new(owner)).cast();
-                Self(StreamOwner { context, retain, release })
+        let storage = crate::cuda::first_owner(storage);
+        match storage.inner_companion::<Self>() {
+            // A sibling's storage is passed on as it is, or every crossing would add a link.
+            Some(shared) => {
+                // SAFETY: `shared` holds a reference, and the result takes the new one.
+                unsafe { (shared.retain)(shared.storage) };
+                Self { ..*shared }
             }
+            None => Self { storage: Arc::into_raw(Arc::new(storage)).cast(), retain, release },
         }
     }
-
-    /// # Safety
-    /// Somebody must hold a reference to `owner`.
-    unsafe fn retained(owner: StreamOwner) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { (owner.retain)(owner.context) };
-        Self(owner)
-    }
 }
 
-impl Drop for Shared {
+impl Drop for SharedStorage {
     fn drop(&mut self) {
-        // SAFETY: this value holds one reference.
-        unsafe { (self.0.release)(self.0.context) }
+        // SAFETY: this value holds one reference, which it gives up.
+        unsafe { (self.release)(self.storage) }
     }
 }
 
 /// # Safety
-/// `context` must come from [`Shared::new`], and somebody hold a reference to it.
-unsafe extern "C" fn retain(context: *const c_void) {
-    // SAFETY: the caller's promise.
-    unsafe { Arc::increment_strong_count(context.cast::<Storage>()) }
+/// `storage` must come from [`SharedStorage::new`], and somebody must hold a reference to it.
+unsafe extern "C" fn retain(storage: *const c_void) {
+    // SAFETY: the pointer is that of a live `Arc<Storage>`.
+    unsafe { Arc::increment_strong_count(storage.cast::<Storage>()) }
 }
 
 /// # Safety
-/// As for [`retain`], and the reference is the caller's to give up.
-unsafe extern "C" fn release(context: *const c_void) {
-    // SAFETY: the caller's promise.
-    drop_for_c(unsafe { Arc::from_raw(context.cast::<Storage>()) });
-}
-
-/// An owner's destructor may panic, and neither that nor its payload's may unwind into C.
-fn drop_for_c<T>(value: T) {
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(value))));
-}
-
-/// A managed tensor that is followed by its stream's owner, and by the stream on which its memory
-/// is reused, whichever of those it has.
-///
-/// If the memory had to stand for the stream's owner, each result on the stream would hold its
-/// input, and a loop all of them.
-#[cold]
-fn with_streams(tensor: Tensor, owner: Option<Storage>) -> ManagedTensor {
-    #[repr(C)]
-    struct Export {
-        public: WithReuseStream,
-        _held: (ManagedTensor, Shared, Option<Shared>),
-    }
-
-    /// # Safety
-    /// `managed` must be the one made below, and never be used again.
-    unsafe extern "C" fn delete(managed: *mut DLManagedTensorVersioned) {
-        // SAFETY: the caller's promise.
-        drop_for_c(unsafe { Box::from_raw(managed.cast::<Export>()) });
-    }
-
-    let owner = Shared::new(owner.unwrap_or_else(|| tensor.storage().clone()));
-    let reuse = tensor.storage().inner_companion::<ReusedOn>();
-    let added_flags = HAS_STREAM_OWNER | if reuse.is_some() { HAS_REUSE_STREAM } else { 0 };
-    let stream = reuse.map_or(Stream::DEFAULT, |reuse| reuse.stream).as_raw();
-    let keeper = reuse.map(|reuse| Shared::new(reuse.keeper.clone()));
-    let inner = tensor.into_dlpack_for::<Interpreter>(0);
-    // SAFETY: the copy points into `inner`, which the box holds, and `delete` frees the box.
-    unsafe {
-        let managed = inner.as_ptr().read();
-        let flags = managed.flags | added_flags;
-        let managed = DLManagedTensorVersioned { deleter: Some(delete), flags, ..managed };
-        let base = WithStreamOwner { managed, owner: owner.0 };
-        let public = WithReuseStream { base, stream, keeper: keeper.as_ref().unwrap_or(&owner).0 };
-        let export = Export { public, _held: (inner, owner, keeper) };
-        ManagedTensor::from_raw(NonNull::from(Box::leak(Box::new(export))).cast())
-    }
+/// `storage` must come from [`SharedStorage::new`], and the caller gives up its reference.
+unsafe extern "C" fn release(storage: *const c_void) {
+    // SAFETY: the pointer is that of an `Arc<Storage>`, of which one reference is ours to drop.
+    drop_without_unwinding(unsafe { Arc::from_raw(storage.cast::<Storage>()) });
 }

@@ -15,17 +15,17 @@ use crate::storage::KeptStream;
 use crate::{Device, Stream};
 
 /// Gives the stream on which a framework is queueing its work for a device.
-pub(in crate::python) type CurrentStream = fn(Python<'_>, Device) -> PyResult<KeptStream>;
+pub(crate) type CurrentStream = fn(Python<'_>, Device) -> PyResult<KeptStream>;
 
 /// The stream of a framework's stream object, whose attribute `handle` is the driver's.
-pub(in crate::python) fn of_object(object: Bound<'_, PyAny>, handle: &str) -> PyResult<KeptStream> {
+pub(crate) fn of_object(object: Bound<'_, PyAny>, handle: &str) -> PyResult<KeptStream> {
     let handle = with_exposed_provenance_mut(object.getattr(handle)?.extract()?);
     // SAFETY: the framework is trusted to name a live stream, and its object is held with it.
-    Ok((unsafe { Stream::from_raw(handle) }, Some(owners::of_object(object, &()))))
+    Ok((unsafe { Stream::from_raw(handle) }, Some(owners::of_object(object))))
 }
 
 /// The stream that the caller of our `__dlpack__` wants to wait, for memory on `device`.
-pub(in crate::python) fn requested(
+pub(crate) fn requested(
     stream: Option<&Bound<'_, PyAny>>,
     device: Device,
 ) -> PyResult<Option<Stream>> {

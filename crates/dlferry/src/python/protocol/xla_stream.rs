@@ -29,13 +29,13 @@ unsafe extern "C" fn note_stream(frame: *const XLA_FFI_CallFrame) -> *mut c_void
 }
 
 /// The handler in a capsule, and a name for it that no other extension uses.
-pub(in crate::python) fn handler(py: Python<'_>) -> PyResult<(String, Bound<'_, PyAny>)> {
+pub(crate) fn handler(py: Python<'_>) -> PyResult<(String, Bound<'_, PyAny>)> {
     let address = note_stream as *const ();
     Ok((format!("dlferry_stream_{address:p}"), function_capsule(py, address)?))
 }
 
 /// The stream of the handler's last call, once. It lives as long as that call's client.
-pub(in crate::python) fn take_seen() -> Option<Stream> {
+pub(crate) fn take_seen() -> Option<Stream> {
     let handle = NonNull::new(SEEN.swap(null_mut(), Ordering::Acquire))?;
     // SAFETY: XLA's own stream, whose client the one caller keeps with it.
     Some(unsafe { Stream::from_raw(handle.as_ptr()) })

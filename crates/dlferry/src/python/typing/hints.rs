@@ -9,10 +9,10 @@ use pyo3::{type_hint_identifier as named, type_hint_subscript, type_hint_union};
 use super::SupportsDLPack;
 use crate::{DType, Element};
 
-pub(in crate::python) const ANY: Hint = named!("typing", "Any");
+pub(crate) const ANY: Hint = named!("typing", "Any");
 
 /// It becomes `Any` in a module that does not export the protocol.
-pub(in crate::python) const PROTOCOL: Hint = Hint::PyClass(PyClassNameStaticExpr::new(
+pub(crate) const PROTOCOL: Hint = Hint::PyClass(PyClassNameStaticExpr::new(
     &Hint::Name { id: "SupportsDLPack" },
     SupportsDLPack::_PYO3_INTROSPECTION_ID,
 ));
@@ -21,17 +21,15 @@ const NDARRAY: Hint = named!("numpy.typing", "NDArray");
 const OTHERS: Hint = type_hint_union!(PROTOCOL, named!("typing_extensions", "Buffer"));
 
 /// NumPy's own stubs give `__dlpack__` only to arrays of numbers, which leaves out `bool`.
-pub(in crate::python) const ARRAY: Hint =
-    type_hint_union!(type_hint_subscript!(NDARRAY, ANY), OTHERS);
+pub(crate) const ARRAY: Hint = type_hint_union!(type_hint_subscript!(NDARRAY, ANY), OTHERS);
 
-pub(in crate::python) const ARRAY_LIKE: Hint =
-    type_hint_union!(named!("numpy.typing", "ArrayLike"), PROTOCOL);
+pub(crate) const ARRAY_LIKE: Hint = type_hint_union!(named!("numpy.typing", "ArrayLike"), PROTOCOL);
 
-pub(in crate::python) struct Of<T>(PhantomData<T>);
+pub(crate) struct Of<T>(PhantomData<T>);
 
 impl<T: Element> Of<T> {
     /// It shows the dtype, which no protocol can state.
-    pub(in crate::python) const ARRAY: Hint =
+    pub(crate) const ARRAY: Hint =
         type_hint_union!(type_hint_subscript!(NDARRAY, named!("numpy", scalar(T::DTYPE))), OTHERS);
 }
 
@@ -65,4 +63,4 @@ macro_rules! collection {
         }
     };
 }
-pub(in crate::python) use collection;
+pub(crate) use collection;

@@ -20,18 +20,18 @@ pub struct Json<const N: usize> {
 }
 
 impl<const N: usize> Json<N> {
-    pub(in crate::python) const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self { bytes: [0; N], len: 0 }
     }
 
-    pub(in crate::python) const fn byte(&mut self, byte: u8) {
+    pub(crate) const fn byte(&mut self, byte: u8) {
         if self.len < N {
             self.bytes[self.len] = byte;
         }
         self.len += 1;
     }
 
-    pub(in crate::python) const fn push(&mut self, mut pieces: &[&str]) {
+    pub(crate) const fn push(&mut self, mut pieces: &[&str]) {
         while let [piece, later @ ..] = pieces {
             let mut bytes = piece.as_bytes();
             while let [byte, rest @ ..] = bytes {
@@ -65,7 +65,7 @@ macro_rules! name {
     };
 }
 #[cfg(feature = "op")]
-pub(in crate::python) use name;
+pub(crate) use name;
 
 const fn joined<const N: usize>(pieces: &[&str]) -> Json<N> {
     let mut json = Json::new();

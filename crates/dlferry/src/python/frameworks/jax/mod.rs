@@ -22,7 +22,7 @@ use super::accepts::{
     Accepts, Alignment, COMMON, Devices, Layouts, OTHER_FLOAT8, POPULAR_FLOAT8, STANDARD,
 };
 use super::numpy;
-use super::spec::{Class, Object, Occasion, Reader, Recognised, Spec, Streams, module_named};
+use super::spec::{Class, Delivery, Object, Reader, Recognised, Spec, Streams, module_named};
 use crate::cuda::ReusedOn;
 use crate::python::interp::aside::on_new_thread;
 use crate::python::interp::detach::detach_if_large;
@@ -30,7 +30,7 @@ use crate::python::interp::owners;
 use crate::python::interp::release::DetachingFramework;
 use crate::python::interp::values::shape_of;
 use crate::python::object::PyTensor;
-use crate::python::protocol::{Flaw, Import, buffer, capsule, dlpack, xla_stream};
+use crate::python::protocol::{Import, Unshareable, buffer, capsule, dlpack, xla_stream};
 use crate::storage::{ALIGNMENT, KeptStream};
 use crate::{DType, Device, DeviceType, Packing, Stream, Tensor};
 
@@ -82,16 +82,16 @@ const ROW_MAJOR_BEFORE_0_12: Accepts = Accepts { layouts: Layouts::RowMajor, ..B
 const ON_GPU: Accepts = Accepts { loses_read_only: true, ..ACCEPTS };
 const ROW_MAJOR_ON_GPU: Accepts = Accepts { layouts: Layouts::RowMajor, ..ON_GPU };
 
-fn accepts_when(occasion: &Occasion<'_, '_>) -> PyResult<&'static Accepts> {
+fn accepts_when(delivery: &Delivery<'_, '_>) -> PyResult<&'static Accepts> {
     static IS_BEFORE: PyOnceLock<[bool; 2]> = PyOnceLock::new();
-    let py = occasion.py;
+    let py = delivery.py;
     let [is_before_0_10, is_before_0_12] = *IS_BEFORE.get_or_try_init(py, || {
         let version = SPEC.import(py)?.getattr("__version_info__")?;
         PyResult::Ok([version.lt((0, 10))?, version.lt((0, 12))?])
     })?;
     // JAX 0.7 takes a transposed tensor and reads it as row-major. 0.10 keeps the strides.
-    let needs_row_major = is_before_0_10 || is_worth_a_copy_to_uncommit(occasion)?;
-    if occasion.tensor.device().has_streams() {
+    let needs_row_major = is_before_0_10 || is_worth_a_copy_to_uncommit(delivery)?;
+    if delivery.tensor.device().has_streams() {
         return Ok(if needs_row_major { &ROW_MAJOR_ON_GPU } else { &ON_GPU });
     }
     Ok(match (needs_row_major, is_before_0_12) {
@@ -104,7 +104,7 @@ fn accepts_when(occasion: &Occasion<'_, '_>) -> PyResult<&'static Accepts> {
 
 /// Only a row-major array can be uncommitted, which matters once there is a second device.
 fn is_worth_a_copy_to_uncommit(
-    &Occasion { py, tensor, example, may_copy }: &Occasion<'_, '_>,
+    &Delivery { py, tensor, example, may_copy }: &Delivery<'_, '_>,
 ) -> PyResult<bool> {
     if tensor.is_contiguous() || !tensor.device().is_host() || !may_copy {
         return Ok(false);
@@ -175,7 +175,7 @@ fn read(array: &Object<'_>) -> PyResult<Import> {
 fn reused_on_compute_stream(tensor: Tensor, array: &Object<'_>) -> PyResult<Tensor> {
     let gpu = array.getattr(intern!(array.py(), "device"))?;
     let Some(stream) = compute_stream_of(&gpu, tensor.device())? else { return Ok(tensor) };
-    Ok(tensor.also_holding(ReusedOn { stream, keeper: owners::of_object(array.clone(), &()) }))
+    Ok(tensor.also_holding(ReusedOn { stream, keeper: owners::of_object(array.clone()) }))
 }
 
 /// Whether it lies on several devices, in parts or as replicas.
@@ -190,7 +190,7 @@ fn read_sharded(array: &Object<'_>) -> PyResult<Import> {
     // As in the NumPy array that the values come from.
     let outline = Tensor::zeros([], dtype)?.repacked(Packing::Padded)?.broadcast(shape)?;
     let array = array.clone().unbind();
-    Ok(Import::flawed(outline, Flaw::SHARDED, move |py| {
+    Ok(Import::unshareable(outline, Unshareable::SHARDED, move |py| {
         // JAX keeps what it gathers, so the result needs a copy of its own.
         let gathered = numpy::SPEC.import(py)?.call_method1("asarray", (array,))?;
         let gathered = numpy::read(&gathered)?.into_shared()?;
@@ -305,7 +305,7 @@ fn compute_stream(py: Python<'_>, device: Device) -> PyResult<Option<KeptStream>
     // If JAX has no such device, its own error follows.
     let Some(gpu) = gpu_of(py, device) else { return Ok(None) };
     let stream = compute_stream_of(&gpu, device)?;
-    Ok(stream.map(|stream| (stream, Some(owners::of_object(gpu, &())))))
+    Ok(stream.map(|stream| (stream, Some(owners::of_object(gpu)))))
 }
 
 /// The compute stream of `gpu`, which is JAX's object for `device`. XLA is asked only once.

@@ -57,12 +57,12 @@ pub(super) unsafe fn trust_type(class: *mut PyObject) {
 
 /// An array whose struct can be read. Python code can change the fields, so none is kept.
 #[derive(Clone, Copy)]
-pub(in crate::python) struct Array<'a, 'py>(&'a Bound<'py, PyAny>);
+pub(crate) struct Array<'a, 'py>(&'a Bound<'py, PyAny>);
 
 impl<'a, 'py> Array<'a, 'py> {
     /// An object whose type is exactly `ndarray`.
     #[inline(always)]
-    pub(in crate::python) fn exact(object: &'a Bound<'py, PyAny>) -> Option<Self> {
+    pub(crate) fn exact(object: &'a Bound<'py, PyAny>) -> Option<Self> {
         (object.get_type_ptr().cast() == ARRAY_TYPE.load(Ordering::Acquire)).then_some(Self(object))
     }
 
@@ -103,7 +103,7 @@ impl<'a, 'py> Array<'a, 'py> {
 
     /// The dtype of an array that is built-in, native, aligned, row-major and writable.
     #[inline]
-    pub(in crate::python) fn dtype_if_ordinary(self) -> Option<DType> {
+    pub(crate) fn dtype_if_ordinary(self) -> Option<DType> {
         let Fields { data, flags, .. } = self.fields();
         let descr = self.descr();
         dtypes::built_in(descr.number).filter(|dtype| {
@@ -119,7 +119,7 @@ impl<'a, 'py> Array<'a, 'py> {
     /// # Safety
     /// The result must be used before any Python code runs.
     #[inline(always)]
-    pub(in crate::python) unsafe fn describe_as(self, wanted: DType) -> Option<Descriptor<'a>> {
+    pub(crate) unsafe fn describe_as(self, wanted: DType) -> Option<Descriptor<'a>> {
         let Descr { number, byte_order, .. } = self.descr();
         let is_plain = dtypes::is_built_in_as(number, wanted) && !is_swapped(byte_order, wanted);
         // SAFETY: the dtype is the array's, and the caller's promise.
@@ -131,7 +131,7 @@ impl<'a, 'py> Array<'a, 'py> {
     /// # Safety
     /// The result must be used before any Python code runs.
     #[inline(always)]
-    pub(in crate::python) unsafe fn describe(self) -> Option<Descriptor<'a>> {
+    pub(crate) unsafe fn describe(self) -> Option<Descriptor<'a>> {
         let dtype =
             self.known_dtype().filter(|dtype| !is_swapped(self.descr().byte_order, *dtype))?;
         // SAFETY: the dtype is the array's, and the caller's promise.
@@ -142,7 +142,7 @@ impl<'a, 'py> Array<'a, 'py> {
     #[inline]
     pub(super) fn import(self) -> Option<crate::Result<Import>> {
         let dtype = self.known_dtype()?;
-        let storage = owners::of_object(self.0.clone(), &());
+        let storage = owners::of_object(self.0.clone());
         // SAFETY: the dtype is the array's, the storage holds the array, and no Python code runs
         // before the description has been copied.
         Some(unsafe {

@@ -4,7 +4,6 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 
 use pyo3::ffi::{self, PyObject, PyTypeObject};
@@ -15,12 +14,12 @@ use super::array::{WRITEABLE, trust_type};
 use super::dtypes;
 use crate::Tensor;
 use crate::python::interp::capi::{header_size, loaded_module};
-use crate::python::interp::threads::make_immortal;
+use crate::python::interp::release::drop_without_unwinding;
 use crate::python::object::{address_for_python, byte_strides};
 use crate::storage::{Context, Storage};
 
-/// Those of NumPy 1.x and 2.x.
-const FAMILIAR_ABIS: [c_uint; 2] = [0x0100_0009, 0x0200_0000];
+/// The ABI versions of NumPy 1.x and 2.x.
+const KNOWN_ABIS: [c_uint; 2] = [0x0100_0009, 0x0200_0000];
 
 type NewFromDescr = unsafe extern "C" fn(
     class: *mut PyTypeObject,
@@ -43,7 +42,7 @@ pub(super) struct Api {
 }
 
 impl Api {
-    /// Reads the function table of the NumPy that is loaded, if its ABI is familiar.
+    /// Reads the function table of the NumPy that is loaded, if its ABI is known.
     pub(super) fn load(py: Python<'_>) -> PyResult<Option<Self>> {
         for name in ["numpy._core._multiarray_umath", "numpy.core._multiarray_umath"] {
             let Some(module) = loaded_module(py, name)? else { continue };
@@ -55,7 +54,7 @@ impl Api {
                 let entry = |index| table.add(index).read();
                 let version =
                     transmute::<*mut c_void, unsafe extern "C" fn() -> c_uint>(entry(0))();
-                FAMILIAR_ABIS.contains(&version).then(|| {
+                KNOWN_ABIS.contains(&version).then(|| {
                     trust_type(entry(2).cast());
                     Self {
                         array_type: PyType::from_borrowed_type_ptr(py, entry(2).cast()).unbind(),
@@ -101,7 +100,7 @@ impl Api {
 
 /// An array that does not hold its memory yet. Making one takes two steps so that the tensor is
 /// never moved whole, which would add a quarter to the cost.
-pub(in crate::python) struct Unowned<'py> {
+pub(crate) struct Unowned<'py> {
     api: &'static Api,
     array: Bound<'py, PyAny>,
     owner: Context,
@@ -110,7 +109,7 @@ pub(in crate::python) struct Unowned<'py> {
 impl<'py> Unowned<'py> {
     /// `storage` must be that of the tensor that this was started with.
     #[inline(always)]
-    pub(in crate::python) fn holding(self, storage: Storage) -> PyResult<Bound<'py, PyAny>> {
+    pub(crate) fn holding(self, storage: Storage) -> PyResult<Bound<'py, PyAny>> {
         let Self { api, array, owner } = self;
         assert!(storage.context() == owner);
         // SAFETY: the base is filled before anything can see it. NumPy steals its reference, also
@@ -146,14 +145,13 @@ fn base_type(py: Python<'_>) -> PyResult<Py<PyType>> {
     /// # Safety
     /// `base` must come from [`Unowned::holding`], and be dying.
     unsafe extern "C" fn deallocate(base: *mut PyObject) {
-        // SAFETY: the caller's promise; an instance holds a reference to its type.
+        // SAFETY: a dying base holds a storage, and a reference to its type. Each is given up once.
         unsafe {
             let class = ffi::Py_TYPE(base);
             let storage = storage_in(base).read();
             ffi::PyObject_Free(base.cast());
             ffi::Py_DECREF(class.cast());
-            // An owner's destructor may panic, which must not unwind into C.
-            std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(storage))));
+            drop_without_unwinding(storage);
         }
     }
     let mut slots = [
@@ -169,7 +167,5 @@ fn base_type(py: Python<'_>) -> PyResult<Py<PyType>> {
     };
     // SAFETY: a valid specification, whose name is static.
     let class = unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyType_FromSpec(&mut spec)) }?;
-    let class = class.cast_into()?;
-    make_immortal(&class);
-    Ok(class.unbind())
+    Ok(class.cast_into()?.unbind())
 }

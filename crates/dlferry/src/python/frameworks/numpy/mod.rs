@@ -14,10 +14,10 @@ use crate::error::{bail, error};
 use crate::python::interp::values::qualified_name;
 use crate::python::protocol::{Import, dlpack};
 use crate::{DType as D, Packing, Tensor};
-pub(in crate::python) use array::Array;
+pub(crate) use array::Array;
 use capi::{Api, Unowned};
 
-pub(in crate::python) const SPEC: Spec = Spec {
+pub(crate) const SPEC: Spec = Spec {
     aliases: &["np"],
     accepts: Accepts {
         title: "NumPy",
@@ -149,7 +149,7 @@ fn refuse_own_arithmetic(array: &Object<'_>) -> PyResult<Import> {
 
 /// The first half of [`export`], for a listed dtype. `None` for a NumPy of an unfamiliar ABI.
 #[inline(always)]
-pub(in crate::python) fn start_export<'py>(
+pub(crate) fn start_export<'py>(
     py: Python<'py>,
     tensor: &Tensor,
 ) -> PyResult<Option<Unowned<'py>>> {

@@ -18,6 +18,7 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use super::SPEC;
 use crate::python::frameworks::spec::Object;
 use crate::python::interp::capi::loaded_module;
+use crate::python::interp::values::with_context;
 use crate::python::protocol::{dlpack, stream};
 use crate::storage::KeptStream;
 use crate::{DType, Device, Stream};
@@ -41,11 +42,7 @@ pub(super) fn on_device<R>(
     export: impl FnOnce() -> PyResult<R>,
 ) -> PyResult<R> {
     let cuda = SPEC.import(py)?.getattr(intern!(py, "cuda"))?;
-    let guard = cuda.call_method1(intern!(py, "device"), (index,))?;
-    guard.call_method0(intern!(py, "__enter__"))?;
-    let outcome = export();
-    guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-    outcome
+    with_context(&cuda.call_method1(intern!(py, "device"), (index,))?, export)
 }
 
 /// Makes `stream` wait for a tensor, and says which stream did.
@@ -99,7 +96,7 @@ fn keywords_for(
     Ok(Some(keywords))
 }
 
-/// PyTorch's error for a full device is a `RuntimeError`. This one is caught as either.
+/// PyTorch's error for a full device is a `RuntimeError`. The result is caught as a `MemoryError` too.
 #[cold]
 fn also_memory_error(py: Python<'_>, error: PyErr) -> PyResult<PyErr> {
     static BOTH: PyOnceLock<Py<PyType>> = PyOnceLock::new();

@@ -2,16 +2,13 @@
 
 mod capsule;
 mod checks;
-mod counter;
 mod cuda;
 mod export;
-mod holds;
-mod internals;
+mod memory;
 #[cfg(feature = "op")]
 mod operators;
 mod private;
 mod table;
-mod tracing;
 mod version;
 
 use pyo3::prelude::*;
@@ -21,18 +18,16 @@ use pyo3::types::{IntoPyDict, PyType};
 use super::accepts::{Accepts, Alignment, COMMON, Devices, Layouts, POPULAR_FLOAT8, STANDARD};
 use super::spec::{Class, Object, Reader, Recognised, Spec, Streams, module_named};
 use crate::python::interp::aside::{is_exiting, on_new_thread};
-use crate::python::interp::capi::derives_from;
 use crate::python::protocol::exchange::Exchange;
-use crate::python::protocol::{Flaw, Import};
-use crate::{DType, Error, Tensor};
-pub(in crate::python) use checks::ignoring_autograd;
-pub(in crate::python) use export::export;
-use internals::Internals;
-pub(in crate::python) use table::Familiar;
-use tracing::ThreadKeys;
-pub(in crate::python) use version::bump_version;
+use crate::python::protocol::{Import, Unshareable};
+use crate::{DType, Tensor};
+pub(crate) use checks::ignoring_autograd;
+pub(crate) use export::export;
+use private::Shortcuts;
+pub(crate) use table::ExactTensor;
+pub(crate) use version::bump_version;
 
-pub(in crate::python) const SPEC: Spec = Spec {
+pub(crate) const SPEC: Spec = Spec {
     aliases: &["pytorch", "pt"],
     accepts: Accepts {
         title: "PyTorch",
@@ -58,16 +53,15 @@ pub(in crate::python) const SPEC: Spec = Spec {
     work_stream: Some(|py, device| cuda::current_stream(py, device).map(Some)),
     #[cfg(feature = "op")]
     operators: Some(operators::OPERATORS),
-    ..Spec::new("torch", module_named!("torch"), export_like)
+    ..Spec::new("torch", module_named!("torch"), |py, tensor, _| export(py, tensor))
 };
 
 struct Torch {
     module: Py<PyModule>,
     /// `Tensor` and `Parameter`. The table would bypass whatever another subclass has changed.
-    familiar_types: [Py<PyAny>; 2],
+    exact_types: [Py<PyAny>; 2],
     table: Option<Exchange>,
-    internals: Option<Internals>,
-    thread_keys: Option<ThreadKeys>,
+    shortcuts: Shortcuts,
     autograd_graph: Py<PyModule>,
     /// A `uint8` tensor on the CPU with no elements.
     empty: Py<PyAny>,
@@ -89,15 +83,6 @@ impl Torch {
         Self::get(py)
     }
 
-    /// The way to read an object's C++ side, if it is a tensor of any class and the probes agreed.
-    #[inline(always)]
-    fn internals_for(&self, object: &Object<'_>) -> Option<&Internals> {
-        let class = self.familiar_types[0].as_ptr();
-        let is_tensor =
-            object.get_type_ptr().cast() == class || derives_from(&object.get_type(), class);
-        self.internals.as_ref().filter(|_| is_tensor)
-    }
-
     #[cold]
     fn probe(py: Python<'_>) -> PyResult<Self> {
         let module = SPEC.import(py)?;
@@ -109,22 +94,22 @@ impl Torch {
         let may_probe = !is_exiting(py)?;
         let probe = |py: Python<'_>| {
             let torch = unbound.bind(py);
-            let internals = may_probe.then(|| Internals::find(torch).ok()?).flatten();
-            let thread_keys = may_probe.then(|| ThreadKeys::find(torch).ok()?).flatten();
-            (internals, thread_keys, empty_on_cpu(torch))
+            (
+                if may_probe { Shortcuts::find(torch) } else { Shortcuts::default() },
+                empty_on_cpu(torch),
+            )
         };
         // Modes and transforms are thread-local. Under `vmap` or a fake mode the probes would fail,
         // and the result is kept for the life of the process.
-        let (internals, thread_keys, empty) =
-            on_new_thread(py, probe)?.unwrap_or_else(|| probe(py));
-        holds::publish_deleter(py)?;
+        let (shortcuts, empty) = on_new_thread(py, probe)?.unwrap_or_else(|| probe(py));
+        // Other extensions must know this one's deleter before they meet it in a storage.
+        private::hold_deleters(py)?;
         Ok(Self {
             table: table.filter(|table| table.can_describe()),
-            internals,
-            thread_keys,
+            shortcuts,
             autograd_graph: py.import("torch.autograd.graph")?.unbind(),
             empty: empty?,
-            familiar_types: [tensor_type.into_any().unbind(), parameter_type.unbind()],
+            exact_types: [tensor_type.into_any().unbind(), parameter_type.unbind()],
             module: module.clone().unbind(),
         })
     }
@@ -146,7 +131,7 @@ fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
 }
 
 fn read(tensor: &Object<'_>) -> PyResult<Import> {
-    match Familiar::of(tensor).map(Familiar::import).transpose()? {
+    match ExactTensor::of(tensor).map(ExactTensor::import).transpose()? {
         Some(Some(import)) => Ok(import),
         _ => capsule::read_capsule(tensor),
     }
@@ -157,15 +142,15 @@ fn read(tensor: &Object<'_>) -> PyResult<Import> {
 fn with_findings(
     tensor: &Object<'_>,
     memory: Tensor,
-    refusal: Option<Error>,
-    flaw: Option<Flaw>,
+    refusal: Option<&'static str>,
+    unshareable: Option<Unshareable>,
 ) -> Import {
-    match (refusal, flaw) {
+    match (refusal, unshareable) {
         (None, None) => memory.into(),
         (Some(refusal), _) => Import::refused(memory, refusal),
-        (None, Some(flaw)) => {
+        (None, Some(why)) => {
             let tensor = tensor.clone().unbind();
-            Import::flawed(memory, flaw, move |py| resolved(&tensor.into_bound(py)))
+            Import::unshareable(memory, why, move |py| resolved(&tensor.into_bound(py)))
         }
     }
 }
@@ -176,12 +161,4 @@ fn resolved(tensor: &Object<'_>) -> PyResult<Tensor> {
     let row_major = [("memory_format", SPEC.import(py)?.getattr("contiguous_format")?)];
     Ok(read(&tensor.call_method("clone", (), Some(&row_major.into_py_dict(py)?))?)?
         .into_shared()?)
-}
-
-fn export_like<'py>(
-    py: Python<'py>,
-    tensor: Tensor,
-    _: Option<&Object<'py>>,
-) -> PyResult<Object<'py>> {
-    export(py, tensor)
 }

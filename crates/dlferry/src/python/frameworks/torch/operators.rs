@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use super::{Familiar, SPEC};
+use super::{ExactTensor, SPEC};
 use crate::python::frameworks::spec::{GpuCopies, Object, Operators, Way};
 
 pub(super) const OPERATORS: Operators = Operators {
@@ -57,7 +57,7 @@ fn way(
     let py = arguments.py();
     let mut is_recorded = false;
     for input in inputs {
-        match Familiar::of(input).filter(|tensor| tensor.has_plain_keys()) {
+        match ExactTensor::of(input).filter(|tensor| tensor.has_plain_keys()) {
             Some(tensor) => is_recorded = is_recorded || tensor.is_followed_by_autograd()?,
             None => return Ok(Way::Traced),
         }

@@ -1,165 +1,156 @@
-//! Reading a tensor through PyTorch's exchange table, which is the quick way in.
+//! Reading and making tensors through PyTorch's exchange table, which is the quick way.
 
 #![allow(unsafe_code)]
 
 use pyo3::prelude::*;
 
-use super::checks::{autograd_refusal, check_room, examine, reach, shorten, tracing_refusal};
-use super::holds::keep_memory;
-use super::internals::Reading;
+use super::checks::{autograd_refusal, check_room, examine, reach, refusal, shorten};
+use super::memory::keep_memory;
+use super::private::Fields;
 use super::version::loan;
 use super::{TORCH, Torch, with_findings};
-use crate::Error;
-use crate::python::protocol::Import;
+use crate::Tensor;
+use crate::python::frameworks::spec::Object;
+use crate::python::interp::release::DetachingFramework;
 use crate::python::protocol::exchange::Exchange;
+use crate::python::protocol::{Import, dlpack};
 use crate::storage::Storage;
 use crate::tensor::Descriptor;
 
-/// A `Tensor` or a `Parameter`, of a PyTorch that has been met before and has a table.
+/// An object whose type is exactly `Tensor` or `Parameter`, of a PyTorch that has been met before
+/// and has an exchange table.
 #[derive(Clone, Copy)]
-pub(in crate::python) struct Familiar<'a, 'py> {
-    tensor: &'a Bound<'py, PyAny>,
+pub(crate) struct ExactTensor<'a, 'py> {
+    tensor: &'a Object<'py>,
     torch: &'static Torch,
     table: &'static Exchange,
 }
 
-impl<'a, 'py> Familiar<'a, 'py> {
+impl<'a, 'py> ExactTensor<'a, 'py> {
     #[inline(always)]
-    pub(in crate::python) fn of(tensor: &'a Bound<'py, PyAny>) -> Option<Self> {
+    pub(crate) fn of(tensor: &'a Object<'py>) -> Option<Self> {
         let torch = TORCH.get(tensor.py())?;
         let class = tensor.get_type_ptr().cast();
-        let is_familiar = torch.familiar_types.iter().any(|known| known.as_ptr() == class);
-        Some(Self { tensor, torch, table: torch.table.as_ref().filter(|_| is_familiar)? })
+        let is_exact = torch.exact_types.iter().any(|known| known.as_ptr() == class);
+        Some(Self { tensor, torch, table: torch.table.as_ref().filter(|_| is_exact)? })
     }
 
+    #[cfg(feature = "cudarc")]
     #[inline]
-    pub(in crate::python) fn table(self) -> Exchange {
+    pub(crate) fn table(self) -> Exchange {
         *self.table
     }
 
-    /// What `ask` finds in the C++ object, if that can be read.
+    /// The C++ object, if that can be read and shows that the memory holds the values.
     #[inline(always)]
-    fn peek<R>(self, ask: fn(&Reading<'_>) -> R) -> Option<R> {
-        // SAFETY: a `torch.Tensor`, and a reading's methods run no Python code.
-        unsafe { self.torch.internals.as_ref()?.of(self.tensor) }.map(|reading| ask(&reading))
+    fn plain_fields(self) -> Option<Fields<'a>> {
+        self.torch.shortcuts.fields(self.tensor).filter(|fields| fields.is_plain())
     }
 
-    #[inline(always)]
-    fn refusal(self) -> PyResult<Option<Error>> {
-        if let Some(refusal) = tracing_refusal(self.tensor.py(), self.torch)? {
-            return Ok(Some(refusal));
-        }
-        if self.peek(|it| it.is_known_to_autograd()) == Some(false) {
-            return Ok(None);
-        }
-        autograd_refusal(self.torch.module.bind(self.tensor.py()), self.tensor)
-    }
-
-    /// Whether the C++ object shows that its memory holds its values.
+    /// Whether the C++ object can be read, and shows that the memory holds the values.
+    #[cfg(feature = "op")]
     #[inline(always)]
     pub(super) fn has_plain_keys(self) -> bool {
-        self.peek(|it| it.is_plain()) == Some(true)
+        self.plain_fields().is_some()
     }
 
     #[cfg(feature = "op")]
     #[inline]
     pub(super) fn is_followed_by_autograd(self) -> PyResult<bool> {
-        let is_unknown = self.peek(|it| it.is_known_to_autograd()) == Some(false);
-        let torch = self.torch.module.bind(self.tensor.py());
-        Ok(!is_unknown && super::checks::autograd_follows(torch, self.tensor)?.is_some())
+        Ok(self.plain_fields().is_none_or(Fields::is_known_to_autograd)
+            && autograd_refusal(self.torch, self.tensor)?.is_some())
     }
 
-    /// Whether the C++ object shows that the tensor can be shared as it is.
-    #[inline(always)]
-    fn is_plain(self) -> PyResult<bool> {
-        Ok(self.refusal()?.is_none() && self.has_plain_keys())
-    }
-
-    /// The description of a tensor that can be shared as it is.
-    ///
-    /// # Safety
-    /// The result must be used before any Python code runs.
-    #[inline(always)]
-    pub(in crate::python) unsafe fn describe_plain(self) -> PyResult<Option<Descriptor<'a>>> {
-        if !self.is_plain()? {
-            return Ok(None);
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.describe(true) }.map(Some)
-    }
-
-    /// # Safety
-    /// The result must be used before any Python code runs.
-    #[inline(always)]
-    unsafe fn describe(self, is_plain: bool) -> PyResult<Descriptor<'a>> {
-        // SAFETY: the table serves both familiar types, and the caller's promise.
-        let descriptor = unsafe { self.table.describe(self.tensor) };
-        let descriptor = descriptor.map_err(|error| shorten(self.tensor.py(), error))?;
-        if is_plain && let Some(end) = self.peek(|it| it.storage_end()) {
-            check_room(
-                reach(&descriptor),
-                end.wrapping_sub(descriptor.place.data.addr()) as isize,
-            )?;
-        }
-        Ok(descriptor)
-    }
-
-    /// The tensor's description, and a storage that keeps it true.
+    /// The description of a tensor that can be used as it is, with a storage that keeps the
+    /// description true if `keep` asks for one. A tensor on a device is described only if it is not
+    /// to be kept, and is then ready on the table's current stream.
     ///
     /// # Safety
     /// The description must be used before any Python code runs.
     #[inline(always)]
-    unsafe fn share(self, is_plain: bool) -> PyResult<(Descriptor<'a>, Storage)> {
-        // This comes first, since it can run Python code.
-        let memory = keep_memory(self.torch, self.tensor)?;
-        // SAFETY: making the loan runs no Python code, and the caller sees to the rest.
-        let descriptor = unsafe { self.describe(is_plain) }?;
-        let storage = loan(self.tensor, &descriptor, memory);
-        Ok((descriptor, storage))
-    }
-
-    /// [`describe_plain`](Self::describe_plain) for a host tensor, with a storage that keeps the
-    /// description true.
-    ///
-    /// # Safety
-    /// The description must be used before any Python code runs.
-    #[inline(always)]
-    pub(in crate::python) unsafe fn share_plain(
+    pub(crate) unsafe fn describe_plain(
         self,
-    ) -> PyResult<Option<(Descriptor<'a>, Storage)>> {
-        if !self.is_plain()? {
+        keep: bool,
+    ) -> PyResult<Option<(Descriptor<'a>, Option<Storage>)>> {
+        let Some(fields) = self.plain_fields() else { return Ok(None) };
+        let is_surely_allowed =
+            !fields.is_known_to_autograd() && self.torch.shortcuts.rule_out_tracing();
+        if !is_surely_allowed && refusal(self.torch, self.tensor)?.is_some() {
             return Ok(None);
         }
         // SAFETY: the caller uses the description before any Python code runs.
-        let shared = unsafe { self.share(true) }?;
-        Ok(shared.0.device.is_host().then_some(shared))
+        let (descriptor, storage) = unsafe { self.describe(Some(fields), keep) }?;
+        let device = descriptor.device;
+        let is_ready = device.is_host() || (!keep && self.table.tells_stream_of(device));
+        Ok(is_ready.then_some((descriptor, storage)))
+    }
+
+    /// The tensor's description, with a storage that keeps it true if `keep` asks for one. Given the
+    /// `fields`, it checks that PyTorch's storage still has room for the tensor.
+    ///
+    /// # Safety
+    /// The description must be used before any Python code runs.
+    #[inline(always)]
+    unsafe fn describe(
+        self,
+        fields: Option<Fields<'_>>,
+        keep: bool,
+    ) -> PyResult<(Descriptor<'a>, Option<Storage>)> {
+        // This comes first, since it can run Python code.
+        let memory = if keep { Some(keep_memory(self.torch, self.tensor)?) } else { None };
+        // SAFETY: the table serves both exact types. The rest of this function runs no Python code,
+        // and the caller runs none before it uses the description.
+        let descriptor = unsafe { self.table.describe(self.tensor) };
+        let descriptor = descriptor.map_err(|error| shorten(self.tensor.py(), error))?;
+        if let Some(fields) = fields {
+            let room = fields.storage_end().wrapping_sub(descriptor.place.data.addr());
+            check_room(descriptor.shape, reach(&descriptor), room as isize)?;
+        }
+        Ok((descriptor, memory.map(|memory| loan(self.tensor, &descriptor, memory))))
     }
 
     /// `None` on a device for which the table does not tell the stream.
     #[inline]
     pub(super) fn import(self) -> PyResult<Option<Import>> {
-        let py = self.tensor.py();
-        let tensor = self.tensor;
-        let refusal = self.refusal()?;
-        let is_plain = self.has_plain_keys();
-        let flaw = if is_plain { None } else { examine(self.torch.module.bind(py), tensor)? };
+        let Self { tensor, torch, table } = self;
+        let refusal = refusal(torch, tensor)?;
+        let fields = self.plain_fields();
+        let unshareable = if fields.is_some() { None } else { examine(torch, tensor)? };
         // SAFETY: the description is copied at once, and the storage holds the memory.
         let memory = unsafe {
-            let (descriptor, storage) = self.share(is_plain)?;
+            let (descriptor, Some(storage)) = self.describe(fields, true)? else { return Ok(None) };
             descriptor.with_storage(storage)
         }?;
-        let memory = self.table.on_current_stream(py, memory)?;
-        Ok(memory.map(|memory| with_findings(tensor, memory, refusal, flaw)))
+        let memory = table.on_current_stream(tensor.py(), memory)?;
+        Ok(memory.map(|memory| with_findings(tensor, memory, refusal, unshareable)))
     }
 }
 
-/// What `ask` finds in the C++ object of a tensor of any class, if that can be read.
-#[inline]
-pub(super) fn peek_at<R>(
-    torch: &Torch,
-    tensor: &Bound<'_, PyAny>,
-    ask: fn(&Reading<'_>) -> R,
-) -> Option<R> {
-    // SAFETY: `internals_for` has checked the type, and a reading's methods run no Python code.
-    unsafe { torch.internals_for(tensor)?.of(tensor) }.map(|reading| ask(&reading))
+/// Makes a PyTorch tensor over a tensor's memory.
+#[inline(always)]
+pub(super) fn wrap(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
+    let torch = Torch::get(py)?;
+    let is_on_cpu = tensor.device().is_cpu();
+    let storage = tensor.storage();
+    let is_private =
+        storage.is_sole_handle() && (!storage.has_foreign_owner() || storage.is_private());
+    // The standard does not say who releases a tensor that the table refuses, and a capsule
+    // leaves no doubt. So the table gets only what every PyTorch that has one takes.
+    let is_certain = is_on_cpu && tensor.dtype().code() <= dlferry_sys::kDLBool.0;
+    let result = match torch.table {
+        Some(table) if is_certain => {
+            table.wrap(py, tensor.into_dlpack_for::<DetachingFramework>(0))?
+        }
+        // PyTorch 2.6 refuses the 8-bit floats here.
+        _ => dlpack::from_dlpack(torch.module.bind(py), &tensor.into_pyobject(py)?)
+            .map_err(|error| shorten(py, error))?,
+    };
+    if is_private
+        && is_on_cpu
+        && let Some(fields) = torch.shortcuts.fields(&result)
+    {
+        // SAFETY: a CPU tensor that has just been made, over memory that nothing else can reach.
+        unsafe { fields.allow_resizing() };
+    }
+    Ok(result)
 }

@@ -6,7 +6,6 @@ use pyo3::types::PyTuple;
 
 use super::Torch;
 use super::checks::reach;
-use super::table::peek_at;
 use crate::borrow::Footprint;
 use crate::python::frameworks::spec::Object;
 use crate::python::interp::capi::{Arguments, call_method};
@@ -14,23 +13,24 @@ use crate::python::interp::loans::{Lender, lent_by};
 use crate::storage::Storage;
 use crate::tensor::{Descriptor, Strides};
 
+static LENDER: Lender = Lender {
+    notify: |tensor| {
+        let py = tensor.py();
+        let graph = Torch::get(py)?.autograd_graph.bind(py);
+        call_method(graph, intern!(py, "increment_version"), Arguments::One(tensor)).map(drop)
+    },
+    notifier: bumper_of,
+};
+
 /// Bumps a tensor's version counter, as PyTorch's own in-place operations do.
-pub(in crate::python) fn bump_version(tensor: &Object<'_>) {
-    let py = tensor.py();
-    let bump = |torch: &Torch| {
-        let graph = torch.autograd_graph.bind(py);
-        call_method(graph, intern!(py, "increment_version"), Arguments::One(tensor))
-    };
-    if let Err(error) = Torch::get(py).and_then(bump) {
-        error.write_unraisable(py, Some(tensor));
-    }
+pub(crate) fn bump_version(tensor: &Object<'_>) {
+    LENDER.tell(tensor);
 }
 
 /// A storage for the elements of `tensor`, whose version it bumps when Rust writes to them.
 #[inline]
 pub(super) fn loan(tensor: &Object<'_>, described: &Descriptor<'_>, memory: Storage) -> Storage {
-    static LENDER: Lender = Lender { notify: bump_version, notifier: bumper_of };
-    lent_by(tensor, &LENDER, footprint_of(described), memory)
+    lent_by(tensor, &LENDER, footprint_of(described), Some(memory))
 }
 
 /// The bytes of a tensor's elements, if Rust can write to any.
@@ -41,7 +41,7 @@ fn footprint_of(described: &Descriptor<'_>) -> Option<Footprint> {
     };
     let start = Some(described.place.data.addr()).filter(|_| described.device.is_addressable())?;
     let len = shape.iter().fold(dtype.itemsize(), |len, &axis| len.wrapping_mul(axis as usize));
-    if reach(described) as usize == len {
+    if len == 0 || reach(described) as usize == len {
         return Footprint::of_bytes(start, len);
     }
     let shape: Vec<_> = shape.iter().map(|&axis| axis as usize).collect();
@@ -49,11 +49,11 @@ fn footprint_of(described: &Descriptor<'_>) -> Option<Footprint> {
 }
 
 /// Another tensor with the same memory and version counter. Under a `torch.func` transform there is
-/// none, since each new tensor is then a wrapper with a counter of its own.
+/// none, since each new tensor is then a wrapper with a counter of its own and no storage.
 pub(super) fn alias_of<'py>(tensor: &Object<'py>) -> Option<Object<'py>> {
-    let alias = call_method(tensor, intern!(tensor.py(), "detach"), Arguments::None).ok()?;
-    let is_plain = peek_at(Torch::get(tensor.py()).ok()?, &alias, |it| it.is_plain());
-    (is_plain != Some(false)).then_some(alias)
+    let py = tensor.py();
+    let alias = call_method(tensor, intern!(py, "detach"), Arguments::None).ok()?;
+    alias.call_method0(intern!(py, "untyped_storage")).is_ok().then_some(alias)
 }
 
 /// A function of no arguments that bumps the version of `tensor`, and of all its views and detached
@@ -61,13 +61,14 @@ pub(super) fn alias_of<'py>(tensor: &Object<'py>) -> Option<Object<'py>> {
 pub(super) fn bumper_of<'py>(tensor: &Object<'py>) -> Option<Object<'py>> {
     let py = tensor.py();
     let torch = Torch::get(py).ok()?;
-    match peek_at(torch, tensor, |it| it.version_counter()).flatten() {
+    match torch.shortcuts.fields(tensor).and_then(|fields| fields.version_counter()) {
         Some(counter) => Some(Bound::new(py, counter).ok()?.into_any()),
         None => bumper_through_alias(torch, tensor).ok()?,
     }
 }
 
-/// The same by public means. An alias keeps its version counter when it is given other data.
+/// Makes the function of [`bumper_of`] by public means: an alias keeps its version counter when it is
+/// given other data.
 #[cold]
 fn bumper_through_alias<'py>(torch: &Torch, tensor: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     let py = tensor.py();
