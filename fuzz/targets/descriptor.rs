@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::ptr::{NonNull, null_mut};
 
 use dlferry::sys::*;
-use dlferry::{DType, LegacyManagedTensor, MAX_RANK, ManagedTensor, Packing, Tensor};
+use dlferry::{DType, LegacyManagedTensor, ManagedTensor, Packing, Tensor};
 use dlferry_fuzz::{for_each_index, noise, offset, same_bits};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 
@@ -121,7 +121,7 @@ fn view(tensor: &Tensor, input: &mut Unstructured<'_>) -> Result<Option<Tensor>>
 fn run(input: &mut Unstructured<'_>) -> Result<()> {
     let mut memory = noise(MEMORY, 1);
     let ndim = if input.ratio(7, 8)? { input.int_in_range(0..=8)? } else { number(input)? as i32 };
-    let rank = usize::try_from(ndim).ok().filter(|rank| *rank <= MAX_RANK);
+    let rank = usize::try_from(ndim).ok().filter(|rank| *rank <= 64);
     let mut shape = numbers(input, rank.unwrap_or(0))?;
     let mut strides = input.ratio(3, 4)?.then_some(numbers(input, shape.len())?);
     let has_shape = input.ratio(31, 32)?;

@@ -81,11 +81,6 @@ impl DeviceType {
     pub const fn code(self) -> i32 {
         self.0
     }
-
-    /// Whether this is one of [`DeviceType::ALL`].
-    pub const fn is_known(self) -> bool {
-        self.name().is_some()
-    }
 }
 
 /// A device: its type and its index among those of that type.
@@ -115,16 +110,6 @@ impl Device {
     /// CUDA device number `id`.
     pub const fn cuda(id: i32) -> Self {
         Self::new(DeviceType::CUDA, id)
-    }
-
-    /// ROCm device number `id`.
-    pub const fn rocm(id: i32) -> Self {
-        Self::new(DeviceType::ROCM, id)
-    }
-
-    /// Metal device number `id`.
-    pub const fn metal(id: i32) -> Self {
-        Self::new(DeviceType::METAL, id)
     }
 
     /// The kind of memory.

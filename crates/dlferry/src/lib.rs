@@ -46,6 +46,20 @@
 
 // Each file that needs `unsafe` allows it for itself, so those files are all there is to audit.
 #![deny(unsafe_code)]
+// The lower layers have helpers that only some features use. A build with all of these features
+// finds the helpers that nothing uses.
+#![cfg_attr(
+    not(all(
+        feature = "arrow",
+        feature = "cudarc",
+        feature = "image",
+        feature = "ndarray",
+        feature = "op",
+        feature = "pyo3",
+        feature = "safetensors"
+    )),
+    allow(dead_code, unused_imports, unused_macros)
+)]
 // On docs.rs, marks each item with the features that it needs.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -105,7 +119,7 @@ pub use engine::{num_threads, set_num_threads};
 pub use error::{Error, ErrorKind, Rejected, Result};
 #[cfg(feature = "half")]
 pub use half::{bf16, f16};
-pub use layout::MAX_RANK;
+pub(crate) use layout::MAX_RANK;
 pub use num_complex::Complex;
 pub use number::Scalar;
 #[cfg(feature = "op")]
@@ -115,9 +129,8 @@ pub use tensor::{RawParts, Shape, Tensor};
 #[cfg(feature = "rayon")]
 pub use view::ParallelRows;
 pub use view::{
-    AnyRank, AsView, Fixed, IndexFor, Iter, IterMut, OuterRank, Rank, ReadGuard, Rows, RowsMut,
-    Subview, SubviewMut, View, View1, View2, View3, View4, ViewMut, ViewMut1, ViewMut2, ViewMut3,
-    ViewMut4, WriteGuard,
+    AnyRank, Fixed, IndexFor, Iter, OuterRank, Rank, ReadGuard, Rows, Subview, SubviewMut, View,
+    View1, View2, View3, View4, ViewMut, ViewMut1, ViewMut2, ViewMut3, ViewMut4, WriteGuard,
 };
 #[doc(hidden)]
 pub use wire::__wire;

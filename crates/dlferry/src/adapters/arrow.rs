@@ -6,30 +6,29 @@ use std::sync::Arc;
 
 use ::bytes::Bytes;
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, FixedSizeListArray, PrimitiveArray, types};
+use arrow_array::types::*;
+use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, FixedSizeListArray, PrimitiveArray};
 use arrow_buffer::{Buffer, ScalarBuffer};
 use arrow_schema::Field;
 use arrow_schema::extension::{EXTENSION_TYPE_METADATA_KEY, EXTENSION_TYPE_NAME_KEY};
 use serde_json::{Value, json};
 
-use super::checks::{expect_slice, no_such_dtype};
-use crate::Rejected;
+use super::checks::{expect_slice, their_dtype};
 use crate::error::{Error, Quoted, Result, bail, error};
-use crate::{DType, Tensor};
+use crate::{DType, Rejected, Tensor};
 
 const FIXED_SHAPE_TENSOR: &str = "arrow.fixed_shape_tensor";
 
 /// One of Arrow's number types.
+#[derive(Clone, Copy)]
 struct Primitive {
-    dtype: DType,
     values: fn(&dyn Array) -> Option<Buffer>,
     array: fn(Option<Buffer>) -> ArrayRef,
 }
 
 impl Primitive {
-    const fn of<T: ArrowPrimitiveType>(dtype: DType) -> Self {
+    const fn of<T: ArrowPrimitiveType>() -> Self {
         Self {
-            dtype,
             values: |array| Some(array.as_primitive_opt::<T>()?.values().inner().clone()),
             array: |values| {
                 let values = values.map_or_else(|| Vec::new().into(), ScalarBuffer::from);
@@ -39,18 +38,18 @@ impl Primitive {
     }
 }
 
-const PRIMITIVES: &[Primitive] = &[
-    Primitive::of::<types::Int8Type>(DType::INT8),
-    Primitive::of::<types::Int16Type>(DType::INT16),
-    Primitive::of::<types::Int32Type>(DType::INT32),
-    Primitive::of::<types::Int64Type>(DType::INT64),
-    Primitive::of::<types::UInt8Type>(DType::UINT8),
-    Primitive::of::<types::UInt16Type>(DType::UINT16),
-    Primitive::of::<types::UInt32Type>(DType::UINT32),
-    Primitive::of::<types::UInt64Type>(DType::UINT64),
-    Primitive::of::<types::Float16Type>(DType::FLOAT16),
-    Primitive::of::<types::Float32Type>(DType::FLOAT32),
-    Primitive::of::<types::Float64Type>(DType::FLOAT64),
+const PRIMITIVES: &[(DType, Primitive)] = &[
+    (DType::INT8, Primitive::of::<Int8Type>()),
+    (DType::INT16, Primitive::of::<Int16Type>()),
+    (DType::INT32, Primitive::of::<Int32Type>()),
+    (DType::INT64, Primitive::of::<Int64Type>()),
+    (DType::UINT8, Primitive::of::<UInt8Type>()),
+    (DType::UINT16, Primitive::of::<UInt16Type>()),
+    (DType::UINT32, Primitive::of::<UInt32Type>()),
+    (DType::UINT64, Primitive::of::<UInt64Type>()),
+    (DType::FLOAT16, Primitive::of::<Float16Type>()),
+    (DType::FLOAT32, Primitive::of::<Float32Type>()),
+    (DType::FLOAT64, Primitive::of::<Float64Type>()),
 ];
 
 /// Shares an array of integers or floats, read-only. Each level of fixed-size lists around them
@@ -78,7 +77,7 @@ impl TryFrom<&dyn Array> for Tensor {
             array = lists.values();
             nulls += array.null_count();
         }
-        let found = PRIMITIVES.iter().find_map(|row| Some((row.dtype, (row.values)(array)?)));
+        let found = PRIMITIVES.iter().find_map(|(dtype, row)| Some((*dtype, (row.values)(array)?)));
         let Some((dtype, values)) = found else {
             bail!(
                 DType,
@@ -103,15 +102,13 @@ impl TryFrom<Tensor> for ArrayRef {
     type Error = Rejected<Tensor>;
 
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        nested(&tensor, tensor.shape()).map_err(|error| Rejected::new(error, tensor))
+        Rejected::attempt(tensor, |tensor| nested(tensor, tensor.shape()))
     }
 }
 
 /// The elements of a contiguous tensor in lists of `shape`.
 fn nested(tensor: &Tensor, shape: &[usize]) -> Result<ArrayRef> {
-    let Some(primitive) = PRIMITIVES.iter().find(|row| row.dtype == tensor.dtype()) else {
-        return Err(no_such_dtype(tensor, "Arrow", PRIMITIVES.iter().map(|row| row.dtype)));
-    };
+    let primitive = their_dtype(tensor, "Arrow", PRIMITIVES)?;
     expect_rows(tensor)?;
     expect_slice(tensor, "Arrow")?;
     let bytes = Bytes::try_from(tensor.clone())?;

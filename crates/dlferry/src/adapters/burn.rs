@@ -2,10 +2,10 @@
 
 use burn_std::{AllocationProperty, BoolStore, Bytes, DType as Burn, Reader, TensorData, Writer};
 
-use super::checks::{expect_plain_bools, expect_shape, expect_slice, no_such_dtype};
-use crate::Rejected;
+use super::checks::{expect_plain_bools, expect_slice, their_dtype};
 use crate::error::{Result, bail, error};
-use crate::{DType, Tensor};
+use crate::tensor::measure;
+use crate::{DType, Packing, Rejected, Tensor};
 
 const DTYPES: &[(DType, Burn)] = &[
     (DType::BOOL, Burn::Bool(BoolStore::Native)),
@@ -63,7 +63,7 @@ fn inspect(data: &TensorData) -> Result<DType> {
             None => bail!(DType, "no dtype stands for burn's {theirs:?}; convert or dequantize it"),
         },
     };
-    expect_shape(data.shape().as_slice(), dtype)?;
+    measure(data.shape().as_slice(), dtype, Packing::Packed)?;
     let loaded = data.bytes().read(Reader::new());
     loaded.map(|_| dtype).map_err(|cause| error!(Io, "burn cannot load its data: {cause:?}"))
 }
@@ -88,14 +88,12 @@ impl TryFrom<Tensor> for TensorData {
     type Error = Rejected<Tensor>;
 
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        share(&tensor).map_err(|error| Rejected::new(error, tensor))
+        Rejected::attempt(tensor, share)
     }
 }
 
 fn share(tensor: &Tensor) -> Result<TensorData> {
-    let Some(&(_, dtype)) = DTYPES.iter().find(|row| row.0 == tensor.dtype()) else {
-        return Err(no_such_dtype(tensor, "burn", DTYPES.iter().map(|row| row.0)));
-    };
+    let dtype = their_dtype(tensor, "burn", DTYPES)?;
     expect_slice(tensor, "burn")?;
     let bytes = if tensor.is_empty() {
         // burn 0.22 refuses a misaligned buffer, even an empty one.

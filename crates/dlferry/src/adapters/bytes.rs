@@ -2,9 +2,8 @@
 
 use ::bytes::{Bytes, BytesMut};
 
-use crate::Rejected;
-use crate::error::{Result, bail};
-use crate::{DType, Fixed, Packing, ReadGuard, Tensor};
+use super::checks::expect_contiguous;
+use crate::{DType, Fixed, ReadGuard, Rejected, Result, Tensor};
 
 /// Shares the bytes as a read-only, 1-D `uint8` tensor, which
 /// [`reinterpret`](Tensor::reinterpret) gives any shape and dtype.
@@ -36,32 +35,18 @@ impl TryFrom<Tensor> for Bytes {
     type Error = Rejected<Tensor>;
 
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        BorrowedBytes::new(&tensor)
-            .map(Self::from_owner)
-            .map_err(|error| Rejected::new(error, tensor))
+        Rejected::attempt(tensor, |tensor| {
+            expect_contiguous(tensor, "Bytes", "use to_bytes")?;
+            let bytes = tensor.reinterpret([tensor.nbytes()], DType::UINT8)?.read_fixed()?;
+            Ok(Self::from_owner(BorrowedBytes(bytes)))
+        })
     }
 }
 
 struct BorrowedBytes(ReadGuard<u8, Fixed<1>>);
 
-impl BorrowedBytes {
-    fn new(tensor: &Tensor) -> Result<Self> {
-        crate::tensor::expect_host(&tensor.descriptor())?;
-        if !tensor.is_contiguous() || tensor.packing() == Packing::Padded {
-            let strides = tensor.strides();
-            let packing = tensor.packing();
-            bail!(
-                CopyNeeded,
-                "Bytes can share only a contiguous, packed tensor, got {tensor} with strides \
-                 {strides:?}, {packing:?}; use to_bytes"
-            );
-        }
-        tensor.reinterpret([tensor.nbytes()], DType::UINT8)?.read_fixed().map(Self)
-    }
-}
-
 impl AsRef<[u8]> for BorrowedBytes {
     fn as_ref(&self) -> &[u8] {
-        self.0.view().as_slice().expect("checked to be contiguous")
+        self.0.as_slice().expect("checked to be contiguous")
     }
 }

@@ -5,10 +5,8 @@
 use candle_core::{CpuStorage, DType as Candle, Device, Storage, StorageRef};
 
 use super::checks::no_such_dtype;
-use super::handover::copy_to_vec;
-use crate::Rejected;
 use crate::error::{Result, bail, error};
-use crate::{DType, RawParts, Tensor, bf16, dispatch, f16};
+use crate::{DType, RawParts, Rejected, Tensor, bf16, dispatch, f16};
 
 /// Shares a CPU tensor, read-only, with its strides and offset.
 ///
@@ -31,7 +29,7 @@ impl TryFrom<candle_core::Tensor> for Tensor {
     type Error = Rejected<candle_core::Tensor>;
 
     fn try_from(tensor: candle_core::Tensor) -> Result<Self, Self::Error> {
-        share(&tensor).map_err(|error| Rejected::new(error, tensor))
+        Rejected::attempt(tensor, share)
     }
 }
 
@@ -95,7 +93,7 @@ fn share(tensor: &candle_core::Tensor) -> Result<Tensor> {
             bail!(DType, "candle keeps {:?} as bytes of no stated layout", tensor.dtype())
         }
     };
-    // SAFETY: a whole vector of such elements, which the lock keeps alive and unwritten.
+    // SAFETY: this describes a whole vector of the storage, which the lock keeps alive and unwritten.
     let whole = unsafe {
         Tensor::from_raw_parts(RawParts::new(data.cast_mut().cast(), dtype, &[len]), locked)
     }?;
@@ -120,7 +118,7 @@ impl Tensor {
         macro_rules! copy_as_one_of {
             ($($element:ty),*) => {
                 dispatch!(self.dtype(), T in [$($element),*] => {
-                    candle_core::Tensor::from_vec(copy_to_vec::<T>(self)?, shape, cpu)
+                    candle_core::Tensor::from_vec(self.to_vec::<T>()?, shape, cpu)
                 })
                 .map_err(|_| {
                     let dtypes = [$(DType::of::<$element>()),*].into_iter();

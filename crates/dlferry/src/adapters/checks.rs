@@ -1,26 +1,11 @@
 //! What other crates ask of a tensor, and the errors for when it falls short.
 
 use crate::error::{Error, Result, bail, error};
-use crate::tensor::{expect_host, measure, mismatch};
-use crate::{Bool, DType, Element, Packing, Tensor};
+use crate::tensor::expect_host;
+use crate::{DType, Packing, Tensor};
 
-/// A host tensor of `T`, and of rank `ndim` if that is given.
-#[inline]
-pub(super) fn expect_typed<T: Element>(tensor: &Tensor, ndim: Option<usize>) -> Result<()> {
-    let fits = tensor.dtype().is::<T>() && ndim.is_none_or(|ndim| ndim == tensor.ndim());
-    if !fits || !tensor.device().is_host() {
-        return Err(mismatch(Some(T::DTYPE), ndim, &tensor.descriptor()));
-    }
-    Ok(())
-}
-
-/// A shape that a tensor can have.
-pub(super) fn expect_shape(shape: &[usize], dtype: DType) -> Result<()> {
-    measure(shape, dtype, Packing::Packed).map(drop)
-}
-
-/// A host tensor that the crate `taker` can use as a slice of its elements.
-pub(super) fn expect_slice(tensor: &Tensor, taker: &str) -> Result<()> {
+/// Fails unless the tensor is one run of bytes on the host. `taker` names the crate that needs it.
+pub(super) fn expect_contiguous(tensor: &Tensor, taker: &str, remedy: &str) -> Result<()> {
     expect_host(&tensor.descriptor())?;
     if !tensor.is_contiguous() || tensor.packing() == Packing::Padded {
         let strides = tensor.strides();
@@ -28,9 +13,15 @@ pub(super) fn expect_slice(tensor: &Tensor, taker: &str) -> Result<()> {
         bail!(
             CopyNeeded,
             "{taker} can share only a contiguous, packed tensor, got {tensor} with strides \
-             {strides:?}, {packing:?}; pass a copy"
+             {strides:?}, {packing:?}; {remedy}"
         );
     }
+    Ok(())
+}
+
+/// Fails unless the crate `taker` can use the tensor as a slice of its elements.
+pub(super) fn expect_slice(tensor: &Tensor, taker: &str) -> Result<()> {
+    expect_contiguous(tensor, taker, "pass a copy")?;
     let dtype = tensor.dtype();
     let alignment = dtype.itemsize() / if dtype.is_complex() { 2 } else { 1 };
     if !tensor.is_empty() && !tensor.data_ptr().addr().is_multiple_of(alignment) {
@@ -44,9 +35,10 @@ pub(super) fn expect_slice(tensor: &Tensor, taker: &str) -> Result<()> {
     Ok(())
 }
 
-/// For a `taker` that reads booleans as Rust's `bool`. Hold a borrow, or they may change.
+/// Fails if a `bool` tensor holds bytes other than 0 and 1, for a `taker` that reads them as Rust's
+/// `bool`. The caller must hold a borrow, or the bytes may change afterwards.
 pub(super) fn expect_plain_bools(tensor: &Tensor, taker: &str) -> Result<()> {
-    if tensor.dtype().is::<Bool>() {
+    if tensor.dtype() == DType::BOOL {
         let bytes = tensor.reinterpret([tensor.len()], DType::UINT8)?.read_fixed::<u8, 1>()?;
         if bytes.iter().fold(0, |bits, byte| bits | byte) > 1 {
             bail!(
@@ -57,6 +49,16 @@ pub(super) fn expect_plain_bools(tensor: &Tensor, taker: &str) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Looks the tensor's dtype up in a table of the dtypes that `taker` has.
+pub(super) fn their_dtype<T: Copy>(
+    tensor: &Tensor,
+    taker: &str,
+    table: &[(DType, T)],
+) -> Result<T> {
+    let row = table.iter().find(|row| row.0 == tensor.dtype());
+    row.map(|row| row.1).ok_or_else(|| no_such_dtype(tensor, taker, table.iter().map(|row| row.0)))
 }
 
 /// The error for a dtype that is not among those that `taker` has.

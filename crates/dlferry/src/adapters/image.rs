@@ -4,12 +4,15 @@ use std::ops::{Deref, DerefMut};
 
 use ::image::{DynamicImage, ImageBuffer, Pixel};
 
-use super::checks::{expect_typed, no_such_dtype};
-use super::handover::{SliceGuard, Unowned, copy_to_vec, view_mut_of, view_of};
-use crate::Rejected;
+use super::checks::no_such_dtype;
 use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::{DType, Element, Rank, RawParts, Tensor, View, View3, ViewMut, ViewMut3};
+use crate::layout::is_contiguous;
+use crate::tensor::Unowned;
+use crate::{
+    DType, Element, Fixed, Rank, RawParts, ReadGuard, Rejected, Tensor, View, View3, ViewMut,
+    ViewMut3,
+};
 
 /// Takes over the image's memory as a writable tensor of height x width x channels.
 ///
@@ -30,8 +33,10 @@ impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<ImageBuffer<P, Vec<T>>> for Ten
     #[inline(always)]
     fn try_from(image: ImageBuffer<P, Vec<T>>) -> Result<Self, Self::Error> {
         let data = image.as_raw().as_ptr().cast_mut().cast();
-        match Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape_of(&image))) {
-            Ok(unowned) => Ok(unowned.at_start_of(image.into_raw())),
+        match Unowned::new(
+            RawParts::new(data, checked_dtype::<T>(), &shape_of(&image)).writable(true),
+        ) {
+            Ok(unowned) => Ok(unowned.in_vec(image.into_raw())),
             Err(error) => Err(Rejected::new(error, image)),
         }
     }
@@ -40,6 +45,12 @@ impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<ImageBuffer<P, Vec<T>>> for Ten
 #[inline]
 fn shape_of<P: Pixel, C: Deref<Target = [P::Subpixel]>>(image: &ImageBuffer<P, C>) -> [usize; 3] {
     [image.height() as usize, image.width() as usize, P::CHANNEL_COUNT.into()]
+}
+
+/// How many of a container's `held` values an image of `shape` uses. The container may be longer.
+#[inline]
+fn used(shape: [usize; 3], held: usize) -> usize {
+    shape.into_iter().fold(1, usize::saturating_mul).min(held)
 }
 
 /// The width and height of an image of `P` with this shape.
@@ -65,9 +76,9 @@ fn not_an_image(shape: &[usize], channels: &dyn std::fmt::Display) -> Error {
 
 /// The width and height of a layout that an image of `P` can share.
 #[inline]
-fn shareable<P: Pixel>(shape: &[usize], strides: &[isize], contiguous: bool) -> Result<(u32, u32)> {
+fn shareable<P: Pixel>((shape, strides): (&[usize], &[isize])) -> Result<(u32, u32)> {
     let dimensions = dimensions::<P>(shape)?;
-    if !contiguous {
+    if !is_contiguous(shape, strides) {
         bail!(
             CopyNeeded,
             "an image can share only contiguous pixels, got shape {shape:?} with strides \
@@ -75,11 +86,6 @@ fn shareable<P: Pixel>(shape: &[usize], strides: &[isize], contiguous: bool) -> 
         );
     }
     Ok(dimensions)
-}
-
-#[inline]
-fn shareable_view<T: Element, R: Rank, P: Pixel>(view: View<'_, T, R>) -> Result<(u32, u32)> {
-    shareable::<P>(view.shape().as_ref(), view.strides().as_ref(), view.is_contiguous())
 }
 
 #[inline]
@@ -92,7 +98,7 @@ fn assemble<P: Pixel, C: Deref<Target = [P::Subpixel]>>(
         .expect("the shape and the strides were checked")
 }
 
-/// The same pixels, if the view is contiguous and height x width x channels. For one channel,
+/// Shares the pixels, if the view is contiguous and height x width x channels. For one channel,
 /// height x width will do.
 impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<View<'a, T, R>>
     for ImageBuffer<P, &'a [T]>
@@ -101,11 +107,12 @@ impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<View<'a, T, R>>
 
     #[inline]
     fn try_from(view: View<'a, T, R>) -> Result<Self> {
-        Ok(assemble(shareable_view::<T, R, P>(view)?, view.as_slice()))
+        Ok(assemble(shareable::<P>(view.0.axes())?, view.as_slice()))
     }
 }
 
-/// The same pixels, on the same terms as for a [`View`].
+/// Shares the pixels for writing, if the view is contiguous and height x width x channels. For one
+/// channel, height x width will do.
 impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<ViewMut<'a, T, R>>
     for ImageBuffer<P, &'a mut [T]>
 {
@@ -113,38 +120,36 @@ impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<ViewMut<'a, T, R>>
 
     #[inline]
     fn try_from(view: ViewMut<'a, T, R>) -> Result<Self> {
-        Ok(assemble(shareable_view::<T, R, P>(view.view())?, view.into_slice()))
+        Ok(assemble(shareable::<P>(view.0.axes())?, view.into_slice()))
     }
 }
 
 /// A tensor's memory as the container of an [`ImageBuffer`]. It keeps the memory alive, and
 /// writers out, until it is dropped.
 #[derive(Debug)]
-pub struct SharedPixels<T: Element> {
-    guard: SliceGuard<T>,
-}
+pub struct SharedPixels<T: Element>(ReadGuard<T, Fixed<1>>);
 
 impl<T: Element> Deref for SharedPixels<T> {
     type Target = [T];
 
     #[inline]
     fn deref(&self) -> &[T] {
-        self.guard.as_slice()
+        self.0.as_slice().expect("a flattened guard is contiguous")
     }
 }
 
-/// The same pixels in an image that borrows nothing, on the same terms as for a [`View`].
+/// Shares the pixels in an image that has no lifetime, if the tensor is contiguous and height x
+/// width x channels. For one channel, height x width will do.
 impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<Tensor> for ImageBuffer<P, SharedPixels<T>> {
     type Error = Rejected<Tensor>;
 
     #[inline(always)]
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        let check = |tensor: &Tensor| {
-            expect_typed::<T>(tensor, None)?;
-            shareable::<P>(tensor.shape(), tensor.strides(), tensor.is_contiguous())
-        };
-        match check(&tensor) {
-            Ok(size) => Ok(assemble(size, Some(SharedPixels { guard: SliceGuard::new(tensor)? }))),
+        let typed = tensor.expect_typed::<T>(None);
+        match typed.and_then(|()| shareable::<P>((tensor.shape(), tensor.strides()))) {
+            Ok(size) => {
+                Ok(assemble(size, ReadGuard::try_from(tensor)?.flattened().map(SharedPixels)))
+            }
             Err(error) => Err(Rejected::new(error, tensor)),
         }
     }
@@ -158,7 +163,9 @@ impl<'a, T: Element, P: Pixel<Subpixel = T>, C: Deref<Target = [T]>> TryFrom<&'a
 
     #[inline]
     fn try_from(image: &'a ImageBuffer<P, C>) -> Result<Self> {
-        view_of(image, shape_of(image))
+        let shape = shape_of(image);
+        let values: &[T] = image;
+        Self::from_slice(shape, &values[..used(shape, values.len())])
     }
 }
 
@@ -171,7 +178,9 @@ impl<'a, T: Element, P: Pixel<Subpixel = T>, C: DerefMut<Target = [T]>>
     #[inline]
     fn try_from(image: &'a mut ImageBuffer<P, C>) -> Result<Self> {
         let shape = shape_of(image);
-        view_mut_of(image, shape)
+        let values: &mut [T] = image;
+        let len = used(shape, values.len());
+        Self::from_slice(shape, &mut values[..len])
     }
 }
 
@@ -185,8 +194,8 @@ impl Tensor {
     pub fn copy_to_image<P: Pixel<Subpixel: Element>>(
         &self,
     ) -> Result<ImageBuffer<P, Vec<P::Subpixel>>> {
-        expect_typed::<P::Subpixel>(self, None)?;
-        Ok(assemble(dimensions::<P>(self.shape())?, Some(copy_to_vec(self)?)))
+        self.expect_typed::<P::Subpixel>(None)?;
+        Ok(assemble(dimensions::<P>(self.shape())?, Some(self.to_vec()?)))
     }
 }
 

@@ -10,8 +10,6 @@ mod bytes;
 mod candle;
 #[allow(dead_code, reason = "each adapter uses a part")]
 mod checks;
-#[allow(dead_code, reason = "each adapter uses a part")]
-mod handover;
 #[cfg(feature = "image")]
 mod image;
 #[cfg(feature = "nalgebra")]

@@ -11,14 +11,12 @@ use ::nalgebra::{
     MatrixView, MatrixViewMut, RawStorage, Scalar, U1, VecStorage, ViewStorage, ViewStorageMut,
 };
 
-use super::checks::expect_typed;
-use super::handover::{Unowned, copy_to_vec, raw_view};
-use crate::Rejected;
 use crate::element::checked_dtype;
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::layout::Extent;
-use crate::view::RawView;
-use crate::{Element, Fixed, RawParts, Tensor, View1, View2, ViewMut1, ViewMut2};
+use crate::tensor::Unowned;
+use crate::view::Strided;
+use crate::{Element, RawParts, Rejected, Tensor, View1, View2, ViewMut1, ViewMut2};
 
 /// Takes over a dynamic matrix's memory as a writable, column-major, 2-D tensor. A vector has
 /// one column, which [`select(1, 0)`](Tensor::select) makes 1-D.
@@ -42,9 +40,9 @@ where
     fn try_from(matrix: Matrix<T, R, C, VecStorage<T, R, C>>) -> Result<Self, Self::Error> {
         let (shape, strides) = axes(&matrix);
         let data = matrix.as_ptr().cast_mut().cast();
-        match Unowned::new(RawParts::new(data, checked_dtype::<T>(), &shape).strides(&strides)) {
-            // SAFETY: the matrix's own description of its vector.
-            Ok(unowned) => Ok(unsafe { unowned.in_vec(matrix.data.into()) }),
+        let parts = RawParts::new(data, checked_dtype::<T>(), &shape).strides(&strides);
+        match Unowned::new(parts.writable(true)) {
+            Ok(unowned) => Ok(unowned.in_vec::<T>(matrix.data.into())),
             Err(error) => Err(Rejected::new(error, matrix)),
         }
     }
@@ -56,8 +54,8 @@ impl Tensor {
     /// # Errors
     /// If the dtype is not `T`, the rank is not 2, or the tensor cannot be [copied](Self::copy).
     pub fn copy_to_nalgebra<T: Element + Scalar>(&self) -> Result<DMatrix<T>> {
-        expect_typed::<T>(self, Some(2))?;
-        let columns = copy_to_vec(&self.permute([1, 0])?)?;
+        self.expect_typed::<T>(Some(2))?;
+        let columns = self.permute([1, 0])?.to_vec()?;
         Ok(DMatrix::from_vec(self.shape()[0], self.shape()[1], columns))
     }
 }
@@ -67,45 +65,6 @@ type MatrixAxes = ([usize; 2], [isize; 2]);
 #[inline]
 fn axes<T, R: Dim, C: Dim, S: RawStorage<T, R, C>>(matrix: &Matrix<T, R, C, S>) -> MatrixAxes {
     (matrix.shape().into(), <[usize; 2]>::from(matrix.strides()).map(|stride| stride as isize))
-}
-
-/// # Safety
-/// `first` and the axes must be those of one nalgebra view.
-#[inline]
-unsafe fn measured<T>(
-    first: *const T,
-    (shape, mut strides): MatrixAxes,
-) -> Result<RawView<T, Fixed<2>>> {
-    Extent::measure(&shape, &mut strides, 8 * size_of::<T>())
-        .map_err(|overflow| overflow.describe(ErrorKind::Shape, &shape, &strides))?;
-    // SAFETY: the caller's promise, and the count fits.
-    Ok(unsafe { raw_view(first, &shape, &strides) })
-}
-
-/// The same elements, with any strides. It fails if their count overflows.
-impl<'a, T: Element, R: Dim, C: Dim, RStride: Dim, CStride: Dim>
-    TryFrom<MatrixView<'a, T, R, C, RStride, CStride>> for View2<'a, T>
-{
-    type Error = Error;
-
-    #[inline]
-    fn try_from(matrix: MatrixView<'a, T, R, C, RStride, CStride>) -> Result<Self> {
-        // SAFETY: the view's own elements, which may be read for `'a`.
-        unsafe { Ok(Self::new(measured(matrix.as_ptr(), axes(&matrix))?)) }
-    }
-}
-
-/// The same elements, with any strides. It fails if their count overflows.
-impl<'a, T: Element, R: Dim, C: Dim, RStride: Dim, CStride: Dim>
-    TryFrom<MatrixViewMut<'a, T, R, C, RStride, CStride>> for ViewMut2<'a, T>
-{
-    type Error = Error;
-
-    #[inline]
-    fn try_from(mut matrix: MatrixViewMut<'a, T, R, C, RStride, CStride>) -> Result<Self> {
-        // SAFETY: the view's own elements, which are distinct and ours for `'a`.
-        unsafe { Ok(Self::new(measured(matrix.as_mut_ptr(), axes(&matrix))?)) }
-    }
 }
 
 /// The shape and strides of a matrix whose columns are contiguous and in ascending order.
@@ -126,9 +85,25 @@ fn by_columns(([rows, columns], strides): MatrixAxes) -> Result<((Dyn, Dyn), (U1
     Ok(((Dyn(rows), Dyn(columns)), (U1, Dyn(if is_empty { 0 } else { across as usize }))))
 }
 
-macro_rules! views_out {
-    ($($view1:ident $view2:ident => $vector:ident $matrix:ident $storage:ident;)*) => {$(
-        /// The same elements, if each column is contiguous: a column-major matrix or a block of
+macro_rules! views {
+    ($($view1:ident $view2:ident => $vector:ident $matrix:ident $any:ident $storage:ident;)*) => {$(
+        /// Shares the elements, with any strides. It fails if their count overflows.
+        impl<'a, T: Element, R: Dim, C: Dim, RStride: Dim, CStride: Dim>
+            TryFrom<$any<'a, T, R, C, RStride, CStride>> for $view2<'a, T>
+        {
+            type Error = Error;
+
+            #[inline]
+            fn try_from(matrix: $any<'a, T, R, C, RStride, CStride>) -> Result<Self> {
+                let (shape, mut strides) = axes(&matrix);
+                Extent::of(&shape, &mut strides, 8 * size_of::<T>())?;
+                // SAFETY: the offsets have just been measured. The elements are the matrix view's
+                // own, and it is consumed, so its access for `'a` passes to the result.
+                Ok(Self(unsafe { Strided::foreign(matrix.as_ptr(), &shape, &strides) }))
+            }
+        }
+
+        /// Shares the elements, if each column is contiguous: a column-major matrix or a block of
         /// one. For a row-major matrix, use `into_nalgebra_transposed`.
         impl<'a, T: Element> TryFrom<$view2<'a, T>> for $matrix<'a, T> {
             type Error = Error;
@@ -137,7 +112,8 @@ macro_rules! views_out {
             fn try_from(view: $view2<'a, T>) -> Result<Self> {
                 let (shape, strides) = by_columns((view.shape(), view.strides()))?;
                 let first = view.as_ptr() as _;
-                // SAFETY: the view's own elements, and its access passes to the result.
+                // SAFETY: `by_columns` describes the view's own elements. The view is consumed, so
+                // its access passes to the result.
                 let storage = unsafe { $storage::from_raw_parts(first, shape, strides) };
                 Ok(Self::from_data(storage))
             }
@@ -153,13 +129,14 @@ macro_rules! views_out {
             pub fn into_nalgebra_transposed(self) -> Result<$matrix<'a, T>> {
                 let [rows, columns] = self.shape();
                 let [down, across] = self.strides();
-                // SAFETY: the same elements, and our access passes to the result.
-                unsafe { Self::new(raw_view(self.as_ptr(), &[columns, rows], &[across, down])) }
+                // SAFETY: swapping the axes reaches the same elements. `self` is consumed, so its
+                // access passes to the result.
+                Self(unsafe { Strided::foreign(self.as_ptr(), &[columns, rows], &[across, down]) })
                     .try_into()
             }
         }
 
-        /// The same elements, if they are contiguous.
+        /// Shares the elements, if they are contiguous.
         impl<'a, T: Element> TryFrom<$view1<'a, T>> for $vector<'a, T> {
             type Error = Error;
 
@@ -169,7 +146,8 @@ macro_rules! views_out {
                 let [step] = view.strides();
                 let ((rows, _), strides) = by_columns(([len, 1], [step, 0]))?;
                 let first = view.as_ptr() as _;
-                // SAFETY: the view's own elements, and its access passes to the result.
+                // SAFETY: `by_columns` describes the view's own elements. The view is consumed, so
+                // its access passes to the result.
                 let storage = unsafe { $storage::from_raw_parts(first, (rows, U1), strides) };
                 Ok(Self::from_data(storage))
             }
@@ -177,7 +155,7 @@ macro_rules! views_out {
     )*};
 }
 
-views_out! {
-    View1 View2 => DVectorView DMatrixView ViewStorage;
-    ViewMut1 ViewMut2 => DVectorViewMut DMatrixViewMut ViewStorageMut;
+views! {
+    View1 View2 => DVectorView DMatrixView MatrixView ViewStorage;
+    ViewMut1 ViewMut2 => DVectorViewMut DMatrixViewMut MatrixViewMut ViewStorageMut;
 }

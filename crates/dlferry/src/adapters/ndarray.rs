@@ -7,12 +7,12 @@ use ::ndarray::{
     IxDyn, RawData, ShapeBuilder, StrideShape,
 };
 
-use super::checks::expect_typed;
-use super::handover::{Unowned, copy_to_vec, raw_view};
-use crate::Rejected;
 use crate::element::checked_dtype;
 use crate::error::{Result, error};
-use crate::{AsView, DType, Element, Fixed, Rank, RawParts, Tensor, View, ViewMut};
+use crate::storage::Storage;
+use crate::tensor::Unowned;
+use crate::view::{Lend, Strided};
+use crate::{AnyRank, DType, Element, Fixed, Rank, RawParts, Rejected, Tensor, View, ViewMut};
 
 /// Takes over the array's memory, writable, with its strides. It fails beyond 64 axes.
 ///
@@ -30,7 +30,7 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
 
     #[inline(always)]
     fn try_from(array: Array<T, D>) -> Result<Self, Self::Error> {
-        // SAFETY: `T`'s own dtype.
+        // SAFETY: an `Element` is laid out as its own dtype.
         unsafe { adopt(array, checked_dtype::<T>()) }
     }
 }
@@ -70,9 +70,12 @@ unsafe fn adopt<T: Copy + Send, D: Dimension>(
     array: Array<T, D>,
     dtype: DType,
 ) -> Result<Tensor, Rejected<Array<T, D>>> {
-    match Unowned::new(parts(&array, dtype)) {
-        // SAFETY: an owned array's elements lie in its vector.
-        Ok(unowned) => Ok(unsafe { unowned.in_vec(array.into_raw_vec()) }),
+    match Unowned::new(parts(&array, dtype).writable(true)) {
+        Ok(unowned) => {
+            let (storage, buffer) = Storage::from_vec(array.into_raw_vec());
+            // SAFETY: an owned array's elements lie in its vector, which only `storage` holds.
+            Ok(unsafe { unowned.kept_by(storage, buffer.cast()) })
+        }
         Err(error) => Err(Rejected::new(error, array)),
     }
 }
@@ -84,8 +87,8 @@ impl Tensor {
     /// # Errors
     /// If the dtype or rank is another, or the tensor cannot be [copied](Self::copy).
     pub fn copy_to_ndarray<T: Element, D: Dimension>(&self) -> Result<Array<T, D>> {
-        expect_typed::<T>(self, D::NDIM)?;
-        Array::from_shape_vec(dimension::<D>(self.shape()), copy_to_vec(self)?)
+        self.expect_typed::<T>(D::NDIM)?;
+        Array::from_shape_vec(dimension::<D>(self.shape()), self.to_vec()?)
             .map_err(|refusal| error!(Shape, "ndarray cannot hold {self}: {refusal}"))
     }
 }
@@ -115,10 +118,7 @@ fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
     view: View<'_, T, R>,
     build: impl FnOnce(StrideShape<D>, *mut T) -> ArrayBase<S, D>,
 ) -> ArrayBase<S, D> {
-    let shape = view.shape();
-    let strides = view.strides();
-    let shape = shape.as_ref();
-    let strides = strides.as_ref();
+    let (shape, strides) = view.0.axes();
     let mut lowest = view.as_ptr().cast_mut();
     let lengths = dimension::<D>(shape);
     if view.is_empty() {
@@ -140,7 +140,7 @@ fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
 
 macro_rules! views_out {
     ($([$($generics:tt)*] $rank:ty => $dimension:ty;)*) => {$(
-        /// The same elements, with any strides.
+        /// Shares the elements, with any strides.
         impl<'a, T: Element, $($generics)*> From<View<'a, T, $rank>>
             for ArrayView<'a, T, $dimension>
         where
@@ -148,12 +148,12 @@ macro_rules! views_out {
         {
             #[inline]
             fn from(view: View<'a, T, $rank>) -> Self {
-                // SAFETY: the view's own elements, which may be read for `'a`.
+                // SAFETY: `rebuild` describes the view's own elements, which may be read for `'a`.
                 rebuild(view, |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
             }
         }
 
-        /// The same elements, with any strides.
+        /// Shares the elements, with any strides.
         impl<'a, T: Element, $($generics)*> From<ViewMut<'a, T, $rank>>
             for ArrayViewMut<'a, T, $dimension>
         where
@@ -161,7 +161,8 @@ macro_rules! views_out {
         {
             #[inline]
             fn from(view: ViewMut<'a, T, $rank>) -> Self {
-                // SAFETY: the view's own elements, whose exclusive access passes to the result.
+                // SAFETY: `rebuild` describes the view's own elements. The view is consumed, so its
+                // exclusive access passes to the result.
                 rebuild(view.view(), |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
             }
         }
@@ -173,7 +174,7 @@ views_out! {
     [R: Rank] R => IxDyn;
 }
 
-/// The same elements, with any strides.
+/// Shares the elements, with any strides.
 impl<'a, T: Element, const N: usize> From<ArrayView<'a, T, Dim<[usize; N]>>>
     for View<'a, T, Fixed<N>>
 where
@@ -181,12 +182,13 @@ where
 {
     #[inline]
     fn from(array: ArrayView<'a, T, Dim<[usize; N]>>) -> Self {
-        // SAFETY: ndarray's invariants, for elements that may be read for `'a`.
-        unsafe { Self::new(raw_view(array.as_ptr(), array.shape(), array.strides())) }
+        // SAFETY: an `ArrayView` has `N` axes whose offsets fit in an `isize`, and its elements may
+        // be read for `'a`.
+        Self(unsafe { Strided::foreign(array.as_ptr(), array.shape(), array.strides()) })
     }
 }
 
-/// The same elements, with any strides.
+/// Shares the elements, with any strides.
 impl<'a, T: Element, const N: usize> From<ArrayViewMut<'a, T, Dim<[usize; N]>>>
     for ViewMut<'a, T, Fixed<N>>
 where
@@ -194,8 +196,9 @@ where
 {
     #[inline]
     fn from(mut array: ArrayViewMut<'a, T, Dim<[usize; N]>>) -> Self {
-        // SAFETY: ndarray's invariants, for distinct elements that are ours for `'a`.
-        unsafe { Self::new(raw_view(array.as_mut_ptr(), array.shape(), array.strides())) }
+        // SAFETY: an `ArrayViewMut` has `N` axes whose offsets fit in an `isize`. Its elements are
+        // distinct, and it is consumed, so nothing else reaches them for `'a`.
+        Self(unsafe { Strided::foreign(array.as_mut_ptr(), array.shape(), array.strides()) })
     }
 }
 
@@ -203,27 +206,33 @@ where
 impl<'a, T: Element, S: Data<Elem = T>, D: Dimension> From<&'a ArrayBase<S, D>> for View<'a, T> {
     #[inline]
     fn from(array: &'a ArrayBase<S, D>) -> Self {
-        // SAFETY: ndarray's invariants; the elements and the axes are borrowed for `'a`.
-        unsafe { Self::new(raw_view(array.as_ptr(), array.shape(), array.strides())) }
+        // SAFETY: an array's offsets fit in an `isize`, and its elements and axes are borrowed for
+        // `'a`.
+        Self(unsafe { Strided::foreign(array.as_ptr(), array.shape(), array.strides()) })
     }
 }
 
-/// Borrows an array or view of any rank. One that shares its memory makes it its own first.
+/// Borrows an array or view of any rank. An array that shares its memory copies it first.
 impl<'a, T: Element, S: DataMut<Elem = T>, D: Dimension> From<&'a mut ArrayBase<S, D>>
     for ViewMut<'a, T>
 {
     #[inline]
     fn from(array: &'a mut ArrayBase<S, D>) -> Self {
-        // First, because unsharing may change the strides.
+        // This comes first, because it may copy shared memory and so change the strides.
         let first = array.as_mut_ptr();
-        // SAFETY: ndarray's invariants; the elements and the axes are ours for `'a`.
-        unsafe { Self::new(raw_view(first, array.shape(), array.strides())) }
+        // SAFETY: a mutable array's offsets fit in an `isize`, and its elements are distinct. They
+        // and the axes are borrowed exclusively for `'a`.
+        Self(unsafe { Strided::foreign(first, array.shape(), array.strides()) })
     }
 }
 
-impl<T: Element, S: Data<Elem = T>, D: Dimension> AsView<T> for ArrayBase<S, D> {
+/// Lets an array be the other operand of `zip`, `zip_map` and `zip_mut_with`.
+impl<S: Data<Elem: Element>, D: Dimension> Lend for ArrayBase<S, D> {
+    type Element = S::Elem;
+    type Rank = AnyRank;
+
     #[inline]
-    fn as_view(&self) -> View<'_, T> {
+    fn lend(&self) -> View<'_, S::Elem> {
         self.into()
     }
 }

@@ -16,11 +16,11 @@ use ::ort::value::{
     ValueTypeMarker,
 };
 
-use super::checks::{expect_plain_bools, expect_slice, no_such_dtype};
-use super::handover::Unowned;
-use crate::Rejected;
+use super::checks::{expect_plain_bools, expect_slice, their_dtype};
 use crate::error::{Result, bail, error};
-use crate::{DType, RawParts, Tensor};
+use crate::storage::Storage;
+use crate::tensor::Unowned;
+use crate::{DType, RawParts, Rejected, Tensor};
 
 const TAKER: &str = "ONNX Runtime";
 
@@ -59,14 +59,16 @@ impl<Type: ValueTypeMarker + ?Sized + 'static> TryFrom<Value<Type>> for Tensor {
 
     fn try_from(value: Value<Type>) -> Result<Self, Self::Error> {
         match describe(&value) {
-            // SAFETY: the value's own memory, which stays in place while the value lives.
-            Ok(unowned) => Ok(unsafe { unowned.kept_by(value) }),
+            // SAFETY: this is the value's own memory, which stays in place while the value lives.
+            Ok((unowned, data)) => {
+                Ok(unsafe { unowned.kept_by(Storage::from_owner(value).0, data) })
+            }
             Err(error) => Err(Rejected::new(error, value)),
         }
     }
 }
 
-fn describe<Type: ValueTypeMarker + ?Sized>(value: &Value<Type>) -> Result<Unowned> {
+fn describe<Type: ValueTypeMarker + ?Sized>(value: &Value<Type>) -> Result<(Unowned, *mut u8)> {
     let (ValueType::Tensor { ty, shape, .. }, Ok(tensor)) =
         (value.dtype(), value.view().downcast::<DynTensorValueType>())
     else {
@@ -82,7 +84,8 @@ fn describe<Type: ValueTypeMarker + ?Sized>(value: &Value<Type>) -> Result<Unown
         bail!(Device, "expected a value on the host, got one on {device}; copy it there with `to`");
     }
     let shape: Vec<_> = shape.iter().map(|&length| length as usize).collect();
-    Unowned::new(RawParts::new(tensor.data_ptr().cast_mut(), dtype, &shape))
+    let data = tensor.data_ptr().cast_mut();
+    Ok((Unowned::new(RawParts::new(data, dtype, &shape))?, data.cast()))
 }
 
 /// A tensor's memory as an input to an ONNX Runtime session, without a copy. The memory stays
@@ -126,14 +129,12 @@ impl TryFrom<Tensor> for OrtInput {
     type Error = Rejected<Tensor>;
 
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        share(&tensor).map(Self).map_err(|error| Rejected::new(error, tensor))
+        Rejected::attempt(tensor, share).map(Self)
     }
 }
 
 fn share(tensor: &Tensor) -> Result<DynValue> {
-    let Some(&(_, element)) = DTYPES.iter().find(|row| row.0 == tensor.dtype()) else {
-        return Err(no_such_dtype(tensor, TAKER, DTYPES.iter().map(|row| row.0)));
-    };
+    let element = their_dtype(tensor, TAKER, DTYPES)?;
     expect_slice(tensor, TAKER)?;
     let bytes = Bytes::try_from(tensor.clone())?;
     expect_plain_bools(tensor, TAKER)?;
@@ -160,7 +161,8 @@ impl Loan {
         let data = bytes.as_ptr().cast_mut();
         let len = bytes.len();
         let memory = MemoryInfo::default();
-        // SAFETY: a deleter needs only these two functions.
+        // SAFETY: the default allocator has no functions, and the runtime calls only these two on an
+        // allocator that it is given as a deleter.
         let allocator = OrtAllocator {
             Free: Some(Self::free),
             Info: Some(Self::info),
@@ -191,7 +193,8 @@ impl Loan {
     /// # Safety
     /// `loan` must come from `into_value`, and never be used again.
     unsafe extern "system" fn free(loan: *mut OrtAllocator, _data: *mut c_void) {
-        // SAFETY: the box from `into_value`, whose one buffer is freed once.
+        // SAFETY: this is the box from `into_value`. The loan has one buffer, so the runtime frees
+        // it once.
         let loan = unsafe { Box::from_raw(loan.cast::<Self>()) };
         // An owner's destructor may panic, which must not unwind into the runtime.
         std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(loan))));

@@ -54,10 +54,8 @@ impl DType {
 
     /// Whether this is the dtype of the Rust type `T`.
     #[inline]
-    pub const fn is<T: Element>(self) -> bool {
-        self.code() == T::DTYPE.code()
-            && self.bits() == T::DTYPE.bits()
-            && self.lanes() == T::DTYPE.lanes()
+    pub fn is<T: Element>(self) -> bool {
+        self == T::DTYPE
     }
 }
 

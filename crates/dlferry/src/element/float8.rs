@@ -65,13 +65,6 @@ macro_rules! float8 {
             }
         }
 
-        /// The exact value.
-        impl From<$name> for f32 {
-            #[inline]
-            fn from(value: $name) -> Self {
-                value.to_f32()
-            }
-        }
 
         impl Real for $name {
             #[inline]

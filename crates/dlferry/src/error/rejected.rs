@@ -13,7 +13,15 @@ impl<T> Rejected<T> {
         Self(Box::new((error, input)))
     }
 
-    #[cfg(feature = "image")]
+    /// Runs a conversion that only borrows its input, and gives the input back if it fails.
+    #[inline]
+    pub(crate) fn attempt<U>(
+        input: T,
+        convert: impl FnOnce(&T) -> Result<U, Error>,
+    ) -> Result<U, Self> {
+        convert(&input).map_err(|error| Self::new(error, input))
+    }
+
     pub(crate) fn map<U>(self, wrap: impl FnOnce(T) -> U) -> Rejected<U> {
         let (error, input) = *self.0;
         Rejected::new(error, wrap(input))

@@ -60,6 +60,17 @@ impl Extent {
         let (before, span) = reach(shape, strides, item_bits).ok_or(Overflow::Strides)?;
         Ok(Self { len: count, before, span, contiguous })
     }
+
+    /// Measures a layout that a user has asked for, so that an overflow is an error of shape.
+    #[inline]
+    pub(crate) fn of(
+        shape: &[usize],
+        strides: &mut [isize],
+        item_bits: usize,
+    ) -> Result<Self, Error> {
+        Self::measure(shape, strides, item_bits)
+            .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, strides))
+    }
 }
 
 /// The `before` and `span` of a layout that is not empty.
@@ -122,4 +133,18 @@ pub(crate) fn is_contiguous(shape: &[usize], strides: &[isize]) -> bool {
         step *= length as isize;
     }
     contiguous || step == 0
+}
+
+/// The offset of element number `index`, in row-major order, of the leading axes `shape`.
+#[inline]
+pub(crate) fn offset_at(shape: &[usize], strides: &[isize], mut index: usize) -> isize {
+    let mut offset = 0;
+    for (&length, &stride) in shape.iter().zip(strides).rev() {
+        if index < length {
+            return offset + index as isize * stride;
+        }
+        offset += (index % length) as isize * stride;
+        index /= length;
+    }
+    offset
 }

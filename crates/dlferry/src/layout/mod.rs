@@ -8,14 +8,13 @@ mod transform;
 
 pub(crate) use broadcast::{common_shape, is_broadcast};
 pub(crate) use dense::dense_start;
-pub(crate) use extent::{Extent, is_contiguous, row_major};
+pub(crate) use extent::{Extent, is_contiguous, offset_at, row_major};
 pub(crate) use sort::sort_axes;
-pub(crate) use transform::infer_shape;
 
 use crate::error::{Result, bail};
 
 /// The most axes that a tensor can have.
-pub const MAX_RANK: usize = 64;
+pub(crate) const MAX_RANK: usize = 64;
 
 /// Up to this rank a layout allocates nothing.
 const INLINE_RANK: usize = 6;

@@ -87,9 +87,27 @@ impl Layout {
         Ok(layout)
     }
 
-    /// The same elements in the same order under `target`'s shape, if strides can say that.
-    /// `target` is row-major and has as many elements as `self`.
-    pub(crate) fn reshape(&self, mut target: Self) -> Option<Self> {
+    /// The elements in row-major order under `shape`, in which one -1 takes what is left. If no
+    /// strides can describe that, the error says so and ends with `remedy`.
+    pub(crate) fn reshape(
+        &self,
+        shape: &[impl Copy + TryInto<i128>],
+        remedy: &str,
+    ) -> Result<Self> {
+        let shape: Vec<_> = shape.iter().map(|&n| n.try_into().unwrap_or(i128::MAX)).collect();
+        let own = self.shape();
+        let strides = self.strides();
+        self.restrided(infer_shape(&shape, own.iter().product())?).ok_or_else(|| {
+            error!(
+                CopyNeeded,
+                "reshaping shape {own:?} with strides {strides:?} to {shape:?} needs a copy{remedy}"
+            )
+        })
+    }
+
+    /// Gives `target` the strides that reach the elements of `self` in the same order, if there are
+    /// any. `target` is row-major and has as many elements as `self`.
+    fn restrided(&self, mut target: Self) -> Option<Self> {
         if self.shape().contains(&0) {
             return Some(target);
         }
@@ -132,7 +150,7 @@ fn bounds(range: impl RangeBounds<usize>, length: usize) -> Range<usize> {
 }
 
 /// The row-major layout of `len` elements in `shape`, where one -1 takes what is left.
-pub(crate) fn infer_shape(shape: &[i128], len: usize) -> Result<Layout> {
+fn infer_shape(shape: &[i128], len: usize) -> Result<Layout> {
     let unknowns = shape.iter().filter(|&&length| length == -1).count();
     if unknowns > 1 || shape.iter().any(|&length| length < -1) {
         bail!(Shape, "a shape takes lengths from 0 up and at most one -1, got {shape:?}");

@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 use super::direct::{Source, borrow, borrow_converted, share};
 #[cfg(feature = "experimental-inspect")]
 use super::typing::hints;
-use crate::view::{Claimed, forward_reads, forward_writes};
-use crate::{AnyRank, AsView, Element, Fixed, Rank, Tensor, View, ViewMut};
+use crate::view::{Claimed, read_methods, write_methods};
+use crate::{AnyRank, Element, Fixed, Rank, Tensor, View, ViewMut};
 
 /// An argument to read: a host tensor of `T`, from any framework, borrowed without a copy. (A PIL
 /// image has only a copy to give.)
@@ -266,28 +266,7 @@ impl<'py> AsRef<Bound<'py, PyAny>> for AnyTensor<'py> {
     }
 }
 
-impl<T: Element, R: Rank> AsView<T> for TensorRef<'_, T, R> {
-    #[inline]
-    fn as_view(&self) -> View<'_, T> {
-        self.claimed.any_rank_view()
-    }
-}
-
-impl<T: Element, R: Rank> AsView<T> for TensorMut<'_, T, R> {
-    #[inline]
-    fn as_view(&self) -> View<'_, T> {
-        self.claimed.any_rank_view()
-    }
-}
-
-impl<T: Element, R: Rank> AsView<T> for TensorLike<'_, T, R> {
-    #[inline]
-    fn as_view(&self) -> View<'_, T> {
-        self.claimed.any_rank_view()
-    }
-}
-
-forward_reads!(TensorRef<'_, T, R>);
-forward_reads!(TensorLike<'_, T, R>);
-forward_reads!(TensorMut<'_, T, R>);
-forward_writes!(TensorMut<'_, T, R>);
+read_methods!(TensorRef<'_, T, R>);
+read_methods!(TensorLike<'_, T, R>);
+read_methods!(TensorMut<'_, T, R>);
+write_methods!(TensorMut<'_, T, R>);

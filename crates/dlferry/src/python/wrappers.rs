@@ -15,7 +15,7 @@ use super::interp::values::{about_item, qualified_name};
 use super::typing::hints::collection;
 use crate::error::{abridged, bail};
 use crate::view::{Lend, LendMut};
-use crate::{AsView, View, ViewMut};
+use crate::{View, ViewMut};
 
 /// An argument that also takes PyTorch tensors which require grad or have a tangent.
 ///
@@ -87,13 +87,6 @@ impl<'a, 'py, A: FromPyObject<'a, 'py>> FromPyObject<'a, 'py> for NoGrad<A> {
 impl<'py, A: AsRef<Bound<'py, PyAny>>> AsRef<Bound<'py, PyAny>> for NoGrad<A> {
     fn as_ref(&self) -> &Bound<'py, PyAny> {
         self.0.as_ref()
-    }
-}
-
-impl<T, A: AsView<T>> AsView<T> for NoGrad<A> {
-    #[inline]
-    fn as_view(&self) -> View<'_, T> {
-        self.0.as_view()
     }
 }
 

@@ -5,8 +5,9 @@ use std::fmt::Write;
 use super::{Descriptor, Tensor};
 use crate::borrow::watch::announce_write;
 use crate::borrow::{Access, Claim, Pattern, Region};
+use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::{DType, DeviceType};
+use crate::{DType, DeviceType, Element};
 
 /// Whether memory may be written, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +76,16 @@ impl Tensor {
         }
     }
 
+    /// Fails unless this is a host tensor of `T`, and of rank `ndim` if that is given.
+    #[inline]
+    pub(crate) fn expect_typed<T: Element>(&self, ndim: Option<usize>) -> Result<()> {
+        let dtype = checked_dtype::<T>();
+        if self.dtype != dtype || ndim.is_some_and(|n| n != self.ndim()) || !self.device.is_host() {
+            return Err(mismatch(Some(dtype), ndim, &self.descriptor()));
+        }
+        Ok(())
+    }
+
     /// Borrows the elements for access through [`Tensor::data_ptr`], which may be misaligned.
     /// Ending a borrow for writing tells the owner of the write, so take it last.
     ///
@@ -99,8 +110,8 @@ impl Tensor {
     /// Whether two host tensors may share a byte. `false` is a proof.
     #[inline]
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let ours = self.hull();
-        let theirs = other.hull();
+        let ours = self.address_range();
+        let theirs = other.address_range();
         !self.is_empty()
             && !other.is_empty()
             && ours.start < theirs.end
@@ -114,8 +125,9 @@ impl Tensor {
             }
     }
 
+    /// The addresses from the lowest byte that the tensor reaches to the highest, gaps included.
     #[inline]
-    fn hull(&self) -> Region<'static> {
+    pub(super) fn address_range(&self) -> Region<'static> {
         let start = self.data_ptr().addr().wrapping_sub(self.extent.before);
         Region { start, end: start.wrapping_add(self.extent.span), pattern: None }
     }

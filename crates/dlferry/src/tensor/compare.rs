@@ -1,42 +1,27 @@
 //! Equality of tensors, and of their shapes.
 
-use super::Tensor;
+use super::{Tensor, Tied};
 use crate::element::about_argument;
 use crate::error::{Result, error};
 
-impl Tensor {
-    /// Whether the dtypes, the shapes and the row-major bytes are the same. Strides and
-    /// packing do not matter. Being a comparison of bytes, it takes a NaN as equal to the
-    /// same NaN, and -0.0 as different from 0.0.
-    ///
-    /// # Errors
-    /// If the elements are needed, and are on a device or borrowed for writing.
-    pub fn try_eq(&self, other: &Self) -> Result<bool> {
-        if self.dtype != other.dtype || self.shape() != other.shape() {
-            return Ok(false);
-        }
-        if self.is_empty() || self.is_same_view(other) {
-            return Ok(true);
-        }
-        if self.dtype.is_subbyte() {
-            return Ok(self.to_bytes()? == other.to_bytes()?);
-        }
-        self.contiguous()?
-            .with_bytes(|ours| other.contiguous()?.with_bytes(|theirs| ours == theirs))?
-    }
-
-    pub(super) fn is_same_view(&self, other: &Self) -> bool {
-        let key = |tensor: &Self| {
-            (tensor.data_ptr(), tensor.byte_offset(), tensor.device, tensor.packing)
-        };
-        key(self) == key(other) && self.strides() == other.strides()
-    }
-}
-
-/// [`Tensor::try_eq`], with tensors that cannot be read counted as different.
+/// Tensors are equal if their dtypes, their shapes and their row-major bytes are the same. Strides
+/// and packing do not matter. Since bytes are compared, a NaN equals the same NaN, and -0.0 differs
+/// from 0.0. Elements that are on a device or borrowed for writing cannot be read, and count as
+/// different unless both tensors are the same view of them.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        self.try_eq(other).unwrap_or(false)
+        let same_bytes = || -> Result<bool> {
+            if self.dtype.is_subbyte() {
+                return Ok(self.to_bytes()? == other.to_bytes()?);
+            }
+            self.contiguous()?
+                .with_bytes(|ours| other.contiguous()?.with_bytes(|theirs| ours == theirs))?
+        };
+        self.dtype == other.dtype
+            && self.shape() == other.shape()
+            && (self.is_empty()
+                || Tied::of(self) == Tied::of(other)
+                || same_bytes().unwrap_or(false))
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 use std::mem::MaybeUninit;
+use std::slice;
 
 use super::create::measure;
 use super::{Tensor, expect_host};
@@ -11,7 +12,7 @@ use crate::borrow::Access;
 use crate::engine::{Conversion, Mode, Side};
 use crate::error::{Error, Result, bail, error};
 use crate::storage::{Fill, advise_huge_pages};
-use crate::{DType, Packing, Scalar};
+use crate::{DType, Element, Packing, Scalar};
 
 /// Copies work on any strides and alignment. Each fails for device memory, for a conflicting
 /// borrow, or if memory runs out. A fresh result is writable, row-major and aligned to 64 bytes.
@@ -155,6 +156,25 @@ impl Tensor {
         Ok(stacked)
     }
 
+    /// Copies the elements out in row-major order. Misaligned memory is fine here.
+    ///
+    /// # Errors
+    /// If the dtype is not that of `T`.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.expect_typed::<T>(None)?;
+        let len = self.len();
+        let mut values = Vec::<T>::new();
+        values.try_reserve_exact(len).map_err(|_| no_room(self.nbytes()))?;
+        // SAFETY: these are the bytes of the capacity that was just reserved. `write_as` sets them
+        // all or fails, and any bytes are a valid `T`.
+        unsafe {
+            let bytes = slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len * size_of::<T>());
+            self.write_as(Packing::Padded, bytes)?;
+            values.set_len(len);
+        }
+        Ok(values)
+    }
+
     /// The elements' bytes in row-major order. Sub-byte elements are packed, and the spare bits
     /// of the last byte are zero.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
@@ -190,7 +210,7 @@ impl Tensor {
             return Ok(read(&[]));
         }
         // SAFETY: the elements fill these bytes, which are borrowed.
-        Ok(read(unsafe { std::slice::from_raw_parts(self.data_ptr(), self.nbytes()) }))
+        Ok(read(unsafe { slice::from_raw_parts(self.data_ptr(), self.nbytes()) }))
     }
 
     /// The length of [`to_bytes`](Self::to_bytes).
@@ -200,10 +220,15 @@ impl Tensor {
 
     /// [`to_bytes`](Self::to_bytes) into memory of exactly that length, all of which it sets.
     pub(crate) fn write_bytes(&self, bytes: &mut [MaybeUninit<u8>]) -> Result<()> {
+        self.write_as(Packing::Packed, bytes)
+    }
+
+    /// Sets all of `bytes` to the elements in row-major order, stored as `packing` says.
+    fn write_as(&self, packing: Packing, bytes: &mut [MaybeUninit<u8>]) -> Result<()> {
         let conversion = Conversion::new(self.dtype, self.dtype, Mode::Cast)?;
         // An empty shape can be too long to measure in bits, though it was not in bytes.
         let shape = if self.is_empty() { &[0] } else { self.shape() };
-        let (layout, extent) = measure(shape, self.dtype, Packing::Packed)?;
+        let (layout, extent) = measure(shape, self.dtype, packing)?;
         if bytes.len() != extent.span {
             bail!(Shape, "{self} takes {} bytes, got room for {}", extent.span, bytes.len());
         }
@@ -216,7 +241,7 @@ impl Tensor {
         }
         let data = bytes.as_mut_ptr().cast();
         let strides = layout.strides();
-        let side = Side { data, strides, packing: Packing::Packed, ..self.side() };
+        let side = Side { data, strides, packing, ..self.side() };
         // SAFETY: the source is borrowed, and `bytes` is exclusive and fits the layout.
         unsafe { conversion.copy(&side, &self.side()) };
         Ok(())

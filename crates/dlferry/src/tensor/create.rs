@@ -9,7 +9,7 @@ use super::{Place, Tensor, Writability};
 use crate::element::checked_dtype;
 use crate::engine::Side;
 use crate::error::{ErrorKind, Result, bail};
-use crate::layout::{Extent, Layout, is_contiguous};
+use crate::layout::{Extent, Layout, is_broadcast, is_contiguous};
 use crate::storage::{Fill, Storage};
 use crate::{DType, Device, Element, Packing};
 
@@ -209,6 +209,17 @@ impl Tensor {
     pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
         // SAFETY: zeroed memory is initialised.
         unsafe { Self::allocate(shape.as_ref(), dtype, Packing::Packed, Fill::Zeros) }
+    }
+
+    /// Zeros with no gaps, whose axes are in the order that they have in `strides`. The result is
+    /// row-major if those strides repeat elements.
+    pub(crate) fn zeros_in_order(
+        (shape, strides): (&[usize], &[isize]),
+        dtype: DType,
+    ) -> Result<Self> {
+        let model = (!is_broadcast(shape, strides, shape)).then_some(strides);
+        // SAFETY: zeroed memory is initialised, so nothing has to be written.
+        unsafe { Self::build_like(shape, model, (dtype, Fill::Zeros), |_| ()) }
     }
 
     /// # Safety

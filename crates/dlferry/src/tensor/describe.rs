@@ -33,7 +33,7 @@ pub(crate) enum Strides<'a> {
 }
 
 /// Where element `[0, 0, ...]` is. Once validated, an address has the offset folded in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Place {
     pub data: *mut u8,
     pub byte_offset: usize,

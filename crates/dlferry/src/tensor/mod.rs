@@ -8,7 +8,6 @@ mod describe;
 mod order;
 mod raw;
 mod rearrange;
-#[cfg(any(feature = "pyo3", feature = "safetensors"))]
 mod tied;
 
 use std::fmt;
@@ -21,7 +20,7 @@ pub use create::Shape;
 pub(crate) use create::{check_len, measure};
 pub(crate) use describe::{Descriptor, Place, Strides};
 pub use raw::RawParts;
-#[cfg(any(feature = "pyo3", feature = "safetensors"))]
+pub(crate) use raw::Unowned;
 pub(crate) use tied::Tied;
 
 use crate::layout::{Extent, Layout};

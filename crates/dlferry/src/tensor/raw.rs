@@ -8,8 +8,8 @@ use super::describe::effective_packing;
 use super::{Descriptor, Place, Strides, Tensor, Writability};
 use crate::error::{Result, bail};
 use crate::layout::Layout;
-use crate::storage::Storage;
-use crate::{DType, Device, Packing, Stream};
+use crate::storage::{OwnerKind, Storage};
+use crate::{DType, Device, Element, Packing, Stream};
 
 // SAFETY: the storage works from any thread, and the memory is only reached under a borrow,
 // which is tracked across threads.
@@ -116,18 +116,6 @@ impl Tensor {
         unsafe { descriptor.with_storage(storage) }
     }
 
-    /// The same tensor, kept alive by `storage` and reached through the pointer `buffer`.
-    /// The storage that it had must own nothing.
-    ///
-    /// # Safety
-    /// As for [`Tensor::from_raw_parts`], and `buffer` must point into the same allocation.
-    #[inline(always)]
-    pub(crate) unsafe fn rehomed(self, storage: Storage, buffer: *mut u8) -> Self {
-        let place = Place::at(buffer.with_addr(self.place.data.addr()));
-        std::mem::forget(self.storage);
-        Self { place, storage, ..self }
-    }
-
     /// Drops the read-only mark, without a copy.
     ///
     /// This is the opt-in for writing to a tensor from a legacy capsule, which cannot say
@@ -190,6 +178,58 @@ impl Descriptor<'_> {
         }
         let packing = effective_packing(dtype, self.packing);
         Ok(Tensor { place, dtype, packing, writability, device, extent, layout, storage })
+    }
+}
+
+/// A valid description of memory that nothing keeps alive yet.
+///
+/// An adapter makes this before it takes another crate's owner apart, so that it can give the
+/// owner back whole if the description is refused.
+pub(crate) struct Unowned(Tensor);
+
+impl Unowned {
+    #[inline(always)]
+    pub(crate) fn new(parts: RawParts<'_>) -> Result<Self> {
+        const NOBODY: OwnerKind = OwnerKind {
+            release: |_| (),
+            written: None,
+            nests: false,
+            opaque: false,
+            private: false,
+        };
+        // SAFETY: releasing does nothing, and nothing can read the tensor until it has an owner.
+        unsafe { Tensor::from_storage(parts, Storage::new([std::ptr::null_mut(); 2], &NOBODY)) }
+            .map(Self)
+    }
+
+    /// The tensor, kept alive by `storage`. Its pointer is derived afresh from `buffer`, since
+    /// taking the owner apart may have invalidated the pointer in the description.
+    ///
+    /// # Safety
+    /// `storage` must keep the memory as [`Tensor::from_raw_parts`] requires of an owner, and
+    /// `buffer` must point into that memory's allocation.
+    #[inline(always)]
+    pub(crate) unsafe fn kept_by(self, storage: Storage, buffer: *mut u8) -> Tensor {
+        let place = Place::at(buffer.with_addr(self.0.data_ptr().addr()));
+        // It owns nothing, so this only saves a call.
+        std::mem::forget(self.0.storage);
+        Tensor { place, storage, ..self.0 }
+    }
+
+    /// The tensor, which takes over `values`.
+    ///
+    /// # Panics
+    /// If the description reaches outside `values`.
+    #[inline(always)]
+    pub(crate) fn in_vec<T: Element>(self, values: Vec<T>) -> Tensor {
+        let held = values.as_ptr_range();
+        let reached = self.0.address_range();
+        let is_inside = held.start.addr() <= reached.start && reached.end <= held.end.addr();
+        assert!(self.0.device.is_cpu() && (is_inside || self.0.is_empty()));
+        let (storage, buffer) = Storage::from_vec(values);
+        // SAFETY: every byte that the tensor reaches is in the vector, which only `storage` holds.
+        // Elements have no padding, so those bytes are initialised.
+        unsafe { self.kept_by(storage, buffer.cast()) }
     }
 }
 

@@ -6,7 +6,7 @@ use super::create::measure;
 use super::describe::effective_packing;
 use super::{Place, Tensor};
 use crate::error::{ErrorKind, Result, bail, error};
-use crate::layout::{Extent, Layout, infer_shape};
+use crate::layout::{Extent, Layout};
 use crate::{DType, Packing};
 
 /// These share memory with `self`, on any device, and fail on an axis, index or shape that
@@ -101,16 +101,7 @@ impl Tensor {
 
     /// [`reshape`](Self::reshape) that fails with [`ErrorKind::CopyNeeded`] instead of copying.
     pub fn reshape_view<I: Copy + TryInto<i128>>(&self, shape: impl AsRef<[I]>) -> Result<Self> {
-        let widen = |length: &I| (*length).try_into().unwrap_or(i128::MAX);
-        let shape: Vec<i128> = shape.as_ref().iter().map(widen).collect();
-        let Some(layout) = self.layout.reshape(infer_shape(&shape, self.len())?) else {
-            let strides = self.strides();
-            bail!(
-                CopyNeeded,
-                "reshaping {self} with strides {strides:?} to {shape:?} needs a copy"
-            );
-        };
-        self.rearranged((layout, 0))
+        self.rearranged((self.layout.reshape(shape.as_ref(), "")?, 0))
     }
 
     /// Any layout within a contiguous tensor: `offset` and `strides` count its elements.
@@ -125,8 +116,7 @@ impl Tensor {
         let strides = strides.as_ref();
         let mut layout = Layout::new(shape, Some(strides))?;
         // With items of one byte, the extent counts elements.
-        let reach = Extent::measure(shape, layout.parts_mut().1, 8)
-            .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, strides))?;
+        let reach = Extent::of(shape, layout.parts_mut().1, 8)?;
         let end = offset.checked_sub(reach.before).and_then(|start| start.checked_add(reach.span));
         if reach.len > 0 && end.is_none_or(|end| end > self.len()) {
             bail!(
@@ -185,8 +175,7 @@ impl Tensor {
     /// Applies one of [`Layout`]'s transformations, which only select among the elements of `self`.
     fn rearranged(&self, (mut layout, offset): (Layout, isize)) -> Result<Self> {
         let (shape, strides) = layout.parts_mut();
-        let extent = Extent::measure(shape, strides, self.item_bits())
-            .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, strides))?;
+        let extent = Extent::of(shape, strides, self.item_bits())?;
         let bits = if extent.len == 0 { 0 } else { offset as i128 * self.item_bits() as i128 };
         if bits % 8 != 0 {
             bail!(

@@ -16,7 +16,8 @@ impl Tied {
 
 impl PartialEq for Tied {
     fn eq(&self, Self(other): &Self) -> bool {
-        self.0.dtype == other.dtype && self.0.shape() == other.shape() && self.0.is_same_view(other)
+        let key = |tensor: &Tensor| (tensor.place, tensor.device, tensor.dtype, tensor.packing);
+        key(&self.0) == key(other) && self.0.layout.axes().eq(other.layout.axes())
     }
 }
 

@@ -5,8 +5,7 @@
 use std::ptr::NonNull;
 
 use super::rank::sealed::Rank as _;
-use super::raw::RawView;
-use super::{AnyRank, Rank, View, ViewMut};
+use super::{AnyRank, Fixed, Rank, Strided, View, ViewMut};
 use crate::borrow::watch::{announce_write, is_anything_watched};
 use crate::borrow::{Access, Claim};
 use crate::element::checked_dtype;
@@ -15,24 +14,24 @@ use crate::storage::Storage;
 use crate::tensor::{Descriptor, mismatch};
 use crate::{DType, Element, Tensor};
 
-/// Checked elements, borrowed for writing if `WRITE` and else for reading, with what keeps them
-/// alive.
+/// Elements that have been checked and borrowed, together with the owner that keeps them alive.
+/// The borrow is for writing if `WRITE`, and otherwise for reading.
 pub(crate) struct Claimed<T, R: Rank, Owner, const WRITE: bool> {
     first: NonNull<T>,
     axes: R::Owned,
     _claim: Claim,
-    /// Dropped after the claim, and leaked with it if this is forgotten.
+    /// It is dropped after the claim. If the claim is forgotten, the owner is leaked too.
     owner: Owner,
 }
 
 // SAFETY: elements are `Send + Sync`, and a claim can end on any thread.
 unsafe impl<T: Element, R: Rank, O: Send, const WRITE: bool> Send for Claimed<T, R, O, WRITE> {}
-// SAFETY: as above.
+// SAFETY: a shared `Claimed` gives out only shared references, to the elements and the owner.
 unsafe impl<T: Element, R: Rank, O: Sync, const WRITE: bool> Sync for Claimed<T, R, O, WRITE> {}
 
 impl<T: Element, R: Rank, const WRITE: bool> Claimed<T, R, (), WRITE> {
     /// # Safety
-    /// If the description is valid, the memory must be as it says until the result is dropped.
+    /// If the description is valid, the memory must be as described until the result is dropped.
     #[inline(always)]
     pub(crate) unsafe fn new(given: &Descriptor<'_>) -> Result<Self> {
         let dtype = checked_dtype::<T>();
@@ -57,14 +56,14 @@ impl<T: Element, R: Rank, const WRITE: bool> Claimed<T, R, (), WRITE> {
 impl<T: Element, R: Rank, const WRITE: bool> Claimed<T, R, Storage, WRITE> {
     #[inline]
     pub(super) fn of(tensor: &Tensor) -> Result<Self> {
-        // SAFETY: the result holds the tensor's storage.
+        // SAFETY: the result holds the tensor's storage, which keeps the memory as described.
         Ok(unsafe { Claimed::new(&tensor.descriptor()) }?.owned_by(tensor.storage().clone()))
     }
 
-    /// [`of`](Self::of) for a tensor that is needed no more, which saves counting its owners.
+    /// Borrows a tensor and takes over its storage, which saves counting the storage's handles.
     #[inline(always)]
     pub(super) fn taking(tensor: Tensor) -> Result<Self, Rejected<Tensor>> {
-        // SAFETY: the result holds the tensor's storage.
+        // SAFETY: the result holds the tensor's storage, which keeps the memory as described.
         match unsafe { Claimed::new(&tensor.descriptor()) } {
             Ok(claimed) => Ok(claimed.owned_by(tensor.into_storage())),
             Err(error) => Err(Rejected::new(error, tensor)),
@@ -81,22 +80,18 @@ impl<T, R: Rank, Owner, const WRITE: bool> Claimed<T, R, Owner, WRITE> {
 
 impl<T: Element, R: Rank, Owner, const WRITE: bool> Claimed<T, R, Owner, WRITE> {
     #[inline]
-    fn raw<As: Rank>(&self) -> RawView<T, As> {
-        let (shape, strides) = R::parts(&self.axes);
-        // SAFETY: `new` validated the layout, and the result is tied to `self` below.
-        unsafe { RawView::new(self.first, As::from_slices(shape, strides)) }
-    }
-
-    #[inline]
     pub(crate) fn view(&self) -> View<'_, T, R> {
-        // SAFETY: the claim keeps other writers out, and `&self` keeps out our own.
-        unsafe { View::new(self.raw()) }
+        let (shape, strides) = R::parts(&self.axes);
+        // SAFETY: `new` validated the layout. The claim keeps other writers out, and borrowing
+        // `self` keeps the axes in place and rules out `view_mut`.
+        View(unsafe { Strided::new(self.first, shape, strides) })
     }
 
-    #[inline]
-    pub(crate) fn any_rank_view(&self) -> View<'_, T> {
-        // SAFETY: as in `view`.
-        unsafe { View::new(self.raw()) }
+    /// The same borrow with a single axis, if the elements are contiguous.
+    #[inline(always)]
+    pub(super) fn flattened(self) -> Option<Claimed<T, Fixed<1>, Owner, WRITE>> {
+        let axes = ([self.view().as_slice()?.len()], [1]);
+        Some(Claimed { first: self.first, axes, _claim: self._claim, owner: self.owner })
     }
 }
 
@@ -105,7 +100,7 @@ impl<T, R: Rank, Owner> Claimed<T, R, Owner, true> {
     #[inline]
     pub(crate) fn announce_write(&self) {
         if is_anything_watched() {
-            // Copies, so that the axes can stay in registers when nothing is.
+            // Passing copies lets the axes stay in registers when nothing is watched.
             let (shape, strides) = R::parts(&self.axes);
             let shape = shape.to_vec();
             let strides = strides.to_vec();
@@ -117,12 +112,14 @@ impl<T, R: Rank, Owner> Claimed<T, R, Owner, true> {
 impl<T: Element, R: Rank, Owner> Claimed<T, R, Owner, true> {
     #[inline]
     pub(crate) fn view_mut(&mut self) -> ViewMut<'_, T, R> {
-        // SAFETY: a claim for writing is exclusive, on writable memory that does not overlap itself.
-        unsafe { ViewMut::new(self.raw()) }
+        let (shape, strides) = R::parts(&self.axes);
+        // SAFETY: `new` validated the layout. A claim for writing is exclusive, and is granted only
+        // for writable memory that does not overlap itself.
+        ViewMut(unsafe { Strided::new(self.first, shape, strides) })
     }
 }
 
-/// A description that is malformed says so, rather than that it is of the wrong kind.
+/// The error for the wrong dtype, rank or device. A malformed description is reported as that first.
 #[cold]
 fn refusal(given: Descriptor<'_>, dtype: DType, ndim: Option<usize>) -> Error {
     let validated = AnyRank::blank(given.shape.len()).and_then(|mut layout| {

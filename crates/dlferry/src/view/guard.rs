@@ -1,15 +1,13 @@
 //! Typed borrows of a [`Tensor`].
 
-use super::{AnyRank, AsView, Claimed, Fixed, Rank, View, ViewMut, forward_reads, forward_writes};
+use super::{AnyRank, Claimed, Fixed, Rank, View, ViewMut, read_methods, write_methods};
 use crate::error::Result;
 use crate::storage::Storage;
 use crate::{Element, Rejected, Tensor};
 
 /// A borrow of a tensor for reading, from [`Tensor::read`]. It keeps the memory alive, and
 /// writers out, until it is dropped.
-pub struct ReadGuard<T, R: Rank = AnyRank> {
-    claimed: Claimed<T, R, Storage, false>,
-}
+pub struct ReadGuard<T, R: Rank = AnyRank>(Claimed<T, R, Storage, false>);
 
 /// A borrow of a tensor for writing, from [`Tensor::write`]. It keeps the memory alive, and
 /// every other borrow out, until it is dropped.
@@ -23,13 +21,13 @@ impl Tensor {
     /// Borrows the elements for reading.
     #[inline]
     pub fn read<T: Element>(&self) -> Result<ReadGuard<T>> {
-        Claimed::of(self).map(|claimed| ReadGuard { claimed })
+        Claimed::of(self).map(ReadGuard)
     }
 
     /// Borrows the elements of a tensor of rank `N` for reading.
     #[inline]
     pub fn read_fixed<T: Element, const N: usize>(&self) -> Result<ReadGuard<T, Fixed<N>>> {
-        Claimed::of(self).map(|claimed| ReadGuard { claimed })
+        Claimed::of(self).map(ReadGuard)
     }
 
     /// Borrows the elements for writing.
@@ -43,23 +41,16 @@ impl Tensor {
     pub fn write_fixed<T: Element, const N: usize>(&self) -> Result<WriteGuard<T, Fixed<N>>> {
         Claimed::of(self).map(WriteGuard)
     }
-
-    /// Copies the elements out in row-major order. Misaligned memory is fine here.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        if self.dtype().is::<T>() && !self.data_ptr().cast::<T>().is_aligned() {
-            return self.copy()?.read()?.to_vec();
-        }
-        self.read()?.to_vec()
-    }
 }
 
-/// [`Tensor::read`] for a tensor that is needed no more, which saves counting its owners.
+/// Borrows the elements for reading, as [`Tensor::read`] does. Giving up the tensor saves counting
+/// the handles to its memory.
 impl<T: Element, R: Rank> TryFrom<Tensor> for ReadGuard<T, R> {
     type Error = Rejected<Tensor>;
 
     #[inline(always)]
     fn try_from(tensor: Tensor) -> Result<Self, Self::Error> {
-        Claimed::taking(tensor).map(|claimed| Self { claimed })
+        Claimed::taking(tensor).map(Self)
     }
 }
 
@@ -67,7 +58,15 @@ impl<T: Element, R: Rank> ReadGuard<T, R> {
     /// The elements as a plain view.
     #[inline]
     pub fn view(&self) -> View<'_, T, R> {
-        self.claimed.view()
+        self.0.view()
+    }
+}
+
+impl<T: Element> ReadGuard<T> {
+    /// The same borrow with a single axis, if the elements are contiguous.
+    #[inline(always)]
+    pub(crate) fn flattened(self) -> Option<ReadGuard<T, Fixed<1>>> {
+        self.0.flattened().map(ReadGuard)
     }
 }
 
@@ -92,20 +91,6 @@ impl<T, R: Rank> Drop for WriteGuard<T, R> {
     }
 }
 
-impl<T: Element, R: Rank> AsView<T> for ReadGuard<T, R> {
-    #[inline]
-    fn as_view(&self) -> View<'_, T> {
-        self.claimed.any_rank_view()
-    }
-}
-
-impl<T: Element, R: Rank> AsView<T> for WriteGuard<T, R> {
-    #[inline]
-    fn as_view(&self) -> View<'_, T> {
-        self.0.any_rank_view()
-    }
-}
-
-forward_reads!(ReadGuard<T, R>);
-forward_reads!(WriteGuard<T, R>);
-forward_writes!(WriteGuard<T, R>);
+read_methods!(ReadGuard<T, R>);
+read_methods!(WriteGuard<T, R>);
+write_methods!(WriteGuard<T, R>);

@@ -1,9 +1,12 @@
 //! What can stand for a view without naming its element type, as a loop's operands must.
 
-use super::{Fixed, Rank, View, ViewMut};
+use super::{Fixed, Rank, Strided, View, ViewMut};
 use crate::Element;
 
 /// A holder of elements that can be read.
+///
+/// Users cannot name this trait, so they cannot implement it. Loops rely on that: they check the
+/// shape of one lent view, and then run on another.
 pub trait Lend {
     type Element: Element;
     type Rank: Rank;
@@ -24,17 +27,17 @@ macro_rules! lend_as_slice {
 
             #[inline]
             fn lend(&self) -> View<'_, T, Fixed<1>> {
-                self.as_slice().lend()
+                View(Strided::of_slice(&self[..]))
             }
         }
 
         impl<T: Element, $($generics)*> LendMut for $holder {
             #[inline]
             fn lend_mut(&mut self) -> ViewMut<'_, T, Fixed<1>> {
-                self.as_mut_slice().lend_mut()
+                ViewMut(Strided::of_slice(&mut self[..]))
             }
         }
     )*};
 }
 
-lend_as_slice!([] Vec<T>, [const N: usize] [T; N]);
+lend_as_slice!([] [T], [] Vec<T>, [const N: usize] [T; N]);

@@ -1,42 +1,40 @@
 //! Typed access to host memory.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `strided` | [`Strided`], a reference with a shape and strides, which is inside every view |
+//! | `part`, `claimed` | the two owners of a shape and strides that can lend a `Strided` |
+//! | `walk` | visiting every element of a `Strided` |
+//! | `views`, `guard`, `iter`, `parallel` | the public types, which need no `unsafe` of their own |
+//! | `methods` | the methods that all the public types share |
 
 mod claimed;
-mod exclusive;
-mod forward;
 mod guard;
 mod iter;
 mod lend;
+mod methods;
 #[cfg(feature = "rayon")]
 mod parallel;
+mod part;
 mod rank;
-mod raw;
-mod shared;
-mod subview;
+mod strided;
+mod views;
 mod walk;
 
 pub(crate) use claimed::Claimed;
-pub use exclusive::ViewMut;
-pub(crate) use forward::{forward_reads, forward_writes};
 pub use guard::{ReadGuard, WriteGuard};
-pub use iter::{Iter, IterMut, Rows, RowsMut};
+pub use iter::Iter;
 pub(crate) use lend::{Lend, LendMut};
+pub(crate) use methods::{read_methods, write_methods};
 #[cfg(feature = "rayon")]
 pub use parallel::ParallelRows;
+pub(crate) use part::Part;
 pub use rank::{AnyRank, Fixed, IndexFor, OuterRank, Rank};
-pub(crate) use raw::RawView;
-pub use shared::View;
-pub use subview::{Subview, SubviewMut};
+pub use strided::Rows;
+pub(crate) use strided::{Reference, Strided};
+pub use views::{Subview, SubviewMut, View, ViewMut};
 
 use crate::error::{Result, bail};
-
-/// Fewer elements than this are visited with no plan.
-const FEW_ELEMENTS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
-
-/// Anything that can lend a view of its elements: views, guards and typed arguments.
-pub trait AsView<T> {
-    /// A shared view, with its rank known only at run time.
-    fn as_view(&self) -> View<'_, T>;
-}
 
 /// A [`View`] with one axis.
 pub type View1<'a, T> = View<'a, T, Fixed<1>>;
@@ -61,12 +59,4 @@ pub(crate) fn same_shape(a: &[usize], b: &[usize]) -> Result<()> {
         bail!(Shape, "expected tensors of one shape, got {a:?} and {b:?}");
     }
     Ok(())
-}
-
-/// Takes its arguments by value, so that a loop that indexes can keep them in registers.
-#[cold]
-#[inline(never)]
-#[track_caller]
-fn out_of_bounds(index: impl rank::sealed::Index, shape: impl AsRef<[usize]>) -> ! {
-    panic!("index {:?} is out of bounds for shape {:?}", index.indices(), shape.as_ref())
 }

@@ -3,10 +3,9 @@
 use rayon::iter::plumbing::{Consumer, Producer, ProducerCallback, UnindexedConsumer, bridge};
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 
-use super::{Rank, Rows, RowsMut};
-use crate::Element;
+use super::{Fixed, Rank, Reference, Rows};
 
-/// [`Rows`] or [`RowsMut`] as an indexed parallel iterator. It runs in the rayon pool that it is
+/// [`Rows`] as an indexed parallel iterator. It runs in the rayon pool that it is
 /// used from, not on the threads of [`set_num_threads`](crate::set_num_threads).
 ///
 /// ```
@@ -21,60 +20,52 @@ use crate::Element;
 #[derive(Clone, Debug)]
 pub struct ParallelRows<I>(I);
 
-/// A type of its own, so that rayon's plumbing stays out of the public API.
-struct Splitter<I>(I);
+impl<P: Reference, R: Rank> IntoParallelIterator for Rows<P, R> {
+    type Item = <Self as Iterator>::Item;
+    type Iter = ParallelRows<Self>;
 
-macro_rules! parallel_rows {
-    ($($rows:ty),*) => {$(
-        impl<'a, T: Element, R: Rank> IntoParallelIterator for $rows {
-            type Item = <Self as Iterator>::Item;
-            type Iter = ParallelRows<Self>;
-
-            fn into_par_iter(self) -> Self::Iter {
-                ParallelRows(self)
-            }
-        }
-
-        impl<'a, T: Element, R: Rank> ParallelIterator for ParallelRows<$rows> {
-            type Item = <$rows as Iterator>::Item;
-
-            fn drive_unindexed<C: UnindexedConsumer<Self::Item>>(self, consumer: C) -> C::Result {
-                bridge(self, consumer)
-            }
-
-            fn opt_len(&self) -> Option<usize> {
-                Some(self.0.len())
-            }
-        }
-
-        impl<'a, T: Element, R: Rank> IndexedParallelIterator for ParallelRows<$rows> {
-            fn len(&self) -> usize {
-                self.0.len()
-            }
-
-            fn drive<C: Consumer<Self::Item>>(self, consumer: C) -> C::Result {
-                bridge(self, consumer)
-            }
-
-            fn with_producer<C: ProducerCallback<Self::Item>>(self, callback: C) -> C::Output {
-                callback.callback(Splitter(self.0))
-            }
-        }
-
-        impl<'a, T: Element, R: Rank> Producer for Splitter<$rows> {
-            type Item = <$rows as Iterator>::Item;
-            type IntoIter = $rows;
-
-            fn into_iter(self) -> $rows {
-                self.0
-            }
-
-            fn split_at(self, index: usize) -> (Self, Self) {
-                let (front, back) = self.0.split_at(index);
-                (Self(front), Self(back))
-            }
-        }
-    )*};
+    fn into_par_iter(self) -> Self::Iter {
+        ParallelRows(self)
+    }
 }
 
-parallel_rows!(Rows<'a, T, R>, RowsMut<'a, T, R>);
+impl<P: Reference, R: Rank> ParallelIterator for ParallelRows<Rows<P, R>> {
+    type Item = P::View<Fixed<1>>;
+
+    fn drive_unindexed<C: UnindexedConsumer<Self::Item>>(self, consumer: C) -> C::Result {
+        bridge(self, consumer)
+    }
+
+    fn opt_len(&self) -> Option<usize> {
+        Some(self.0.len())
+    }
+}
+
+impl<P: Reference, R: Rank> IndexedParallelIterator for ParallelRows<Rows<P, R>> {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn drive<C: Consumer<Self::Item>>(self, consumer: C) -> C::Result {
+        bridge(self, consumer)
+    }
+
+    fn with_producer<C: ProducerCallback<Self::Item>>(self, callback: C) -> C::Output {
+        callback.callback(self)
+    }
+}
+
+#[doc(hidden)]
+impl<P: Reference, R: Rank> Producer for ParallelRows<Rows<P, R>> {
+    type Item = P::View<Fixed<1>>;
+    type IntoIter = Rows<P, R>;
+
+    fn into_iter(self) -> Rows<P, R> {
+        self.0
+    }
+
+    fn split_at(self, index: usize) -> (Self, Self) {
+        let (front, back) = self.0.split_at(index);
+        (Self(front), Self(back))
+    }
+}

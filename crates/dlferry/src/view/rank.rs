@@ -9,11 +9,11 @@ pub trait Rank: sealed::Rank + 'static {
 }
 
 /// Exactly `N` axes. Indexing with the wrong number of indices does not compile.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub enum Fixed<const N: usize> {}
 
 /// Any number of axes.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub enum AnyRank {}
 
 /// A rank that has a first axis to iterate over: [`AnyRank`], or [`Fixed`] from 1 to 8.
@@ -31,10 +31,9 @@ pub trait OuterRank: Rank {
 pub trait IndexFor<R: Rank>: sealed::Index {}
 
 pub(crate) mod sealed {
-    pub use crate::view::raw::StoredAxes as Rank;
+    pub use crate::view::strided::StoredAxes as Rank;
 
     pub trait Index {
-        #[doc(hidden)]
         fn indices(&self) -> &[usize];
     }
 }

@@ -1,79 +1,296 @@
-//! Visiting layouts in row-major order, as runs of evenly spaced elements.
+//! Visiting every element of a view: one at a time for iterators, and otherwise with a sweep.
 
-/// The innermost axes of `K` layouts of one shape, merged as far as all of them allow.
-#[derive(Clone, Copy)]
-pub(super) struct Runs<const K: usize> {
+#![allow(unsafe_code)]
+
+use super::{Rank, Reference, Strided, same_shape};
+use crate::element::checked_dtype;
+use crate::engine::Side;
+use crate::engine::sweep::{Order, Role, Share, Sweep, Track};
+use crate::error::{Result, error};
+use crate::layout::{Layout, offset_at};
+use crate::storage::Fill;
+use crate::{Element, Packing, Tensor};
+
+/// Planning a sweep costs more than it saves on fewer elements than this.
+const FEW_ELEMENTS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
+
+/// The elements of a view in row-major order, taken as *runs* of evenly spaced elements. A run is
+/// as many of the innermost axes as can be merged.
+#[derive(Clone)]
+pub(super) struct Walk<P, R: Rank> {
+    /// Only the elements that have not been given out may be reached through this.
+    whole: Strided<P, R>,
     /// The number of axes outside a run.
-    pub outer: usize,
-    /// The number of runs. Lowering it leaves out the last ones.
-    pub count: usize,
-    /// Elements in each run.
-    pub len: usize,
-    /// For each layout, elements from one in a run to the next.
-    pub steps: [isize; K],
+    outer: usize,
+    run_len: usize,
+    /// Elements from one in a run to the next.
+    step: isize,
+    /// The number of runs begun, and of all runs but those that `next_back` has finished.
+    begun: usize,
+    runs: usize,
+    /// The offset of the next element of the current run, and how many the run has left.
+    next: isize,
+    left: usize,
+    /// The length of the last run, which `next_back` shortens, and that run's offset once it has.
+    last_len: usize,
+    last_start: isize,
 }
 
-impl<const K: usize> Runs<K> {
+impl<P: Reference, R: Rank> Walk<P, R> {
     #[inline]
-    pub(super) fn new(shape: &[usize], strides: [&[isize]; K]) -> Self {
+    pub(super) fn new(whole: Strided<P, R>) -> Self {
+        let (shape, strides) = whole.axes();
         let mut outer = shape.len();
-        let mut len = 1;
-        let mut steps = [1; K];
-        if shape.contains(&0) {
-            return Self { outer: 0, count: 0, len: 0, steps };
-        }
-        for (axis, &length) in shape.iter().enumerate().rev() {
-            let here = strides.map(|strides| strides[axis]);
-            if length > 1 && len == 1 {
-                steps = here;
-            } else if length > 1 && here != steps.map(|step| step.wrapping_mul(len as isize)) {
+        let mut run_len = 1;
+        let mut step = 1;
+        for (&length, &stride) in shape.iter().zip(strides).rev() {
+            if length > 1 && run_len == 1 {
+                step = stride;
+            } else if length == 0 || length > 1 && stride != step.wrapping_mul(run_len as isize) {
                 break;
             }
-            (outer, len) = (axis, len * length);
+            outer -= 1;
+            run_len *= length;
         }
-        Self { outer, count: shape[..outer].iter().product(), len, steps }
+        let runs = shape[..outer].iter().product();
+        let last_len = run_len;
+        Self {
+            whole,
+            outer,
+            run_len,
+            step,
+            begun: 0,
+            runs,
+            next: 0,
+            left: 0,
+            last_len,
+            last_start: 0,
+        }
     }
 
-    /// Folds over the offsets at which the runs from number `from` on begin.
     #[inline]
-    pub(super) fn fold<B>(
-        self,
-        shape: &[usize],
-        strides: [&[isize]; K],
-        from: usize,
-        mut state: B,
-        mut visit: impl FnMut(B, [isize; K]) -> B,
-    ) -> B {
-        // Dividing to find a run is slow, so it is only done once along the next axis out.
-        let (rows, row_strides) = match self.outer.checked_sub(1) {
-            Some(axis) => (shape[axis], strides.map(|strides| strides[axis])),
-            None => (1, [0; K]),
-        };
-        let mut run = from;
-        while run < self.count {
-            let mut offsets = strides.map(|strides| offset(&shape[..self.outer], strides, run));
-            let batch = if run == 0 { rows } else { rows - run % rows };
-            let batch = batch.min(self.count - run);
-            for _ in 0..batch {
-                state = visit(state, offsets);
-                offsets = std::array::from_fn(|k| offsets[k].wrapping_add(row_strides[k]));
+    fn len_of_run(&self, run: usize) -> usize {
+        if run + 1 == self.runs { self.last_len } else { self.run_len }
+    }
+
+    #[inline]
+    fn start_of_run(&self, run: usize) -> isize {
+        /// Not inlined, and given copies, so that a loop over `next` keeps its state in registers.
+        #[inline(never)]
+        fn start<T: Element, R: Rank>(whole: Strided<&T, R>, outer: usize, run: usize) -> isize {
+            let (shape, strides) = whole.axes();
+            offset_at(&shape[..outer], strides, run)
+        }
+        start(self.whole.shared(), self.outer, run)
+    }
+
+    /// Element `index` of the run, or the rest of a run, that begins at the offset `start`.
+    ///
+    /// # Safety
+    /// The element must exist, and must not have been given out.
+    #[inline]
+    unsafe fn element(&self, start: isize, index: usize) -> P {
+        // SAFETY: the element is one of the view's, and this is the only reference made to it.
+        unsafe { P::to(self.whole.first().offset(start + index as isize * self.step)) }
+    }
+}
+
+impl<P: Reference, R: Rank> Iterator for Walk<P, R> {
+    type Item = P;
+
+    #[inline]
+    fn next(&mut self) -> Option<P> {
+        if self.left == 0 {
+            if self.begun == self.runs {
+                return None;
             }
-            run += batch;
+            self.next = self.start_of_run(self.begun);
+            self.left = self.len_of_run(self.begun);
+            self.begun += 1;
+        }
+        // SAFETY: the current run has an element left, and the next lines move past it.
+        let element = unsafe { self.element(self.next, 0) };
+        self.next = self.next.wrapping_add(self.step);
+        self.left -= 1;
+        Some(element)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let later = self.runs - self.begun;
+        let cut_off = if later > 0 { self.run_len - self.last_len } else { 0 };
+        let len = self.left + later * self.run_len - cut_off;
+        (len, Some(len))
+    }
+
+    #[inline]
+    fn fold<B, F: FnMut(B, P) -> B>(self, state: B, mut visit: F) -> B {
+        let mut fold_run = |state, start: isize, len: usize| {
+            // SAFETY: this is called once for what is left of each run, and `self` is consumed.
+            (0..len).fold(state, |state, index| visit(state, unsafe { self.element(start, index) }))
+        };
+        let mut state = fold_run(state, self.next, self.left);
+        // Dividing to find a run is slow, so it is done only once along the next axis out.
+        let (shape, strides) = self.whole.axes();
+        let (rows, row_stride) =
+            self.outer.checked_sub(1).map_or((1, 0), |axis| (shape[axis], strides[axis]));
+        let mut run = self.begun;
+        while run < self.runs {
+            let mut start = offset_at(&shape[..self.outer], strides, run);
+            let batch = if run == 0 { rows } else { rows - run % rows };
+            for _ in 0..batch.min(self.runs - run) {
+                state = fold_run(state, start, self.len_of_run(run));
+                start = start.wrapping_add(row_stride);
+                run += 1;
+            }
         }
         state
     }
 }
 
-/// The offset of element number `index`, in row-major order, of the leading axes `shape`.
-#[inline]
-pub(super) fn offset(shape: &[usize], strides: &[isize], mut index: usize) -> isize {
-    let mut offset = 0;
-    for (&length, &stride) in shape.iter().zip(strides).rev() {
-        if index < length {
-            return offset + index as isize * stride;
-        }
-        offset += (index % length) as isize * stride;
-        index /= length;
+impl<P: Reference, R: Rank> DoubleEndedIterator for Walk<P, R> {
+    #[inline]
+    fn next_back(&mut self) -> Option<P> {
+        let (start, index) = if self.begun == self.runs {
+            self.left = self.left.checked_sub(1)?;
+            (self.next, self.left)
+        } else {
+            if self.last_len == self.run_len {
+                self.last_start = self.start_of_run(self.runs - 1);
+            }
+            let index = self.last_len - 1;
+            self.last_len = if index == 0 { self.run_len } else { index };
+            self.runs -= usize::from(index == 0);
+            (self.last_start, index)
+        };
+        // SAFETY: this is the last element that was left, and the lines above have removed it.
+        Some(unsafe { self.element(start, index) })
     }
-    offset
+}
+
+impl<P: Reference, R: Rank> Strided<P, R> {
+    /// The view as an operand of a sweep.
+    #[inline]
+    pub(super) fn track(&self, role: Role) -> Track<'_> {
+        let data = self.first().as_ptr().cast();
+        let (shape, strides) = self.axes();
+        let dtype = checked_dtype::<P::Element>();
+        Track::new(Side { data, offset: 0, dtype, packing: Packing::Padded, shape, strides }, role)
+    }
+}
+
+impl<T: Element, R: Rank> Strided<&T, R> {
+    #[inline]
+    pub(crate) fn map<U: Element>(self, mut f: impl FnMut(T) -> U) -> Result<Tensor> {
+        let shape = self.axes().0;
+        // SAFETY: the view may be read, and the sweep sets every element of the result.
+        unsafe {
+            Tensor::build_like(shape, None, (checked_dtype::<U>(), Fill::Uninit), |result| {
+                let tracks = [self.track(Role::Read), Track::new(result, Role::Create)];
+                Sweep::new(shape, &tracks, Order::RowMajor).for_each(
+                    Share::WHOLE,
+                    #[inline(always)]
+                    move |at| at.element::<U>(1).write(f(*at.element(0))),
+                );
+            })
+        }
+    }
+
+    #[inline]
+    pub(crate) fn zip_map<U: Element, V: Element>(
+        self,
+        other: Strided<&U, impl Rank>,
+        mut f: impl FnMut(T, U) -> V,
+    ) -> Result<Tensor> {
+        let shape = self.axes().0;
+        same_shape(shape, other.axes().0)?;
+        // SAFETY: both views have this shape and may be read, and the sweep sets every element of
+        // the result.
+        unsafe {
+            Tensor::build_like(shape, None, (checked_dtype::<V>(), Fill::Uninit), |result| {
+                let result = Track::new(result, Role::Create);
+                let tracks = [self.track(Role::Read), other.track(Role::Read), result];
+                Sweep::new(shape, &tracks, Order::RowMajor).for_each(
+                    Share::WHOLE,
+                    #[inline(always)]
+                    move |at| at.element::<V>(2).write(f(*at.element(0), *at.element(1))),
+                );
+            })
+        }
+    }
+
+    pub(crate) fn to_vec(self) -> Result<Vec<T>> {
+        let mut values = Vec::<T>::new();
+        let len = self.len();
+        let failed = |_| error!(OutOfMemory, "cannot allocate {len} elements of {}", T::DTYPE);
+        values.try_reserve_exact(len).map_err(failed)?;
+        match self.into_slice() {
+            Ok(flat) => values.extend_from_slice(flat),
+            Err(_) if len < FEW_ELEMENTS => Walk::new(self).for_each(|value| values.push(*value)),
+            Err(_) => {
+                let source = self.track(Role::Read);
+                let layout = Layout::new(source.side.shape, None)?;
+                let data = values.as_mut_ptr().cast();
+                let strides = layout.strides();
+                let tracks =
+                    [source, Track::new(Side { data, strides, ..source.side }, Role::Create)];
+                // SAFETY: the view may be read, and the sweep fills the room that was reserved.
+                unsafe {
+                    Sweep::new(layout.shape(), &tracks, Order::Any)
+                        .for_each(Share::WHOLE, |at| at.element::<T>(1).write(*at.element(0)));
+                    values.set_len(len);
+                }
+            }
+        }
+        Ok(values)
+    }
+}
+
+impl<T: Element, R: Rank> Strided<&mut T, R> {
+    /// Calls `f` on each element: in row-major order if `in_order`, and else in the fastest order.
+    #[inline]
+    pub(crate) fn for_each(self, in_order: bool, mut f: impl FnMut(&mut T)) {
+        if self.len() < FEW_ELEMENTS {
+            return self.iter().for_each(f);
+        }
+        let order = if in_order { Order::RowMajor } else { Order::Any };
+        // SAFETY: the elements are distinct, and only `self` can reach them.
+        unsafe {
+            Sweep::new(self.axes().0, &[self.track(Role::Update)], order).for_each(
+                Share::WHOLE,
+                #[inline(always)]
+                move |at| f(&mut *at.element(0)),
+            );
+        }
+    }
+
+    /// Calls `f` on each element and its counterpart in `other`, in row-major order.
+    #[inline]
+    pub(crate) fn zip_with<U: Element>(
+        mut self,
+        other: Strided<&U, impl Rank>,
+        mut f: impl FnMut(&mut T, U),
+    ) -> Result<()> {
+        let shape = other.axes().0;
+        same_shape(self.axes().0, shape)?;
+        if self.len() < FEW_ELEMENTS {
+            let pair = |(ours, theirs): (&mut T, &U)| f(ours, *theirs);
+            match (self.reborrow().into_slice(), other.into_slice()) {
+                (Ok(ours), Ok(theirs)) => ours.iter_mut().zip(theirs).for_each(pair),
+                _ => Walk::new(self).zip(Walk::new(other)).for_each(pair),
+            }
+            return Ok(());
+        }
+        let tracks = [self.track(Role::Update), other.track(Role::Read)];
+        // SAFETY: both views have this shape. Only `self` can reach its elements, which are
+        // distinct, and the other view's elements may be read.
+        unsafe {
+            Sweep::new(shape, &tracks, Order::RowMajor).for_each(
+                Share::WHOLE,
+                #[inline(always)]
+                move |at| f(&mut *at.element(0), *at.element(1)),
+            );
+        }
+        Ok(())
+    }
 }

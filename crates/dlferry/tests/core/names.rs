@@ -127,8 +127,10 @@ fn only_host_memory_is_readable() {
     let pinned = [DeviceType::CUDA_HOST, DeviceType::ROCM_HOST, DeviceType::TPU_HOST];
     assert_eq!(hosts[0], 1);
     assert_eq!(hosts[1..], pinned.map(DeviceType::code));
-    assert!(Device::cuda(0).is_addressable() && !Device::metal(0).is_addressable());
-    assert!(!device(999).is_addressable() && !DeviceType::new(999).is_known());
+    assert!(
+        Device::cuda(0).is_addressable() && !Device::new(DeviceType::METAL, 0).is_addressable()
+    );
+    assert!(!device(999).is_addressable() && DeviceType::new(999).name().is_none());
 }
 
 #[test]

@@ -109,7 +109,9 @@ fn running_out_of_memory_is_an_error() {
 
 #[test]
 fn device_memory_is_rearranged_and_never_read() {
-    for (device, moved) in [(Device::cuda(0), (0x1_0010, 0)), (Device::metal(0), (0x1_0000, 16))] {
+    for (device, moved) in
+        [(Device::cuda(0), (0x1_0010, 0)), ("metal".parse().unwrap(), (0x1_0000, 16))]
+    {
         let parts = RawParts::new(without_provenance_mut(0x1_0000), DType::INT32, &[2, 4]);
         // SAFETY: nothing can reach a device's memory from here.
         let tensor = unsafe { Tensor::from_raw_parts(parts.device(device), ()) }.unwrap();
@@ -157,8 +159,8 @@ fn a_vector_is_a_shape() {
 
 #[test]
 fn small_floats_widen_exactly() {
-    assert_eq!(f32::from(dlferry::F8E4M3Fn::from_bits(0xfe)), -448.0);
-    assert_eq!(f32::from(dlferry::F8E8M0Fnu::from_bits(130)), 8.0);
+    assert_eq!(dlferry::F8E4M3Fn::from_bits(0xfe).to_f32(), -448.0);
+    assert_eq!(dlferry::F8E8M0Fnu::from_bits(130).to_f32(), 8.0);
 }
 
 #[test]

@@ -3,15 +3,17 @@
 use std::borrow::Cow;
 
 use dlferry::prelude::*;
-use dlferry::{AsView, ErrorKind, Result};
+use dlferry::{ErrorKind, Rank, Result, Subview};
 
 use crate::{assert_fails, counting};
 
 #[track_caller]
-fn assert_same(part: &impl AsView<f32>, tensor: Tensor) {
-    let part = part.as_view();
+fn assert_same(part: &Subview<'_, f32, impl Rank>, tensor: Tensor) {
     let wanted = tensor.read::<f32>().unwrap();
-    assert_eq!((part.shape(), part.strides()), (wanted.shape(), wanted.strides()));
+    assert_eq!(
+        (part.shape().as_ref(), part.strides().as_ref()),
+        (wanted.shape(), wanted.strides())
+    );
     assert!(part.iter().map(std::ptr::from_ref).eq(wanted.iter().map(std::ptr::from_ref)));
 }
 
