@@ -14,27 +14,24 @@ import socket
 import struct
 import threading
 from contextlib import suppress
-from multiprocessing.util import Finalize
+from multiprocessing import parent_process
+from multiprocessing.util import Finalize, register_after_fork
+from typing import Any
 
 from dlferry._wire_native import Segment
 
 _TOKEN_BYTES = 16
-_PATIENCE_SECONDS = 10
+_FETCH_TIMEOUT_SECONDS = 10
 _PROBE_MILLISECONDS = 1000
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
-_DESCRIPTOR = struct.Struct("i")
 
 
 class Ticket:
-    """What another process needs to fetch a segment's descriptor, once.
+    """What another process needs to fetch a segment's descriptor, once."""
 
-    An `awaited` ticket goes to a receiver that is already listening, as a pool is for its results.
-    The sender does not exit while those are being fetched.
-    """
-
-    def __init__(self, segment: Segment, *, awaited: bool) -> None:
+    def __init__(self, segment: Segment) -> None:
         self.token = os.urandom(_TOKEN_BYTES)
-        self.address = _server.offer(self.token, segment, awaited)
+        self.address = server.offer(self.token, segment)
 
     def detach(self) -> int:
         """Returns a descriptor that the caller must close."""
@@ -44,18 +41,13 @@ class Ticket:
             replies = select.poll()
             replies.register(connection, select.POLLIN)
             while not replies.poll(_PROBE_MILLISECONDS):
-                connection.send(b"")  # Fails if the sender has died meanwhile.
+                connection.send(b"")  # This fails if the sender has died meanwhile.
             _, fds, flags, _ = socket.recv_fds(connection, 1, 1)
         if flags & socket.MSG_CTRUNC:
             raise OSError(errno.EMFILE, "too many open files to receive a shared tensor")
         if not fds:
             raise ConnectionError("the sender does not know the ticket")
         return fds[0]
-
-
-def wait_for_a_fetch() -> bool:
-    """Waits until one awaited ticket has been fetched. False if there is none, or nobody comes."""
-    return _server.wait_for_a_fetch()
 
 
 def _named_socket() -> socket.socket:
@@ -66,43 +58,40 @@ def _named_socket() -> socket.socket:
 
 
 class _Server:
-    """Answers tickets on a thread of its own, which starts with the first."""
+    """Answers tickets on a thread of its own, which starts with the first ticket."""
 
     def __init__(self) -> None:
         self._offered: dict[bytes, Segment] = {}
-        self._awaited: set[bytes] = set()
-        self._changed = threading.Condition()
+        self._fetched = threading.Condition()
         self._socket: socket.socket | None = None
 
-    def offer(self, token: bytes, segment: Segment, awaited: bool) -> bytes:
+    def offer(self, token: bytes, segment: Segment) -> Any:
         """Returns the address at which `token` fetches the segment's descriptor."""
-        segment.fileno()  # If it has none, the sender is the one to be told.
-        with self._changed:
+        with self._fetched:
             self._socket = self._socket or self._start()
             self._offered[token] = segment
-            if awaited:
-                self._awaited.add(token)
-        address: bytes = self._socket.getsockname()
-        return address
+        return self._socket.getsockname()
 
     def wait_for_a_fetch(self) -> bool:
-        with self._changed:
-            if self._awaited and self._changed.wait(_PATIENCE_SECONDS):
-                return True
-            self._awaited.clear()  # They stay on offer, but nothing waits for them again.
-            return False
+        """Waits until a ticket is fetched. Returns False if there is none, or if nobody comes."""
+        with self._fetched:
+            return bool(self._offered) and self._fetched.wait(_FETCH_TIMEOUT_SECONDS)
 
     def _start(self) -> socket.socket:
         own = _named_socket()
         own.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
         name = "dlferry-fd-server"
         threading.Thread(target=self._serve, args=(own,), name=name, daemon=True).start()
-        # A worker of `multiprocessing` runs these before it exits, and may skip `atexit`.
-        Finalize(None, self._linger, exitpriority=0)
         return own
 
+    def linger_at_exit(self) -> None:
+        # A child of `multiprocessing` may skip `atexit`. Its queues send their last items in a
+        # finalizer of priority -5, which has to run first.
+        Finalize(None, self._linger, exitpriority=-10)
+
     def _linger(self) -> None:
-        while self.wait_for_a_fetch():
+        """Keeps a child alive for its last results, which a pool may not have received yet."""
+        while parent_process() and self.wait_for_a_fetch():
             pass
 
     def _serve(self, own: socket.socket) -> None:
@@ -117,35 +106,29 @@ class _Server:
                 if error.errno in (errno.EBADF, errno.ENOTSOCK):
                     return
                 continue
+            # An abstract name has no permissions, so the user is checked here.
+            users = {_CREDENTIALS.unpack(data)[1] for _, _, data in control}
             if token and peer:
-                # An abstract name has no permissions, so the user is checked here.
-                users = {_CREDENTIALS.unpack(data)[1] for _, _, data in control}
-                self._answer(own, token if users & {0, os.geteuid()} else b"", peer)
+                with self._fetched, suppress(OSError):
+                    # Waiters wake once the lock is free, when the segment has been let go.
+                    self._fetched.notify_all()
+                    self._answer(own, token if users & {0, os.geteuid()} else b"", peer)
 
     def _answer(self, own: socket.socket, token: bytes, peer: bytes) -> None:
         segment = self._offered.pop(token, None)
-        with suppress(OSError):
-            fds = [_DESCRIPTOR.pack(segment.fileno())] if segment else []
-            control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd) for fd in fds]
-            own.sendmsg([b"\0"], control, socket.MSG_DONTWAIT, peer)
-        del segment  # Whoever waits may need its descriptor.
-        with self._changed:
-            if token in self._awaited:
-                self._awaited.remove(token)
-                self._changed.notify_all()
+        fds = [struct.pack("i", segment.fileno())] if segment else []
+        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd) for fd in fds]
+        own.sendmsg([b"\0"], control, socket.MSG_DONTWAIT, peer)
 
-    def abandon(self) -> None:
+    def restart(self) -> None:
         """In a forked child, lets go of what only the parent's thread could hand over."""
-        self._offered.clear()
         if self._socket:
             self._socket.close()
+        _Server.__init__(self)
 
 
-def _start_afresh() -> None:
-    global _server
-    _server.abandon()
-    _server = _Server()
-
-
-_server = _Server()
-os.register_at_fork(after_in_child=_start_afresh)
+server = _Server()
+os.register_at_fork(after_in_child=server.restart)
+server.linger_at_exit()
+# A forked child of `multiprocessing` starts by forgetting its parent's finalizers.
+register_after_fork(server, _Server.linger_at_exit)

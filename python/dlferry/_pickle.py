@@ -15,15 +15,15 @@ VERSION = 1
 
 
 class LostTensor:
-    """Stands for a shared tensor that a `Pool` could not receive. Any use of it raises the cause.
+    """Stands for a shared tensor that could not be received. Any use of it raises the cause.
 
-    Raising at once would end the pool's receiving thread without a word, and the pool would wait
-    for ever. Seen in CPython 3.11.
+    Raising at once would end the receiving thread of a `multiprocessing.Pool` without a word, and
+    the pool would wait for ever. That was seen in CPython 3.11.
     """
 
     def __init__(self, cause: OSError) -> None:
         self._cause = cause.with_traceback(None)
-        self._cause.add_note("a Pool could not receive this shared tensor")
+        self._cause.add_note("this process could not receive the shared tensor")
 
     def __repr__(self) -> str:
         return f"<a shared tensor that was lost: {self._cause}>"
@@ -56,7 +56,7 @@ def share(tensor: object) -> Tensor:
         raise NotImplementedError("shared memory needs Linux or macOS; pickle carries the values")
     # A pickler sees only the reducers that were registered before it was made.
     import dlferry._shared  # noqa: F401
-    from dlferry._fd_server import wait_for_a_fetch
+    from dlferry._fd_server import server
 
     own = from_dlpack(tensor)
     while True:
@@ -64,7 +64,7 @@ def share(tensor: object) -> Tensor:
             return _wire_native.share(own)
         except OSError as error:
             # A pool's worker can run ahead until its unfetched results hold every descriptor.
-            if not wait_for_a_fetch():
+            if not server.wait_for_a_fetch():
                 error.add_note(
                     "each shared allocation holds a file descriptor; share one large tensor and "
                     "slice it, or raise the limit with `ulimit -n`"

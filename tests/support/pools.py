@@ -37,6 +37,19 @@ def workers_that_exit_after_one_task(context):
             assert values(executor.map(shared, range(2))) == [0, 1]
 
 
+def put_and_exit(queue):
+    queue.put(shared(7))
+
+
+def a_sender_that_waits_for_its_receiver(context):
+    queue = context.Queue()
+    process = context.Process(target=put_and_exit, args=(queue,))
+    process.start()
+    process.join(1)
+    assert values([queue.get()]) == [7]
+    process.join()
+
+
 def more_results_than_descriptors(context):
     numbers = list(range(4 * LIMIT))
     with context.Pool(2, maxtasksperchild=LIMIT + 50) as pool:
@@ -66,5 +79,6 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (LIMIT, LIMIT))
     context = multiprocessing.get_context(sys.argv[1])
     workers_that_exit_after_one_task(context)
+    a_sender_that_waits_for_its_receiver(context)
     more_results_than_descriptors(context)
     a_receiver_with_no_descriptor_left(context)

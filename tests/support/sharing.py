@@ -10,6 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import dlferry
 import numpy as np
+from dlferry import _fd_server
 from dlferry._wire_native import Segment
 
 
@@ -93,8 +94,9 @@ def round_trips_through_a_pool(context):
 
 
 def expect_refusal(handle):
+    lost = pickle.loads(handle)
     try:
-        pickle.loads(handle)
+        lost.tolist()
     except ConnectionError as error:
         assert "once, on the same machine, while its sender is alive" in str(error)
     else:
@@ -102,6 +104,7 @@ def expect_refusal(handle):
 
 
 def send_and_exit(connection, x):
+    _fd_server._FETCH_TIMEOUT_SECONDS = 0.1
     for tensor in (x, matrix()):
         connection.send_bytes(ForkingPickler.dumps(tensor))
 
