@@ -21,22 +21,21 @@ Deliver = Callable[[str, Tensor, object], object]
 
 # Loading rebuilds these exactly, so an example of one has nothing to add.
 _STORED_CLASSES = (dict, OrderedDict, Counter, list, tuple, deque, SimpleNamespace)
-# Each member's name repeats those around it, so long ones would take quadratic time.
+_LOADED_CLASSES = (*_STORED_CLASSES, *STAND_INS.values())
+# Each member's name repeats the names around it, so long names would take quadratic time.
 _LONGEST_NAME = 1000
 
 
-def imitate(
-    state: object, like: object, deliver: Deliver | None, frameworks: dict[str, str]
-) -> object:
-    """Without `deliver`, the arrays stay as they are. `frameworks` is as in `Structure`."""
-    return _Imitation(like, deliver, frameworks).visit(state, like, None)
+class Imitation:
+    """Walks a loaded state beside the example `like`.
 
+    Without `deliver`, the arrays stay as they are. `tags` are those of the `Structure`.
+    """
 
-class _Imitation:
-    def __init__(self, like: object, deliver: Deliver | None, frameworks: dict[str, str]) -> None:
+    def __init__(self, like: object, deliver: Deliver | None, tags: dict[str, str]) -> None:
         self._like = like
         self._deliver = deliver
-        self._frameworks = frameworks
+        self._tags = tags
         # Each tensor's results, so that tied tensors stay tied. The loaded state keeps the tensors.
         self._delivered: dict[tuple[int, object], object] = {}
 
@@ -45,8 +44,8 @@ class _Imitation:
             if holds_array(like):
                 raise _mismatch(name, "holds an array, but the file has None")
             return None
-        is_stored = type(saved) in _STORED_CLASSES or type(saved) in STAND_INS.values()
-        found = members_of(saved) if is_stored or isinstance(saved, dict) else None
+        is_container = isinstance(saved, dict) or type(saved) in _LOADED_CLASSES
+        found = members_of(saved) if is_container else None
         wanted = None if _values.encode(like) else members_of(like)
         if _target_of(like) is not None and (found or not _can_stand_for(saved, like)):
             raise _mismatch(name, f"is an array, but the file has a {type(saved).__name__}")
@@ -101,10 +100,10 @@ class _Imitation:
         return self._delivered[key]
 
     def _framework_for(self, name: str) -> str | None:
-        """For arrays that the example lacks, such as the moments of an optimiser that is new."""
-        saved = self._frameworks.get(name)
+        """The framework for an array that the example lacks, such as a new optimiser's moment."""
+        saved = self._tags.get(name)
         # A file must not make the program import anything.
-        if saved is not None and _values.loaded_class(*_values.FRAMEWORKS[saved]):
+        if saved in _values.FRAMEWORKS and _values.loaded_class(*_values.FRAMEWORKS[saved]):
             return saved
         return self._usual_framework
 
@@ -118,7 +117,7 @@ class _Imitation:
 
 def _can_stand_for(saved: object, array: Any) -> bool:
     """A counter may be a number in one state and an array with no axes in another."""
-    if isinstance(saved, (int, float, complex, _values.loaded_class("numpy", "generic"))):
+    if isinstance(saved, (int, float, complex)) or _values.is_numpy_scalar(saved):
         return getattr(array, "shape", None) == ()
     return not (_is_setting(saved) or isinstance(saved, bytearray))
 

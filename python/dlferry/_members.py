@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dlferry._containers import _attributes, take_apart
-from dlferry._values import PLAIN, loaded_class
+from dlferry._values import PLAIN, has_dlpack, is_numpy_scalar, loaded_class
 
 SEQUENCES = (list, tuple, deque, UserList)
 
@@ -24,14 +24,12 @@ class Members(NamedTuple):
     static: Collection[str] = ()
 
 
-def is_array(x: object) -> bool:
-    return hasattr(type(x), "__dlpack__")
-
-
 def members_of(x: Any) -> Members | None:
-    """Returns None for an object that is no container."""
-    if type(x) in PLAIN or is_array(x) or isinstance(x, type):
+    """Takes a container apart. Returns None for an object that is no container."""
+    if type(x) in PLAIN or has_dlpack(x) or isinstance(x, type):
         return None
+    if type(x) is dict:
+        return Members(x, dict)
     is_builtin = isinstance(x, (dict, list, tuple, deque, SimpleNamespace))
     children = None if is_builtin else _jax_children(x)
     if dataclasses.is_dataclass(x) and not isinstance(x, Mapping) and not _offers_array(x):
@@ -73,17 +71,17 @@ def attributes_of(x: object) -> dict[str, Any]:
 def arrays_in(x: object) -> Iterator[Any]:
     """Each array, or outline of one, that `x` is or holds in its containers."""
     outline = loaded_class("jax", "ShapeDtypeStruct")
-    # This keeps each object alive, so that no other gets its address.
+    # This keeps each object alive, so that no other object gets its address.
     seen: dict[int, object] = {}
     waiting = [x]
     while waiting:
         item = waiting.pop()
-        if id(item) in seen or isinstance(item, loaded_class("numpy", "generic")):
+        if type(item) in PLAIN or id(item) in seen or is_numpy_scalar(item):
             continue
         seen[id(item)] = item
         if members := members_of(item):
             waiting += [*members.values.values(), *attributes_of(item).values()]
-        elif is_array(item) or _offers_array(item) or isinstance(item, outline):
+        elif has_dlpack(item) or _offers_array(item) or isinstance(item, outline):
             yield item
 
 

@@ -18,31 +18,21 @@ import json
 import reprlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from dlferry import _values
-from dlferry._members import (
-    SEQUENCES,
-    attributes_of,
-    holds_array,
-    is_array,
-    is_named_tuple,
-    members_of,
-)
+from dlferry._members import SEQUENCES, attributes_of, holds_array, is_named_tuple, members_of
 
 KEY = "dlferry.structure"
 VERSION = 2
 MAX_DEPTH = 100
-# The factories of a `defaultdict` that are stored. Any other is the program's own code.
+# The factories of a `defaultdict` that are stored. Any other factory is the program's own code.
 _FACTORIES = {
     kind.__name__: kind
     for kind in (bool, int, float, str, tuple, list, set, dict, deque, Counter, OrderedDict)
 }
 REMEDY = "store an array, a number or text in its place, or leave it out"
-# None is a node, so it cannot say that there is none.
-_NO_LEAF = object()
 _ARRAY_TAGS = {"tensor", *_values.FRAMEWORKS}
 
 _brief = reprlib.Repr()
@@ -55,11 +45,11 @@ class ListWithAttributes(list[Any]):
 
 
 class TupleWithAttributes(tuple[Any, ...]):
-    """The same for `tuple`."""
+    """Stands in for a subclass of `tuple`, which a file cannot name."""
 
 
 class DequeWithAttributes(deque[Any]):
-    """The same for `deque`."""
+    """Stands in for a subclass of `deque`, which a file cannot name."""
 
 
 STAND_INS: dict[type, type] = {
@@ -69,99 +59,75 @@ STAND_INS: dict[type, type] = {
 }
 
 
-class Flat(NamedTuple):
-    """A state as it is stored."""
+class Flattening:
+    """Walks a state, collects its arrays by their dotted names, and makes its structure."""
 
-    arrays: dict[str, object]
-    # The names of the arrays that stand for other values, which no cast may change.
-    exact: set[str]
-    structure: str | None
-
-
-def flatten(state: object) -> Flat:
-    # This is the usual state, and needs no walk.
-    if type(state) is dict and all(map(_is_named_tensor, state.items())):
-        return Flat(dict(state), set(), None)
-    walk = _Flattening()
-    node = walk.visit(state, None, 0)
-    if type(state) is dict and state.keys() == walk.arrays.keys() and not walk.exact:
-        return Flat(walk.arrays, walk.exact, None)
-    structure = json.dumps({"version": VERSION, "state": node}, separators=(",", ":"))
-    return Flat(walk.arrays, walk.exact, structure)
-
-
-def _is_named_tensor(item: tuple[object, object]) -> bool:
-    return type(item[0]) is str and _values.is_tensor(item[1])
-
-
-class _Flattening:
-    def __init__(self, takes_arrays: bool = True) -> None:
-        self.takes_arrays = takes_arrays
-        self.arrays: dict[str, object] = {}
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        # The names of the arrays that stand for other values, which no cast may change.
         self.exact: set[str] = set()
+        # The tag of each class of arrays that has been met, since finding a tag is slow.
+        self._tags: dict[type, str] = {}
         # The containers around the value that is being visited, from the outermost.
         self._around: list[object] = []
+        # False inside a key or the like, where a value has to do without tensors.
+        self._takes_arrays = True
 
-    def visit(self, value: Any, name: str | None, depth: int) -> object:
-        """Returns the node for `value`, which has no name if it is the whole state."""
-        if name is not None and (node := self._leaf(value, name, depth)) is not _NO_LEAF:
-            return node
-        if depth >= MAX_DEPTH:
-            raise RecursionError(f"containers are nested over {MAX_DEPTH} deep")
-        self._around[depth:] = [value]
-        if isinstance(value, Mapping) and not is_array(value):
-            return self._mapping(value, name, depth)
-        if isinstance(value, SEQUENCES):
-            return self._sequence(value, name, depth)
-        members = members_of(value)
-        if members is None:
-            if name is None:
-                kind = type(value).__name__
-                raise TypeError(f"expected a mapping or another container of arrays, got {kind}")
-            # It may be any source of `from_dlpack`, which will refuse it otherwise.
-            return self._array(value, name)
-        if name is not None and len(members.values) == 1 and hasattr(value, "__dlpack__"):
-            # Flax's variables wrap one array, and pass for it.
-            [inner] = members.values.values()
-            return self.visit(inner, name, depth + 1)
-        dynamic = {key: it for key, it in members.values.items() if key not in members.static}
-        static = {key: it for key, it in members.values.items() if key in members.static}
-        pairs = self._pairs(dynamic.items(), name, depth) + self._extras(static, name, depth)
-        return {"SimpleNamespace": [pairs]} if type(value) is SimpleNamespace else {"dict": pairs}
+    def structure_of(self, state: object) -> str | None:
+        """Walks the whole state. Returns its structure, or None if it is a flat dict of arrays."""
+        node = self._container(state, None)
+        if type(state) is dict and state.keys() == self.arrays.keys() and not self.exact:
+            return None
+        return json.dumps({"version": VERSION, "state": node}, separators=(",", ":"))
 
-    def _leaf(self, value: Any, name: str, depth: int) -> object:
+    def _visit(self, value: Any, name: str) -> object:
+        if tag := self._tags.get(type(value)):
+            return {tag: self._add(value, name)}
         if _values.is_json(value):
             return value
+        if type(value) is dict:
+            return self._container(value, name)
         if _values.is_tensor(value):
-            return self._array(value, name)
-        if self.takes_arrays and (stored := _values.as_array(value)):
+            self._tags[type(value)] = _values.framework_of(value) or "tensor"
+            return self._visit(value, name)
+        if self._takes_arrays and (stored := _values.as_array(value)):
             self.exact.add(name)
             return {"stored": [self._add(stored[0], name), *stored[1]]}
         if encoded := _values.encode(value):
-            return {encoded[0]: [_key(item, name, depth) for item in encoded[1]]}
+            return {encoded[0]: [self._key(item, name) for item in encoded[1]]}
         if isinstance(value, str):
             return str.__str__(value)
         # These would otherwise be read as buffers, and come back as arrays of bytes.
-        if isinstance(value, (bytes, bytearray, _values.loaded_class("numpy", "generic"))):
+        if isinstance(value, (bytes, bytearray)) or _values.is_numpy_scalar(value):
             raise _refusal(value, name)
-        return _NO_LEAF
-
-    def _array(self, array: object, name: str) -> object:
-        return {_values.framework_of(array) or "tensor": self._add(array, name)}
+        return self._container(value, name)
 
     def _add(self, array: object, name: str) -> str:
-        if not self.takes_arrays:
+        if not self._takes_arrays:
             raise _refusal(array, name)
         if name in self.arrays:
             raise ValueError(f"two tensors get the dotted name {quoted(name)}; rename one")
         self.arrays[name] = array
         return name
 
-    def _mapping(self, mapping: Mapping[Any, object], name: str | None, depth: int) -> object:
-        _values.checked_keys(mapping)
-        pairs = self._pairs(mapping.items(), name, depth)
+    def _container(self, value: Any, name: str | None) -> object:
+        """The node for a value that is no setting. The whole state has no name."""
+        if len(self._around) >= MAX_DEPTH:
+            raise RecursionError(f"containers are nested over {MAX_DEPTH} deep")
+        self._around.append(value)
+        try:
+            if isinstance(value, Mapping) and not _values.has_dlpack(value):
+                return self._mapping(value, name)
+            if isinstance(value, SEQUENCES):
+                return self._sequence(value, name)
+            return self._record(value, name)
+        finally:
+            self._around.pop()
+
+    def _mapping(self, mapping: Mapping[Any, object], name: str | None) -> object:
+        pairs = self._pairs(_values.checked_keys(mapping).items(), name)
         # A module's `state_dict()` keeps the versions of its layers in an attribute.
-        attributes = self._attributes(mapping, name, depth)
+        attributes = self._attributes(mapping, name)
         if attributes or isinstance(mapping, OrderedDict):
             return {"OrderedDict": [pairs, attributes]}
         if isinstance(mapping, Counter):
@@ -172,10 +138,10 @@ class _Flattening:
                 return {"defaultdict": [pairs, factory and factory.__name__]}
         return {"dict": pairs}
 
-    def _sequence(self, sequence: Any, name: str | None, depth: int) -> object:
+    def _sequence(self, sequence: Any, name: str | None) -> object:
         keys = sequence._fields if is_named_tuple(sequence) else range(len(sequence))
-        pairs = self._pairs(zip(keys, sequence, strict=True), name, depth)
-        attributes = self._attributes(sequence, name, depth)
+        pairs = self._pairs(zip(keys, sequence, strict=True), name)
+        attributes = self._attributes(sequence, name)
         if is_named_tuple(sequence):
             return {"OrderedDict": [pairs, attributes]} if attributes else {"dict": pairs}
         items = [item for _, item in pairs]
@@ -184,38 +150,74 @@ class _Flattening:
             node = {"deque": [items, sequence.maxlen]}
         return {"attributed": [node, attributes]} if attributes else node
 
-    def _attributes(self, container: object, name: str | None, depth: int) -> list[list[object]]:
-        kept = {}
-        for key, value in attributes_of(container).items():
-            if any(value is outer for outer in self._around[: depth + 1]):
-                continue  # It leads back to a container that is being stored.
-            if _is_attribute_name(key):
-                kept[key] = value
-            elif holds_array(value):
-                raise _refusal(value, joined(name, key))
-        return self._extras(kept, name, depth)
+    def _record(self, value: object, name: str | None) -> object:
+        """The node for a dataclass, a namespace, a registered class or an unknown object."""
+        members = members_of(value)
+        if members is None:
+            if name is None:
+                kind = type(value).__name__
+                raise TypeError(f"expected a mapping or another container of arrays, got {kind}")
+            # The object may be any source of `from_dlpack`, which will refuse it otherwise.
+            return {_values.framework_of(value) or "tensor": self._add(value, name)}
+        if name is not None and len(members.values) == 1 and hasattr(value, "__dlpack__"):
+            # Flax's variables wrap one array, and pass for it.
+            [inner] = members.values.values()
+            return self._visit(inner, name)
+        pairs = self._pairs(
+            (it for it in members.values.items() if it[0] not in members.static), name
+        )
+        for key, member in members.values.items():
+            if key in members.static:
+                pairs += self._extra(key, member, name)
+        return {"SimpleNamespace": [pairs]} if type(value) is SimpleNamespace else {"dict": pairs}
 
-    def _extras(self, extras: dict[str, Any], name: str | None, depth: int) -> list[list[object]]:
-        """The pairs for those static fields or attributes that can be stored, or that must be."""
+    def _pairs(self, members: Iterable[tuple[Any, object]], name: str | None) -> list[list[object]]:
         pairs = []
-        for key, value in extras.items():
-            if holds_array(value):
-                pairs += self._pairs([(key, value)], name, depth)
-                continue
-            # Any other is code, or like code, and `like=` brings it back.
-            with suppress(TypeError):
-                pairs.append([key, _constant(value, key, depth)])
-        return pairs
-
-    def _pairs(
-        self, members: Iterable[tuple[Any, object]], name: str | None, depth: int
-    ) -> list[list[object]]:
-        pairs: list[list[object]] = []
         for key, member in members:
             inner = joined(name, key)
-            node = _key(key, inner, depth)
-            pairs.append([node, self.visit(member, inner, depth + 1)])
+            pairs.append([self._key(key, inner), self._visit(member, inner)])
         return pairs
+
+    def _attributes(self, container: object, name: str | None) -> list[list[object]]:
+        """The pairs for the attributes of a container."""
+        pairs = []
+        for key, value in attributes_of(container).items():
+            if any(value is outer for outer in self._around):
+                continue  # The attribute leads back to a container that is being stored.
+            if _is_attribute_name(key):
+                pairs += self._extra(key, value, name)
+            elif holds_array(value):
+                raise _refusal(value, joined(name, key))
+        return pairs
+
+    def _extra(self, key: str, value: object, name: str | None) -> list[list[object]]:
+        """The pair for a static field or an attribute, if it can be stored or has to be."""
+        if holds_array(value):
+            return self._pairs([(key, value)], name)
+        try:
+            return [[key, self._constant(value, key)]]
+        except TypeError:
+            return []  # The value is code, or like code, and `like=` brings it back.
+
+    def _constant(self, value: object, name: str) -> object:
+        """The node for a value that has to do without tensors."""
+        took_arrays = self._takes_arrays
+        self._takes_arrays = False
+        try:
+            return self._visit(value, name)
+        finally:
+            self._takes_arrays = took_arrays
+
+    def _key(self, value: object, name: str) -> object:
+        """The node for a key, a member of a set or the like, which must come back hashable."""
+        if _values.is_json(value):
+            return value
+        node = self._constant(value, name)
+        try:
+            hash(_CONSTANTS.build(node))
+        except TypeError:
+            raise _refusal(value, name) from None
+        return node
 
 
 def joined(name: str | None, key: object) -> str:
@@ -234,41 +236,20 @@ def _is_attribute_name(name: object) -> bool:
     return not (is_special or hasattr(OrderedDict, str(name)))
 
 
-def _constant(value: object, name: str, depth: int) -> object:
-    """The node for a value that must do without tensors."""
-    if _values.is_json(value):
-        return value
-    return _Flattening(takes_arrays=False).visit(value, name, depth + 1)
-
-
-def _key(value: object, name: str, depth: int) -> object:
-    """The node for a key, a member of a set or the like, which must come back hashable."""
-    if _values.is_json(value):
-        return value
-    node = _constant(value, name, depth)
-    try:
-        hash(_Building({}).build(node))
-    except TypeError:
-        raise _refusal(value, name) from None
-    return node
-
-
 def _refusal(value: object, name: str) -> TypeError:
     return TypeError(f"cannot store the {type(value).__name__} at {quoted(name)}; {REMEDY}")
 
 
 class Structure:
-    """The parsed metadata. `names` are those of its tensors, and `exact` is as in `Flat`."""
+    """The parsed metadata."""
 
     def __init__(self, text: str) -> None:
-        self.names: list[str] = []
-        self.exact: set[str] = set()
-        # The framework that each array came from, if that is known.
-        self.frameworks: dict[str, str] = {}
+        # The tag of the node that stands for each tensor, by the tensor's name.
+        self.tags: dict[str, str] = {}
         try:
             self._node = json.loads(text, object_hook=self._note)
         except (ValueError, RecursionError):
-            raise _misfit("it is corrupt") from None
+            raise _mismatch("it is corrupt") from None
         match self._node:
             case {"version": int(version)} if version > VERSION:
                 raise ValueError(
@@ -281,22 +262,21 @@ class Structure:
     def _note(self, node: dict[str, object]) -> object:
         match list(node.items()):
             case [(tag, str(name))] if tag in _ARRAY_TAGS:
-                self.names.append(name)
-                if tag in _values.FRAMEWORKS:
-                    self.frameworks[name] = tag
+                self.tags[name] = tag
             case [("stored", [str(name), *_])]:
-                self.names.append(name)
-                self.exact.add(name)
+                self.tags[name] = "stored"
         return node
 
     def missing(self, arrays: Mapping[str, object]) -> str | None:
         """The first name that the structure needs and `arrays` lacks."""
-        return next((name for name in self.names if name not in arrays), None)
+        return next((name for name in self.tags if name not in arrays), None)
 
-    def build(self, arrays: dict[str, Any]) -> object:
-        if (name := self.missing(arrays)) is not None:
-            raise _misfit(f"there is no tensor {quoted(name)}, so this may be one shard of several")
-        unused = dict(arrays)
+    def build(self, unused: dict[str, Any]) -> object:
+        """Makes the state, and takes the arrays that it uses out of `unused`."""
+        if (name := self.missing(unused)) is not None:
+            raise _mismatch(
+                f"there is no tensor {quoted(name)}, so this may be one shard of several"
+            )
         try:
             state = _Building(unused).build(self._node)
         except ImportError as error:
@@ -306,17 +286,17 @@ class Structure:
             raise
         except Exception as error:
             # Each constructor has its own errors for arguments that no save would have written.
-            raise _misfit("it is corrupt") from error
+            raise _mismatch("it is corrupt") from error
         # Another program may have added tensors and kept the metadata.
         if isinstance(state, dict) and unused.keys().isdisjoint(state):
             for name, array in unused.items():
                 state[name] = array
         elif unused:
-            raise _misfit(f"it has no place for {quoted(next(iter(unused)))}")
+            raise _mismatch(f"it has no place for {quoted(next(iter(unused)))}")
         return state
 
 
-def _misfit(fault: str) -> ValueError:
+def _mismatch(fault: str) -> ValueError:
     return ValueError(
         f"the metadata {KEY!r} does not fit the tensors, as {fault}; nested=False loads them alone"
     )
@@ -345,7 +325,7 @@ class _Building:
                     self._stored[key] = _values.from_tensor(tensor, how)
                 return self._stored[key]
             case [(tag, list(arguments))] if tag in _values.DECODERS:
-                return _values.DECODERS[tag](*_Building({}).build(arguments))
+                return _values.DECODERS[tag](*_CONSTANTS.build(arguments))
             case [(tag, list(arguments))]:
                 return self.container(tag, arguments)
         raise ValueError("an unknown kind of node")
@@ -375,7 +355,7 @@ class _Building:
     def _dict(self, pairs: object) -> dict[Any, object]:
         if not (isinstance(pairs, list) and all(type(it) is list for it in pairs)):
             raise ValueError("no list of pairs")
-        keys = _values.checked_keys(_Building({}).build([key for key, _ in pairs]))
+        keys = _values.checked_keys(_CONSTANTS.build([key for key, _ in pairs]))
         return dict(zip(keys, map(self.build, [value for _, value in pairs]), strict=True))
 
     def _with_attributes(self, container: object, pairs: object) -> object:
@@ -384,6 +364,10 @@ class _Building:
             raise ValueError("a reserved name")
         vars(container).update(attributes)
         return container
+
+
+# Builds the values that have to do without tensors. It has none, so its state never changes.
+_CONSTANTS = _Building({})
 
 
 def split(arrays: Mapping[str, object]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Each is stored as a tag and a list of arguments. A tag selects a function from t
 file can never name code to import or to run.
 """
 
+import math
 import re
 import sys
 from collections import Counter
@@ -17,7 +18,6 @@ from dlferry import Tensor, convert
 # Exact types only, since NumPy's `float64` is a `float`.
 PLAIN = (type(None), bool, int, float, str)
 
-Encoded = tuple[str, list[object]]
 Keys = TypeVar("Keys", bound=Collection[Any])
 
 # The module and the class of each framework's arrays.
@@ -29,7 +29,8 @@ FRAMEWORKS = {
     "mlx": ("mlx.core", "array"),
     "cupy": ("cupy", "ndarray"),
 }
-_MOST_EQUAL_HASHES = 128
+_PATH_TAGS = {type(Path()): "Path", PurePosixPath: "PurePosixPath"}
+_MAX_COLLISIONS = 128
 
 
 def loaded_class(module: str, name: str) -> Any:
@@ -44,8 +45,8 @@ def framework_of(array: object) -> str | None:
 
 def checked_keys(keys: Keys) -> Keys:
     """Refuses keys that would make a dict or a set take quadratic time to fill."""
-    if max(Counter(map(hash, keys)).values(), default=0) > _MOST_EQUAL_HASHES:
-        raise ValueError(f"over {_MOST_EQUAL_HASHES} keys have one hash; use text as the keys")
+    if len(keys) > _MAX_COLLISIONS and max(Counter(map(hash, keys)).values()) > _MAX_COLLISIONS:
+        raise ValueError(f"over {_MAX_COLLISIONS} keys have one hash; use text as the keys")
     return keys
 
 
@@ -53,17 +54,21 @@ def is_json(value: Any) -> bool:
     """Whether every JSON parser reads `value` back as it is."""
     kind = type(value)
     if kind is float:
-        return bool(value - value == 0)
+        return math.isfinite(value)
     return -(2**63) <= value < 2**63 if kind is int else kind in PLAIN
+
+
+def is_numpy_scalar(value: Any) -> bool:
+    return isinstance(value, loaded_class("numpy", "generic"))
+
+
+def has_dlpack(value: object) -> bool:
+    return hasattr(type(value), "__dlpack__")
 
 
 def is_tensor(value: object) -> bool:
     """Whether `value` is an array, and none of the values that only speak DLPack as arrays do."""
-    if not hasattr(type(value), "__dlpack__") or isinstance(
-        value, loaded_class("numpy", "generic")
-    ):
-        return False
-    return not is_random_key(value)
+    return has_dlpack(value) and not is_numpy_scalar(value) and not is_random_key(value)
 
 
 def is_random_key(value: Any) -> bool:
@@ -72,8 +77,8 @@ def is_random_key(value: Any) -> bool:
     return is_jax_array and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def encode(value: Any) -> Encoded | None:
-    """Returns None for a value of no type that is known here."""
+def encode(value: Any) -> tuple[str, list[object]] | None:
+    """Returns a value's tag and arguments, or None if its type is not known here."""
     kind = type(value)
     if kind is int:
         # Python limits the digits of decimal numbers only.
@@ -84,32 +89,31 @@ def encode(value: Any) -> Encoded | None:
         return "complex", [value.real, value.imag]
     if kind is bytes:
         return "bytes", [value.hex()]
-    if kind is range and _are_modest(value.start, value.stop, value.step):
+    if kind is range and _are_short(value.start, value.stop, value.step):
         return "range", [value.start, value.stop, value.step]
     if kind in (set, frozenset):
         # Sorting makes equal states give equal files.
         return kind.__name__, sorted(checked_keys(value), key=repr)
-    if kind is PurePosixPath or kind is type(Path()):
-        return "PurePosixPath" if kind is PurePosixPath else "Path", [value.as_posix()]
+    if kind in _PATH_TAGS:
+        return _PATH_TAGS[kind], [value.as_posix()]
     if kind is loaded_class("torch", "Size"):
         return "torch.Size", list(value)
     if kind is loaded_class("torch", "dtype") or kind is loaded_class("torch", "device"):
         return f"torch.{kind.__name__}", [str(value).removeprefix("torch.")]
     if isinstance(value, loaded_class("numpy", "dtype")) and _is_simple(value.str):
         return "numpy.dtype", [value.str]
-    is_scalar = isinstance(value, loaded_class("numpy", "generic"))
-    if is_scalar and _is_simple(value.dtype.str) and type(value.item()) is not kind:
+    if is_numpy_scalar(value) and _is_simple(value.dtype.str) and type(value.item()) is not kind:
         return "numpy.scalar", [value.dtype.str, value.item()]
     return None
 
 
-def _are_modest(*numbers: int) -> bool:
-    """Making a range divides its numbers, which takes quadratic time in their digits."""
+def _are_short(*numbers: int) -> bool:
+    """Whether a range of these numbers is quick to make. It divides them, in quadratic time."""
     return all(number.bit_length() <= 1024 for number in numbers)
 
 
 def _range(start: int, stop: int, step: int) -> range:
-    if not _are_modest(start, stop, step):
+    if not _are_short(start, stop, step):
         raise ValueError("too long a number")
     return range(start, stop, step)
 
@@ -166,7 +170,7 @@ def as_array(value: Any) -> tuple[object, list[str]] | None:
     kind = type(value)
     if kind in (bytes, bytearray):
         return value, [kind.__name__]
-    if isinstance(value, loaded_class("numpy", "generic")):
+    if is_numpy_scalar(value):
         numpy = sys.modules["numpy"]
         # These are text, times, and the one number that safetensors has no dtype for.
         others = (numpy.flexible, numpy.datetime64, numpy.timedelta64, numpy.complex128)

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from dlferry import Tensor, _like, _nesting, _values, _wire_native, convert, from_dlpack
-from dlferry._nesting import Structure, quoted
+from dlferry import Tensor, _nesting, _values, _wire_native, convert, from_dlpack
+from dlferry._like import Imitation
+from dlferry._nesting import KEY, Flattening, Structure, quoted
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Tensors = dict[str, Tensor]
@@ -225,18 +226,18 @@ def _state(
     conversion: _Conversion,
     may_be_shard: bool = False,
 ) -> object:
-    """Takes the structure out of `text` if it is used."""
+    """Makes the state that a load returns. It takes the structure out of `text` if it uses it."""
     if nested is not None and not nested:
         if like is not None:
             raise ValueError("nested=False gives the flat tensors, so it cannot go with like=")
         return conversion.of_all(tensors)
     state: Any
-    structure = Structure(text.pop(_nesting.KEY)) if _nesting.KEY in text else None
+    structure = Structure(text.pop(KEY)) if KEY in text else None
     # The first shard carries the structure of them all.
     if structure and may_be_shard and structure.missing(tensors) is not None:
         structure = None
     if structure:
-        arrays = {name: it for name, it in tensors.items() if name not in structure.exact}
+        arrays = {name: it for name, it in tensors.items() if structure.tags.get(name) != "stored"}
         state = structure.build(tensors | conversion.of_all(arrays))
         is_flat = isinstance(state, dict) and state.keys() == tensors.keys()
     else:
@@ -250,24 +251,25 @@ def _state(
     if like is None:
         return state
     deliver = conversion.deliver if conversion.to is None else None
-    return _like.imitate(state, like, deliver, structure.frameworks if structure else {})
+    return Imitation(like, deliver, structure.tags if structure else {}).visit(state, like, None)
 
 
 def _flattened(
     state: object, metadata: Mapping[str, str] | None
 ) -> tuple[list[tuple[str, Tensor]], list[tuple[str, str]], set[str]]:
     """Returns the tensors, the metadata, and the names of the tensors that must not be cast."""
-    arrays, exact, structure = _nesting.flatten(state)
+    walk = Flattening()
+    structure = walk.structure_of(state)
     text = _text(metadata)
-    if _nesting.KEY in text:
+    if KEY in text:
         # It came from `load(nested=False)`, and stays true while the tensors keep their names.
-        given = Structure(text[_nesting.KEY])
-        if structure is not None or given.missing(arrays) is not None:
-            raise ValueError(f"the metadata {_nesting.KEY!r} describes another state; remove it")
-        exact = given.exact
+        given = Structure(text[KEY])
+        if structure is not None or given.missing(walk.arrays) is not None:
+            raise ValueError(f"the metadata {KEY!r} describes another state; remove it")
+        walk.exact = {name for name, tag in given.tags.items() if tag == "stored"}
     elif structure is not None:
-        text[_nesting.KEY] = structure
-    return _imported(arrays), list(text.items()), exact
+        text[KEY] = structure
+    return _imported(walk.arrays), list(text.items()), walk.exact
 
 
 def _imported(arrays: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
