@@ -52,7 +52,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         return assert!(contents.get("secret").is_err());
     };
     let mut expected = BTreeSet::new();
-    for (name, shard) in index["weight_map"].as_object().unwrap() {
+    let weight_map = index["weight_map"].as_object().unwrap();
+    for (name, shard) in weight_map.iter().filter(|(name, _)| *name != "__metadata__") {
         let found = number(contents.get(name).unwrap());
         assert_ne!(found, OUTSIDE);
         let (file, names) = SHARDS[usize::from(found)];

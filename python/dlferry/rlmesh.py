@@ -24,6 +24,7 @@ from numbers import Real
 from typing import Literal, Self
 
 from dlferry import Tensor, _wire_native, from_dlpack
+from dlferry._wire_native import decode_batch, decode_leaf, dtype_to_number
 
 __all__ = [
     "Numbering",
@@ -41,36 +42,31 @@ __all__ = [
 Numbering = Literal["0.1.0", "0.1.0-beta.3"]
 
 
-def dtype_to_number(dtype: object, numbering: Numbering) -> int:
-    """Returns the number that stands for `dtype`, or raises TypeError if there is none."""
-    return _wire_native.dtype_to_number(dtype, numbering)
-
-
 def dtype_from_number(number: int, numbering: Numbering) -> str:
     """Returns the name of the dtype: "unspecified" for 0, and ValueError for an unknown number."""
     return _wire_native.dtype_from_number(operator.index(number), numbering)
 
 
-class Spec:
+class Spec(_wire_native.Spec):
     """The `SpaceSpec` of a box: a tensor's shape and dtype, and optionally bounds on its values.
 
     `low` and `high` are both numbers, or both arrays of the box's dtype and of its shape or rank
     0. They are carried, and no leaf is checked against them.
     """
 
-    __slots__ = ("_spec",)
+    __slots__ = ()
 
-    def __init__(
-        self, shape: Sequence[int], dtype: object, low: object = None, high: object = None
-    ) -> None:
+    def __new__(
+        cls, shape: Sequence[int], dtype: object, low: object = None, high: object = None
+    ) -> Self:
         if (low is None) != (high is None):
             raise ValueError("expected both low and high, or neither")
-        self._spec = _wire_native.Spec(shape, dtype)
-        if low is not None:
-            self._spec = self._spec.with_bounds(self._bound(low), self._bound(high))
-
-    def _bound(self, value: object) -> Tensor:
-        return self._spec.scalar(value) if isinstance(value, Real) else from_dlpack(value)
+        bounds = [
+            _wire_native.scalar(bound, dtype) if isinstance(bound, Real) else from_dlpack(bound)
+            for bound in (low, high)
+            if bound is not None
+        ]
+        return super().__new__(cls, shape, dtype, bounds)
 
     @classmethod
     def of(cls, tensor: object) -> Self:
@@ -81,36 +77,8 @@ class Spec:
     @classmethod
     def decode(cls, message: object, numbering: Numbering) -> Self:
         """Decodes a `SpaceSpec` message. Any other kind of space than a box raises ValueError."""
-        spec = cls.__new__(cls)
-        spec._spec = _wire_native.Spec.decode(message, numbering)
-        return spec
-
-    def encode(self, numbering: Numbering) -> bytes:
-        """Encodes the `SpaceSpec` message."""
-        return self._spec.encode(numbering)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The length of each axis."""
-        return tuple(self._spec.shape)
-
-    @property
-    def dtype(self) -> str:
-        """The name of the dtype."""
-        return self._spec.dtype
-
-    @property
-    def low(self) -> Tensor | None:
-        """The lowest values, of rank 0 if they are uniform, or None if the box is unbounded."""
-        return self._spec.bounds[0]
-
-    @property
-    def high(self) -> Tensor | None:
-        """The highest values, as for `low`."""
-        return self._spec.bounds[1]
-
-    def __eq__(self, other: object) -> bool:
-        return self._spec == other._spec if isinstance(other, Spec) else NotImplemented
+        spec = _wire_native.decode_spec(message, numbering)
+        return cls(spec.shape, spec.dtype, spec.low, spec.high)
 
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
@@ -128,19 +96,9 @@ def encode_leaf(tensor: object) -> bytes:
     return encode_batch([tensor])
 
 
-def decode_leaf(leaf: object, spec: Spec) -> Tensor:
-    """Decodes one tensor, from exactly the bytes that `spec` needs."""
-    return _native(spec).decode_leaf(leaf)
-
-
 def encode_batch(members: Iterable[object]) -> bytes:
     """Encodes arrays of one dtype and shape one after another, which is the leaf of their stack."""
     return _wire_native.encode_batch([from_dlpack(member) for member in members])
-
-
-def decode_batch(batch: object, spec: Spec, count: int) -> Tensor:
-    """Decodes `count` members as one tensor with a new first axis."""
-    return _native(spec).decode_batch(batch, count)
 
 
 def encode_value(leaves: Iterable[object]) -> bytes:
@@ -155,10 +113,4 @@ def decode_value(message: object, specs: Iterable[Spec]) -> list[Tensor]:
 
     The spec of a batched leaf has the number of members as its first axis.
     """
-    return _wire_native.decode_value(message, [_native(spec) for spec in specs])
-
-
-def _native(spec: Spec) -> _wire_native.Spec:
-    if not isinstance(spec, Spec):
-        raise TypeError(f"expected a dlferry.rlmesh.Spec, got {type(spec).__name__}")
-    return spec._spec
+    return _wire_native.decode_value(message, list(specs))

@@ -11,15 +11,30 @@ mod shared;
 
 use pyo3::prelude::*;
 
+#[pymodule(submodule, module = "dlferry", gil_used = false)]
+mod _wire_native {
+    #[cfg(unix)]
+    #[pymodule_export]
+    use super::shared::{Segment, is_shared, share};
+    #[pymodule_export]
+    use super::{
+        pickle::{flatten, unflatten},
+        rlmesh::{
+            Spec, decode_batch, decode_leaf, decode_spec, decode_value, dtype_from_number,
+            dtype_to_number, encode_batch, encode_value, scalar,
+        },
+        safetensors::{convert_loaded, dumps, has_shard_name, is_spared, load, loads, save},
+    };
+}
+
 /// Makes the module importable under its own name, so that it can have a stub of its own.
 pub(crate) fn register(parent: &Bound<'_, PyModule>) -> PyResult<()> {
-    const NAME: &str = "dlferry._wire_native";
-    let module = PyModule::new(parent.py(), NAME)?;
-    module.gil_used(false)?;
-    pickle::register(&module)?;
-    rlmesh::register(&module)?;
-    safetensors::register(&module)?;
-    #[cfg(unix)]
-    shared::register(&module)?;
-    parent.py().import("sys")?.getattr("modules")?.set_item(NAME, module)
+    let py = parent.py();
+    let module = pyo3::wrap_pymodule!(_wire_native)(py);
+    py.import("sys")?.getattr("modules")?.set_item("dlferry._wire_native", module)
+}
+
+/// A ValueError whose message may quote input of any length.
+fn value_error(message: std::fmt::Arguments) -> PyErr {
+    pyo3::exceptions::PyValueError::new_err(dlferry::__wire::abridged(message))
 }

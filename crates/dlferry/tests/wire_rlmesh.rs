@@ -36,15 +36,8 @@ fn data_types_agree_with_dtypes() {
     for &own in &DataType::ALL[1..] {
         let dtype = DType::try_from(own).unwrap();
         assert_eq!(DataType::try_from(dtype).unwrap(), own);
-        assert_eq!(own.itemsize(), Some(dtype.itemsize()));
-        let name = own.name();
-        assert_eq!(own.is_bool(), name == "bool");
-        assert_eq!(own.is_float(), name.contains("float"));
-        assert_eq!(own.is_integer(), name.contains("int"));
-        assert_eq!(own.is_signed_integer(), name.starts_with("int"));
-        assert_eq!(own.is_unsigned_integer(), name.starts_with("uint"));
+        assert_eq!(own.name(), dtype.to_string());
     }
-    assert_eq!(DataType::Unspecified.itemsize(), None);
     assert!(DType::try_from(DataType::Unspecified).is_err());
     for dtype in [DType::COMPLEX64, DType::INT128, DType::FLOAT32.with_lanes(2).unwrap()] {
         let error = rlmesh::encode_leaf(&Tensor::zeros([1], dtype).unwrap()).unwrap_err();

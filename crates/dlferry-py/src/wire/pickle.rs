@@ -1,23 +1,15 @@
 //! A tensor as the parts of its pickled state, and back.
 
 use dlferry::__private::{detach_if_large, shape_of};
-use dlferry::__wire::{abridged, typed};
+use dlferry::__wire::typed;
 use dlferry::{DType, Packing, Tensor};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::buffers;
+use super::{buffers, value_error};
 
-type DTypeParts = (u8, u8, u16);
-
-pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(flatten, module)?)?;
-    module.add_function(wrap_pyfunction!(unflatten, module)?)
-}
-
-/// The dtype, whether it is padded, and the row-major bytes: the tensor's own if possible.
+/// The tensor's dtype, whether it is padded, and its row-major bytes, shared if that is possible.
 #[pyfunction]
-fn flatten(py: Python<'_>, tensor: Tensor) -> PyResult<(DTypeParts, bool, Tensor)> {
+pub fn flatten(py: Python<'_>, tensor: Tensor) -> PyResult<((u8, u8, u16), bool, Tensor)> {
     let dtype = tensor.dtype();
     let padded = tensor.packing() == Packing::Padded;
     // The spare bits of a last byte are no part of the tensor, and a copy clears them.
@@ -29,26 +21,25 @@ fn flatten(py: Python<'_>, tensor: Tensor) -> PyResult<(DTypeParts, bool, Tensor
         if tensor.is_read_only() { copy.into_read_only() } else { copy }
     };
     let bytes = dense.reinterpret([dense.nbytes()], DType::UINT8)?;
-    // Fails if Rust is writing to them.
+    // This fails if Rust is writing to the bytes.
     drop(bytes.read::<u8>()?);
     Ok((dtype.parts(), padded, bytes))
 }
 
+/// The tensor of the parts that [`flatten`] gave.
 #[pyfunction]
-fn unflatten(
+pub fn unflatten(
     data: &Bound<'_, PyAny>,
     dtype: &Bound<'_, PyAny>,
     shape: &Bound<'_, PyAny>,
     padded: bool,
     copy: bool,
 ) -> PyResult<Tensor> {
-    let parts = dtype.extract::<DTypeParts>().ok();
-    let Some(dtype) = parts.and_then(|(code, bits, lanes)| DType::new(code, bits, lanes).ok())
-    else {
-        return Err(PyValueError::new_err(abridged(format_args!(
-            "a pickled Tensor has the invalid dtype {dtype}"
-        ))));
-    };
+    let parts = dtype.extract().ok();
+    let dtype =
+        parts.and_then(|(code, bits, lanes)| DType::new(code, bits, lanes).ok()).ok_or_else(
+            || value_error(format_args!("a pickled Tensor has the invalid dtype {dtype}")),
+        )?;
     let packing = if padded { Packing::Padded } else { Packing::Packed };
     let tensor = typed(&buffers::flat(data)?, &shape_of(shape)?, dtype, packing)?;
     Ok(if copy { detach_if_large(data.py(), tensor.nbytes(), || tensor.copy())? } else { tensor })

@@ -5,52 +5,46 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::thread::sleep;
-use std::time::Duration;
 
 use dlferry::__wire::Interrupt;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
 
-/// How often to look for something that the system cannot wait for without blocking.
-const RETRY: Duration = Duration::from_millis(5);
+const FLAGS: OFlags = OFlags::NONBLOCK.union(OFlags::CLOEXEC);
 
-pub(super) struct Pipe<'a> {
+pub(super) struct Pipe {
     file: File,
-    interrupt: &'a Interrupt<'a>,
+    interrupt: Interrupt,
 }
 
-impl<'a> Pipe<'a> {
+impl Pipe {
     pub(super) fn is_at(path: &Path) -> bool {
         let file_type = fs::metadata(path).map(|status| status.file_type());
         file_type.is_ok_and(|file_type| file_type.is_fifo() || file_type.is_char_device())
     }
 
-    pub(super) fn to_read(path: &Path, interrupt: &'a Interrupt<'a>) -> io::Result<Self> {
-        let pipe = Self::open(path, OFlags::RDONLY, interrupt)?;
+    pub(super) fn to_read(path: &Path, interrupt: Interrupt) -> io::Result<Self> {
+        let file = open(path, OFlags::RDONLY | FLAGS, Mode::empty())?.into();
+        let pipe = Self { file, interrupt };
         // Until a writer has come, a read would report the end of the data.
         pipe.wait_until(PollFlags::IN)?;
         Ok(pipe)
     }
 
-    pub(super) fn to_write(path: &Path, interrupt: &'a Interrupt<'a>) -> io::Result<Self> {
+    pub(super) fn to_write(path: &Path, interrupt: Interrupt) -> io::Result<Self> {
         let is_fifo = fs::metadata(path)?.file_type().is_fifo();
         loop {
-            match Self::open(path, OFlags::WRONLY, interrupt) {
-                // It has no reader yet.
-                Err(Errno::NXIO) if is_fifo => sleep(RETRY),
-                pipe => return Ok(pipe?),
+            match open(path, OFlags::WRONLY | FLAGS, Mode::empty()) {
+                // The pipe has no reader yet, and the system can wait for one only by blocking.
+                Err(Errno::NXIO) if is_fifo => sleep(Interrupt::INTERVAL / 10),
+                fd => return Ok(Self { file: fd?.into(), interrupt }),
             }
             interrupt.check_if_due()?;
         }
     }
 
-    fn open(path: &Path, access: OFlags, interrupt: &'a Interrupt<'a>) -> Result<Self, Errno> {
-        let fd = open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { file: fd.into(), interrupt })
-    }
-
-    /// Also returns if the other end has closed, which the next read or write reports.
+    /// Waits until the pipe is ready or its other end has closed. The next read or write tells which.
     fn wait_until(&self, ready: PollFlags) -> io::Result<()> {
         let timeout = Timespec::try_from(Interrupt::INTERVAL).map_err(io::Error::other)?;
         loop {
@@ -78,13 +72,13 @@ impl<'a> Pipe<'a> {
     }
 }
 
-impl Read for Pipe<'_> {
+impl Read for Pipe {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.transfer(PollFlags::IN, |mut file| file.read(bytes))
     }
 }
 
-impl Write for Pipe<'_> {
+impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.transfer(PollFlags::OUT, |mut file| file.write(bytes))
     }

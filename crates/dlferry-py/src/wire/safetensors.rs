@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use dlferry::__private::Request;
-use dlferry::__wire::{Headroom, Interrupt, Message, Saving};
+use dlferry::__wire::{Encoded, Interrupt, save_interruptibly};
 use dlferry::safetensors::{self, Contents, SaveOptions};
 use dlferry::{Error, Tensor};
 use pyo3::exceptions::{PyMemoryError, PyOSError};
@@ -24,34 +24,26 @@ use crate::trusted;
 type Named<T> = Vec<(String, T)>;
 type Dicts<'py> = (Bound<'py, PyDict>, Bound<'py, PyDict>);
 
-pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(dumps, module)?)?;
-    module.add_function(wrap_pyfunction!(loads, module)?)?;
-    module.add_function(wrap_pyfunction!(save, module)?)?;
-    module.add_function(wrap_pyfunction!(load, module)?)?;
-    module.add_function(wrap_pyfunction!(has_shard_name, module)?)?;
-    module.add_function(wrap_pyfunction!(is_spared, module)?)?;
-    module.add_function(wrap_pyfunction!(convert_loaded, module)?)
-}
-
 #[pyfunction]
-fn dumps(
+pub fn dumps(
     py: Python<'_>,
     tensors: Named<Tensor>,
     metadata: Named<String>,
 ) -> PyResult<Bound<'_, PyBytes>> {
-    buffers::to_bytes(py, &Message::safetensors(tensors, &borrowed(&metadata))?)
+    let encoded = Encoded::new(tensors, &borrowed(&metadata), &SaveOptions::new())?;
+    buffers::to_bytes(py, &encoded.into_message()?)
 }
 
 #[pyfunction]
-fn loads<'py>(buffer: &Bound<'py, PyAny>) -> PyResult<Dicts<'py>> {
+pub fn loads<'py>(buffer: &Bound<'py, PyAny>) -> PyResult<Dicts<'py>> {
     dicts(buffer.py(), buffers::decode(buffer, safetensors::from_bytes)?, Ok)
 }
 
-/// No cast applies to the tensors that `exact` names, which stand for values such as bytes.
+/// Saves named tensors. No cast applies to the tensors that `exact` names, because they stand for
+/// values such as bytes.
 #[pyfunction]
 #[expect(clippy::too_many_arguments, reason = "they are those of `dlferry.save`")]
-fn save(
+pub fn save(
     py: Python<'_>,
     path: PathBuf,
     tensors: Named<Tensor>,
@@ -81,20 +73,20 @@ fn save(
     }
     let save = || {
         let metadata = borrowed(&metadata);
-        let interrupt = Interrupt::new(&run_signal_handlers);
-        let saving = Saving::new(&options, &tensors, &metadata)?;
+        let interrupt = Interrupt::new(run_signal_handlers);
         #[cfg(unix)]
         if max_shard_size.is_none() && variant.is_none() && Pipe::is_at(&path) {
-            return saving.write(|| Pipe::to_write(&path, &interrupt));
+            let encoded = Encoded::new(tensors, &metadata, &options)?;
+            return encoded.write(Pipe::to_write(&path, interrupt)?, |_| Ok(()));
         }
-        saving.save(&path, Some(&interrupt))
+        save_interruptibly(&options, &path, tensors, &metadata, &interrupt)
     };
     py.detach(save).map_err(|error| at_path(py, error, &path))
 }
 
-/// `writable` is for tensors that are about to go to a framework.
+/// Loads the tensors and the metadata. `writable` is for tensors that are about to go to a framework.
 #[pyfunction]
-fn load<'py>(
+pub fn load<'py>(
     py: Python<'py>,
     path: PathBuf,
     variant: Option<&str>,
@@ -108,8 +100,8 @@ fn load<'py>(
         };
         #[cfg(unix)]
         if Pipe::is_at(path) {
-            let interrupt = Interrupt::new(&run_signal_handlers);
-            let contents = safetensors::read(Pipe::to_read(path, &interrupt)?);
+            let interrupt = Interrupt::new(run_signal_handlers);
+            let contents = safetensors::read(Pipe::to_read(path, interrupt)?);
             return contents.map_err(|error| dlferry::__wire::in_file(path, error));
         }
         if copy { safetensors::load(path) } else { trusted::map(path) }
@@ -119,18 +111,18 @@ fn load<'py>(
 }
 
 #[pyfunction]
-fn has_shard_name(path: PathBuf) -> bool {
+pub fn has_shard_name(path: PathBuf) -> bool {
     dlferry::__wire::has_shard_name(&path)
 }
 
 #[pyfunction]
-fn is_spared(tensor: Tensor, dtype: Option<Casts>) -> bool {
+pub fn is_spared(tensor: Tensor, dtype: Option<Casts>) -> bool {
     dtype.is_some_and(|casts| casts.spares(&tensor))
 }
 
 /// `convert` for a dict of the tensors that [`load`] has just given.
 #[pyfunction]
-fn convert_loaded<'py>(
+pub fn convert_loaded<'py>(
     tensors: &Bound<'py, PyAny>,
     to: &Bound<'py, PyAny>,
     dtype: Option<Casts>,
@@ -145,7 +137,8 @@ fn borrowed(metadata: &Named<String>) -> Vec<(&str, &str)> {
     metadata.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect()
 }
 
-/// Tied tensors become one object. `adjust` sees each other tensor first.
+/// The tensors and the metadata as dicts. Each tensor goes through `adjust`, and tied tensors become
+/// one object.
 fn dicts(
     py: Python<'_>,
     contents: Contents,
@@ -155,12 +148,10 @@ fn dicts(
     let metadata = PyDict::new(py);
     // PyO3 would panic if it could not allocate a string, so these are made fallibly.
     let text = |text: String| PyString::from_bytes(py, text.as_bytes());
-    let mut headroom = Headroom::default();
     // Nothing else in a file overlaps, so tensors with elements at one address are tied.
     let mut by_address = HashMap::<_, Bound<'_, PyAny>>::new();
     by_address.try_reserve(contents.tensors.len()).map_err(|_| PyMemoryError::new_err(()))?;
     for (name, tensor) in contents.tensors {
-        headroom.take(2 * size_of::<Tensor>() + name.len())?;
         let address = (!tensor.is_empty()).then(|| tensor.data_ptr().addr());
         let object = match address.and_then(|address| by_address.get(&address)) {
             Some(tied) => tied.clone(),

@@ -4,28 +4,21 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use dlferry::__private::detach_if_large;
 use dlferry::{__wire, Tensor};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(share, module)?)?;
-    module.add_function(wrap_pyfunction!(is_shared, module)?)?;
-    module.add_class::<Segment>()
-}
-
 #[pyfunction]
-fn share(py: Python<'_>, tensor: Tensor) -> PyResult<Tensor> {
+pub fn share(py: Python<'_>, tensor: Tensor) -> PyResult<Tensor> {
     Ok(detach_if_large(py, tensor.nbytes(), || tensor.share())?)
 }
 
 #[pyfunction]
-fn is_shared(tensor: Tensor) -> bool {
+pub fn is_shared(tensor: Tensor) -> bool {
     tensor.is_shared()
 }
 
 /// One allocation of shared memory.
 #[pyclass(frozen, weakref, module = "dlferry._wire_native")]
-struct Segment(__wire::Segment);
+pub struct Segment(__wire::Segment);
 
 #[pymethods]
 impl Segment {
@@ -44,8 +37,8 @@ impl Segment {
 
     #[staticmethod]
     fn describe(tensor: Tensor) -> PyResult<(Self, Vec<u8>)> {
-        let handle = __wire::describe(&tensor).map(|(segment, view)| (Self(segment), view));
-        handle.ok_or_else(|| PyValueError::new_err(format!("{tensor} is not in shared memory")))
+        let (segment, view) = __wire::describe(&tensor)?;
+        Ok((Self(segment), view))
     }
 
     fn rebuild(&self, view: &[u8]) -> PyResult<Tensor> {

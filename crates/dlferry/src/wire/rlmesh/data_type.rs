@@ -6,8 +6,8 @@ use std::str::FromStr;
 use crate::DType;
 use crate::error::{Error, Quoted, Result, error};
 
-/// Which release's numbers a peer uses for [`DataType`]. They differ from 3 to 13 under one
-/// package name, so a message cannot tell, and there is no default.
+/// Which release's numbers a peer uses for [`DataType`]. The numbers from 3 to 13 differ between
+/// releases under one package name. A message cannot tell which it uses, so there is no default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Numbering {
@@ -54,7 +54,8 @@ impl fmt::Display for Numbering {
 
 macro_rules! data_types {
     ($($variant:ident $dtype:ident),*) => {
-        /// The element types of rlmesh. `TryFrom` converts to and from [`DType`].
+        /// The element types of rlmesh. `TryFrom` converts to and from [`DType`], which has the
+        /// size and the kind of each type.
         ///
         /// ```
         /// use dlferry::DType;
@@ -124,36 +125,6 @@ impl DataType {
     /// rlmesh's lower-case name, which [`str::parse`] matches exactly.
     pub fn name(self) -> &'static str {
         self.dtype().and_then(DType::name).unwrap_or("unspecified")
-    }
-
-    /// The bytes of one element, unless the type is unspecified.
-    pub fn itemsize(self) -> Option<usize> {
-        self.dtype().map(DType::itemsize)
-    }
-
-    /// Whether this is `bool`.
-    pub fn is_bool(self) -> bool {
-        self == Self::Bool
-    }
-
-    /// Whether this is a signed or an unsigned integer.
-    pub fn is_integer(self) -> bool {
-        self.dtype().is_some_and(DType::is_integer)
-    }
-
-    /// Whether this is a signed integer.
-    pub fn is_signed_integer(self) -> bool {
-        self.dtype().is_some_and(DType::is_signed_integer)
-    }
-
-    /// Whether this is an unsigned integer.
-    pub fn is_unsigned_integer(self) -> bool {
-        self.dtype().is_some_and(DType::is_unsigned_integer)
-    }
-
-    /// Whether this is a float.
-    pub fn is_float(self) -> bool {
-        self.dtype().is_some_and(DType::is_float)
     }
 }
 

@@ -33,8 +33,7 @@ pub use bytes::Bytes;
 pub use data_type::{DataType, Numbering};
 pub use spec::Spec;
 
-use super::incoming::typed;
-use super::outgoing::Message;
+use super::message::{Message, typed};
 use crate::error::{Error, Result, bail, error};
 use crate::tensor::measure;
 use crate::{DType, Packing, Tensor};
@@ -89,23 +88,20 @@ impl Message {
     /// The layout of [`encode_batch`].
     pub fn rlmesh_batch(members: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Result<Self> {
         let mut message = Self::default();
-        let mut first = None;
-        let mut count = 0;
-        for (index, member) in members.into_iter().enumerate() {
-            let member = member.borrow();
-            DataType::try_from(member.dtype())?;
-            let first: &Tensor = first.get_or_insert_with(|| member.clone());
+        let members: Vec<_> = members.into_iter().collect();
+        let Some(first) = members.first().map(Borrow::<Tensor>::borrow) else { return Ok(message) };
+        DataType::try_from(first.dtype())?;
+        for (index, member) in members.iter().map(Borrow::<Tensor>::borrow).enumerate() {
             if member.dtype() != first.dtype() {
                 bail!(DType, "a batch has one dtype, got {first} and, at {index}, {member}");
             } else if member.shape() != first.shape() {
                 bail!(Shape, "a batch has one shape, got {first} and, at {index}, {member}");
             }
             message.push(member.clone())?;
-            count += 1;
         }
         // One member is also a leaf, which needs no further axis to be decoded.
-        if let Some(first) = first.filter(|_| count > 1) {
-            let shape = [&[count], first.shape()].concat();
+        if members.len() > 1 {
+            let shape = [&[members.len()], first.shape()].concat();
             measure(&shape, first.dtype(), Packing::Packed).map_err(|cause| {
                 error!(Shape, "the batch could not be decoded, since {cause}; encode each leaf")
             })?;

@@ -83,8 +83,8 @@ pub(super) fn decode<M: Message + Default>(name: &str, bytes: impl Buf) -> Resul
     M::decode(bytes).map_err(|cause| corrupt(name, cause))
 }
 
-/// How often field 1 occurs, and the bytes that it takes. It is the repeated field of both
-/// messages, and decoded it can take 16 times the memory of the input, so it is checked first.
+/// How often field 1 occurs, and the bytes that it takes. Field 1 is the repeated field of both
+/// messages. Once decoded it can take 16 times the memory of the input, so it is checked first.
 pub(super) fn survey(name: &str, mut bytes: &[u8]) -> Result<(usize, usize)> {
     let mut count = 0;
     let mut nbytes = 0;
@@ -93,7 +93,8 @@ pub(super) fn survey(name: &str, mut bytes: &[u8]) -> Result<(usize, usize)> {
         skip_field(wire_type, tag, &mut bytes, DecodeContext::default())
             .map_err(|cause| corrupt(name, cause))?;
         if tag == 1 {
-            (count, nbytes) = (count + 1, nbytes + before - bytes.len());
+            count += 1;
+            nbytes += before - bytes.len();
         }
     }
     Ok((count, nbytes))

@@ -37,11 +37,11 @@ impl Spec {
         Self::new(tensor.shape(), tensor.dtype().try_into()?)
     }
 
-    /// Sets the bounds: two tensors of rank 0 for uniform ones, or of the box's shape for
-    /// elementwise ones.
+    /// Sets the bounds: two tensors of rank 0 for uniform bounds, or of the box's shape for
+    /// elementwise bounds.
     ///
     /// # Errors
-    /// If they have another shape, or another dtype than the box.
+    /// If the bounds have another shape, or another dtype than the box.
     pub fn with_bounds(self, low: Tensor, high: Tensor) -> Result<Self> {
         let dtype = DType::try_from(self.data_type)?;
         let shape = &self.shape;
@@ -116,12 +116,10 @@ impl Spec {
             Some(other) => bail!(Data, "expected a Box space, got a {} space", other.name()),
             None => bail!(Data, "expected a Box space, got no known kind of space"),
         };
-        if shape.len() > MAX_RANK {
-            bail!(Data, "a tensor has at most {MAX_RANK} axes, got {}", shape.len());
-        } else if shape.iter().any(|length| *length < 0) {
+        let Ok(shape) = shape.iter().map(|&it| it.try_into()).collect::<Result<Vec<usize>, _>>()
+        else {
             bail!(Data, "expected no negative dimension, got shape {shape:?}");
-        }
-        let shape: Vec<usize> = shape.into_iter().map(|length| length as usize).collect();
+        };
         let spec = Self::new(&shape, DataType::from_number(dtype, numbering)?)?;
         let (Interval { low, high }, shape) = match bounds {
             None | Some(Bounds::Unbounded(_)) => return Ok(spec),

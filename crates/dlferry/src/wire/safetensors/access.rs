@@ -1,11 +1,11 @@
-//! Owners and permissions. A rename ignores those of the file that it replaces, so a save sees to
-//! them itself.
+//! Owners and permissions. A rename ignores the owner and the permissions of the file that it
+//! replaces, so a save checks them and passes them on itself.
 
 use std::fs::{self, File, Metadata};
 use std::io;
 #[cfg(unix)]
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Fails if `path` is a file that this process may not write to, as opening it would. A link
 /// passes, since only the link is replaced.
@@ -20,7 +20,7 @@ pub(super) fn expect_writable(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Opening the file to find out would make an overlay file system copy all of it.
+/// Whether writing is forbidden. Opening the file to find out would make an overlay file system copy all of it.
 #[cfg(unix)]
 fn is_protected(path: &Path) -> bool {
     use rustix::fs::{Access, AtFlags, CWD, accessat};
@@ -32,20 +32,20 @@ fn is_protected(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|status| status.permissions().readonly())
 }
 
-/// What the files of a new checkpoint take over from those of the old.
+/// What the files of a new checkpoint take over from the files of the old checkpoint.
 pub(super) struct Inheritance {
     status: Metadata,
     is_behind_link: bool,
 }
 
 impl Inheritance {
-    /// It comes from the file that allows the least, so that a private checkpoint stays private.
-    pub(super) fn of<'a>(paths: impl Iterator<Item = &'a Path>) -> Option<Self> {
-        let file = |path: &Path| {
+    /// Chooses the file that allows the least, so that a private checkpoint stays private.
+    pub(super) fn of(paths: &[PathBuf]) -> Option<Self> {
+        let file = |path: &PathBuf| {
             let status = fs::metadata(path).ok().filter(Metadata::is_file)?;
             Some(Self { status, is_behind_link: path.is_symlink() })
         };
-        paths.filter_map(file).min_by_key(Self::openness)
+        paths.iter().filter_map(file).min_by_key(Self::openness)
     }
 
     #[cfg(unix)]
@@ -57,7 +57,7 @@ impl Inheritance {
     pub(super) fn apply(&self, file: &File) -> io::Result<()> {
         let Self { status, is_behind_link } = self;
         if *is_behind_link {
-            // The file in a cache may be another user's, or read-only. The new one is the caller's.
+            // The file in a cache may be another user's, or read-only. The new file is the caller's.
             return file.set_permissions(fs::Permissions::from_mode(status.mode() & 0o666 | 0o600));
         }
         // Only root may give a file away, but any member may keep its group.

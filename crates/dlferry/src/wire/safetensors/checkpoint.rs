@@ -1,44 +1,68 @@
 //! Finds a checkpoint's files, and reads them as one.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::file::{Fetch, in_file, read_opened};
-use super::header::PREFIX;
-use super::index::{self, Index, TOTAL_SIZE};
+use super::header::{Header, PREFIX, read_up_to};
+use super::index::{self, Index};
 use super::mapping::identity;
+use super::metadata::{self, MEMORY_PER_TENSOR};
 use super::names::{Files, ShardName, folder_of, is_present, name_of, names_in};
 use super::staging::journals_in;
-use super::{Contents, folder, ties};
-use crate::error::{ErrorKind, Quoted, Result, bail, error};
-use crate::wire::headroom::Headroom;
+use super::{Contents, expect_memory, folder};
+use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
+use crate::{DType, Tensor};
 
 /// How often to start again if a save replaces the shards while they are being opened.
 const ATTEMPTS: usize = 20;
 
+/// Reads or maps a range of a regular file. The file's position is the start of the range.
+type Fetch = fn(&File, Range<usize>) -> Result<Tensor>;
+
+/// Reads a [checkpoint](super#checkpoints) into fresh memory, so that a later change to its files
+/// does not reach the tensors.
+pub fn load(path: impl AsRef<Path>) -> Result<Contents> {
+    open(path.as_ref(), |mut file, data| {
+        let bytes = Tensor::zeros([data.len()], DType::UINT8)?;
+        file.read_exact(bytes.write()?.as_mut_slice().unwrap_or_default())?;
+        Ok(bytes)
+    })?
+    .realigned()
+}
+
 /// Reads a file, the shards of an index, or the checkpoint in a folder.
-pub(super) fn open(path: &Path, fetch: Fetch<'_>) -> Result<Contents> {
+pub(super) fn open(path: &Path, fetch: Fetch) -> Result<Contents> {
     for _ in 0..ATTEMPTS {
-        let (path, file) = persistently(|| locate(path))?;
+        let (path, mut file) = retried(|| locate(path))?;
+        let in_file = |error| in_file(&path, error);
         let status = file.metadata()?;
-        let mut start = Vec::with_capacity(PREFIX);
-        (&file).take(PREFIX as u64).read_to_end(&mut start)?;
-        if !(status.is_file() && index::is_index(&path, &start)) {
-            let contents = read_opened(&file, &status, &start, fetch).and_then(Contents::tied);
-            return contents.map_err(|error| in_file(&path, error));
+        if !status.is_file() {
+            return super::read(file).map_err(in_file);
         }
-        let contents = Index::read(start.chain(&file))
-            .and_then(|index| read_shards(folder_of(&path), index, fetch));
+        let start = read_up_to(&mut file, PREFIX)?;
+        file.rewind()?;
+        if !index::is_index(&path, &start) {
+            return read_file(file, fetch).and_then(|it| metadata::join([it])).map_err(in_file);
+        }
+        // The index stays open, so that no new file can get its inode.
+        let contents = Index::read(&file).and_then(|it| read_shards(folder_of(&path), it, fetch));
         // A save replaces the index before it touches any shard that the index names.
         if fs::metadata(&path).is_ok_and(|now| identity(&now) == identity(&status)) {
-            return contents.map_err(|error| in_file(&path, error));
+            return contents.map_err(in_file);
         }
     }
     bail!(Data, "{} was saved again each time that it was read; try later", path.display())
+}
+
+/// Names the file in an error about its contents.
+pub fn in_file(path: &Path, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Data => error!(Data, "{}: {error}", path.display()),
+        _ => error,
+    }
 }
 
 /// The path of a variant of a folder's model, such as `"fp16"`, for [`load`](super::load) or
@@ -63,12 +87,12 @@ pub fn find_variant(folder: impl AsRef<Path>, variant: &str) -> Result<PathBuf> 
     if !fs::metadata(folder)?.is_dir() {
         return Err(folder::variant_of_file(folder));
     }
-    persistently(|| entrance(folder::to_load(folder, Some(variant))?))
+    retried(|| entry_point(folder::to_load(folder, Some(variant))?))
 }
 
 /// A look at a folder takes several steps, and a save can rename files between them. So a failure
 /// counts only if it repeats.
-fn persistently<T>(look: impl Fn() -> Result<T>) -> Result<T> {
+fn retried<T>(look: impl Fn() -> Result<T>) -> Result<T> {
     const RETRIES: usize = 5;
     (0..RETRIES).fold(look(), |outcome, _| outcome.or_else(|_| look()))
 }
@@ -76,32 +100,33 @@ fn persistently<T>(look: impl Fn() -> Result<T>) -> Result<T> {
 /// Opens the file or the index that a path stands for.
 fn locate(path: &Path) -> Result<(PathBuf, File)> {
     let path = if path.is_dir() {
-        entrance(folder::to_load(path, None)?)?
+        entry_point(folder::to_load(path, None)?)?
     } else if path.exists() {
         path.to_owned()
     } else {
         // The name of a whole file also stands for its shards, and the other way round.
         let files = Files::at(path).0;
-        if files.exist() { entrance(files)? } else { path.to_owned() }
+        if files.exist() { entry_point(files)? } else { path.to_owned() }
     };
     let file = File::open(&path)?;
     Ok((path, file))
 }
 
-/// The whole file or the index, whichever is the checkpoint.
-fn entrance(files: Files) -> Result<PathBuf> {
+/// The whole file or the index, whichever a reader must start from.
+fn entry_point(files: Files) -> Result<PathBuf> {
     let indices: Vec<_> = files.present_indices().collect();
     let has_whole = is_present(&files.whole);
-    let is_whole = |path: &PathBuf| path.file_name() == files.whole.file_name();
     let folder = files.folder();
-    let is_ruling = || journals_in(folder).any(|it| it.ruling_whole(folder).iter().any(is_whole));
+    let is_ruling = || {
+        journals_in(folder).any(|it| it.ruling_whole(folder).is_some_and(|it| files.is_whole(it)))
+    };
     let (first, second) = match indices[..] {
         [] => return Ok(files.whole),
         [index] if !has_whole => return Ok(index.to_owned()),
         // A save is switching between the two, or was killed while it did.
         _ if has_whole && is_ruling() => return Ok(files.whole),
         // MLX writes an index even for one file.
-        [index] if Index::read_or_empty(index)?.shards().iter().any(is_whole) => {
+        [index] if Index::read_or_empty(index)?.shards().iter().any(|it| files.is_whole(it)) => {
             return Ok(index.to_owned());
         }
         [index] => (files.whole.as_path(), index),
@@ -118,65 +143,49 @@ fn entrance(files: Files) -> Result<PathBuf> {
     )
 }
 
-fn read_shards(folder: &Path, index: Index, fetch: Fetch<'_>) -> Result<Contents> {
-    let mut headroom = Headroom::default();
-    let mut shards = BTreeMap::<PathBuf, Vec<&str>>::new();
-    let mut listed = headroom.vector(index.weight_map.len())?;
-    for (name, shard) in &index.weight_map {
-        headroom.take(2 * (shard.len() + size_of::<(PathBuf, Vec<&str>)>()))?;
-        headroom.push(shards.entry(index::normalised(shard)).or_default(), name)?;
-        listed.push(name);
-    }
-    listed.sort_unstable();
-    if let Some(pair) = listed.windows(2).find(|pair| pair[0] == pair[1]) {
-        bail!(Data, "the index names the tensor {} twice; remove one", Quoted(pair[0]));
-    }
+fn read_file(mut file: File, fetch: Fetch) -> Result<Contents> {
+    let header = Header::read(&mut file)?;
+    let data = header.data_start..file.metadata()?.len() as usize;
+    // The file's length is checked before memory of that length is taken.
+    header.expect_data(data.len())?;
+    header.into_contents(&fetch(&file, data)?)
+}
 
-    let mut parts = headroom.vector(shards.len())?;
-    for shard in shards.keys() {
-        parts.push(read_shard(folder, shard, fetch)?);
+fn read_shards(folder: &Path, index: Index, fetch: Fetch) -> Result<Contents> {
+    if let Some(name) = index.weight_map.repeated_name() {
+        bail!(Data, "the index names the tensor {name} twice; remove one");
     }
-    let count = parts.iter().map(|part| part.tensors.len()).sum();
+    let shards = index.shards();
+    let parts = shards.iter().map(|shard| read_shard(folder, shard, fetch));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    expect_memory(parts.iter().map(|part| part.tensors.len() * MEMORY_PER_TENSOR).sum())?;
+
     let mut homes = HashMap::new();
-    homes.try_reserve(count).map_err(|_| error!(OutOfMemory, "no memory for {count} names"))?;
-    for ((shard, listed), part) in shards.iter().zip(&parts) {
+    for (shard, part) in shards.iter().zip(&parts) {
         for (name, _) in &part.tensors {
-            if let Some(other) = homes.insert(name.as_str(), shard) {
+            if let Some(other) = homes.insert(name, shard) {
                 let name = Quoted(name);
                 bail!(Data, "the tensor {name} is stored twice, in {other:?} and in {shard:?}");
             }
         }
-        if let Some(name) = listed.iter().find(|name| homes.get(*name) != Some(&shard)) {
+    }
+    for (name, shard) in &index.weight_map.pairs {
+        if homes.get(name) != Some(&&index::normalised(shard)) {
             bail!(Data, "the index puts {} in {shard:?}, which has no such tensor", Quoted(name));
         }
     }
+    expect_every_shard(folder, shards.iter().filter_map(|shard| shard.to_str()).collect())?;
 
-    expect_every_shard(folder, shards.keys().filter_map(|shard| shard.to_str()).collect())?;
-
-    let mut whole = Contents { tensors: headroom.vector(count)?, metadata: BTreeMap::new() };
-    let mut all_ties = Vec::new();
-    for mut part in parts {
-        all_ties.extend(ties::take(&mut part)?);
-        whole.tensors.extend(part.tensors);
-        for (key, value) in part.metadata {
-            headroom.take(2 * size_of::<(String, String)>())?;
-            whole.metadata.entry(key).or_insert(value);
-        }
+    let mut whole = metadata::join(parts)?;
+    for (key, text) in index.free_text() {
+        whole.metadata.entry(key.clone()).or_insert(text);
     }
-    // The total size describes these files, and would be false in any that the caller saves.
-    for (key, value) in index.metadata.into_iter().filter(|(key, _)| key != TOTAL_SIZE) {
-        whole.metadata.entry(key).or_insert_with(|| match value {
-            Value::String(text) => text,
-            value => value.to_string(),
-        });
-    }
-    ties::restore(&mut whole, all_ties)?;
     Ok(whole)
 }
 
 /// Fails if the folder has a shard that the index leaves out, of a numbered series that it uses.
 fn expect_every_shard(folder: &Path, listed: BTreeSet<&str>) -> Result<()> {
-    let mut series = BTreeMap::<_, usize>::new();
+    let mut series = HashMap::<_, usize>::new();
     for name in listed.iter().filter_map(|shard| ShardName::parse(shard)) {
         *series.entry(name).or_default() += 1;
     }
@@ -198,9 +207,9 @@ fn expect_every_shard(folder: &Path, listed: BTreeSet<&str>) -> Result<()> {
     Ok(())
 }
 
-/// A missing shard is a fault of the checkpoint. As a missing file, it could be taken to mean that
-/// there is no checkpoint yet.
-fn read_shard(folder: &Path, shard: &Path, fetch: Fetch<'_>) -> Result<Contents> {
+/// A missing shard is an error in the data. An error for a missing file could be taken to mean
+/// that there is no checkpoint yet.
+fn read_shard(folder: &Path, shard: &Path, fetch: Fetch) -> Result<Contents> {
     let path = folder.join(shard);
     let unreadable = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound => error!(
@@ -213,8 +222,7 @@ fn read_shard(folder: &Path, shard: &Path, fetch: Fetch<'_>) -> Result<Contents>
     if !fs::metadata(&path).map_err(unreadable)?.is_file() {
         bail!(Data, "the index names the shard {shard:?}, which is no regular file");
     }
-    let file = File::open(&path).map_err(unreadable)?;
-    read_opened(&file, &file.metadata()?, &[], fetch).map_err(|error| match error.kind() {
+    read_file(File::open(&path).map_err(unreadable)?, fetch).map_err(|error| match error.kind() {
         ErrorKind::Data => error!(Data, "the shard {shard:?}: {error}"),
         _ => error,
     })

@@ -1,6 +1,7 @@
 //! The format's names for dtypes.
 
 use crate::DType;
+use crate::error::{Quoted, Result, error};
 
 const NAMES: &[(&str, DType)] = &[
     ("BOOL", DType::BOOL),
@@ -27,15 +28,14 @@ const NAMES: &[(&str, DType)] = &[
     ("F4", DType::FLOAT4_E2M1FN),
 ];
 
-pub(super) fn name(dtype: DType) -> Option<&'static str> {
-    NAMES.iter().find(|row| row.1 == dtype).map(|row| row.0)
+pub(super) fn name(dtype: DType) -> Result<&'static str> {
+    NAMES.iter().find(|row| row.1 == dtype).map(|row| row.0).ok_or_else(|| {
+        let known: Vec<_> = NAMES.iter().map(|row| row.1.to_string()).collect();
+        error!(DType, "safetensors has no dtype {dtype}; cast to one of {}", known.join(", "))
+    })
 }
 
-pub(super) fn from_name(name: &str) -> Option<DType> {
-    NAMES.iter().find(|row| row.0 == name).map(|row| row.1)
-}
-
-/// The dtypes of the format, by our names, for an error message.
-pub(super) fn listed() -> String {
-    NAMES.iter().map(|row| row.1.to_string()).collect::<Vec<_>>().join(", ")
+pub(super) fn from_name(name: &str) -> Result<DType> {
+    let found = NAMES.iter().find(|row| row.0 == name).map(|row| row.1);
+    found.ok_or_else(|| error!(Data, "unknown safetensors dtype {}", Quoted(name)))
 }

@@ -37,12 +37,14 @@ pub(super) fn refuse(start: &[u8]) -> Result<()> {
     }
 }
 
-/// Windows editors put this before UTF-8.
-pub(super) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// UTF-8 without the byte order mark that Windows editors put before it.
+pub(super) fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
 
 /// Whether input starts as a JSON object does.
 pub(super) fn is_json(start: &[u8]) -> bool {
-    let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(start).trim_ascii_start();
+    let text = without_bom(start).trim_ascii_start();
     let rest = text.strip_prefix(b"{").map(<[u8]>::trim_ascii_start);
     matches!(rest, Some([] | [b'"' | b'}', ..])) && !start.contains(&0)
 }

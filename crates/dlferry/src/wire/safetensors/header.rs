@@ -1,60 +1,34 @@
-//! Reads a header, and checks it against the bytes that follow.
+//! Reads a header, and checks it against the bytes that follow it.
 
-use std::collections::BTreeMap;
+use std::io::{self, Read};
 
-use super::json::{self, Entry, Json};
-use super::{Contents, foreign, metadata};
-use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
+use serde::Deserialize;
+
+use super::json::{self, ByName};
+use super::{Contents, dtypes, foreign};
+use crate::error::{Error, Quoted, Result, bail, error};
 use crate::tensor::measure;
-use crate::wire::headroom::Headroom;
-use crate::{DType, MAX_RANK, Packing, Tensor};
+use crate::{DType, Packing, Tensor};
 
-/// The bytes that give the header's length.
+/// How many bytes give the header's length.
 pub(super) const PREFIX: usize = 8;
 /// The limit of the format's reference implementation.
 pub(super) const MAX_HEADER: usize = 100_000_000;
 pub(super) const METADATA: &str = "__metadata__";
 
-/// A header whose tensors cover `data_len` bytes, each byte once.
+/// A header whose tensors cover each byte of the data exactly once.
 pub(super) struct Header {
-    entries: Vec<(String, Entry)>,
-    metadata: BTreeMap<String, String>,
+    entries: ByName<Entry>,
+    /// Where the data starts in the message.
+    pub data_start: usize,
     pub data_len: usize,
 }
 
 impl Header {
-    /// The length of the header, from the first bytes of the input: [`PREFIX`] of them, if it
-    /// has that many.
-    pub(super) fn declared_len(start: &[u8]) -> Result<usize> {
-        let len = start.first_chunk().copied().map(usize::from_le_bytes);
-        if let Some(len) = len.filter(|len| *len <= MAX_HEADER) {
-            return Ok(len);
-        }
-        foreign::refuse(start)?;
-        if len.is_some() && foreign::is_json(start) {
-            bail!(Data, "expected safetensors, got JSON; if it is an index, pass its path to load");
-        }
-        match len {
-            Some(len) => bail!(
-                Data,
-                "not safetensors, or corrupt: the header claims {len} bytes, and the limit is \
-                 {MAX_HEADER}"
-            ),
-            None => Err(truncated("header's length", PREFIX, start.len())),
-        }
-    }
-
-    /// The header of a complete message, and its length.
-    pub(super) fn of_whole(bytes: &[u8]) -> Result<(Self, usize)> {
-        let len = Self::declared_len(bytes)?;
-        let rest = &bytes[PREFIX..];
-        let header = Self::parse(&rest[..len.min(rest.len())], len)?;
-        header.expect_data(rest.len() - len)?;
-        Ok((header, len))
-    }
-
-    /// `text` is what the input held of the `len` bytes that it declared.
-    pub(super) fn parse(text: &[u8], len: usize) -> Result<Self> {
+    /// Reads the header and its length, and nothing past them.
+    pub(super) fn read(reader: &mut dyn Read) -> Result<Self> {
+        let len = declared_len(&read_up_to(reader, PREFIX)?)?;
+        let text = read_up_to(reader, len)?;
         // The signatures of zip and gzip can also be read as a length within the limit.
         if text.len() > PREFIX && !text.trim_ascii_start().starts_with(b"{") {
             foreign::refuse(&len.to_le_bytes())?;
@@ -62,12 +36,8 @@ impl Header {
         if text.len() < len {
             return Err(truncated("header", len, text.len()));
         }
-        let Json { entries, metadata } = json::parse(text)?;
-        let data_len = covered(&entries)?;
-        for (name, entry) in &entries {
-            check(entry).map_err(|error| about(name, error))?;
-        }
-        Ok(Self { entries, metadata, data_len })
+        let entries = json::parse(&text, "safetensors header")?;
+        Ok(Self { data_len: covered(&entries)?, data_start: PREFIX + len, entries })
     }
 
     /// Checks the number of bytes that follow the header.
@@ -81,62 +51,105 @@ impl Header {
         Ok(())
     }
 
-    /// `data` is the bytes that follow the header. The ties are not restored yet.
+    /// The tensors in `data`, which is all that follows the header. The result has yet to go
+    /// through [`metadata::join`](super::metadata::join).
     pub(super) fn into_contents(self, data: &Tensor) -> Result<Contents> {
-        let mut headroom = Headroom::default();
-        let mut tensors = headroom.vector(self.entries.len())?;
-        for (name, entry) in self.entries {
-            headroom.take(layout_bytes(entry.shape.len()))?;
-            let [start, end] = entry.offsets;
+        self.expect_data(data.len())?;
+        let mut tensors = Vec::with_capacity(self.entries.pairs.len());
+        for (name, Entry { dtype, shape, offsets: [start, end] }) in self.entries.pairs {
             let bytes = data.slice(0, start..end)?.into_read_only();
-            tensors.push((name, bytes.reinterpret(&entry.shape, dtype_of(&entry)?)?));
+            tensors.push((name, bytes.reinterpret(shape, dtype)?));
         }
-        let mut contents = Contents { tensors, metadata: self.metadata };
-        metadata::remove_added(&mut contents.metadata);
-        Ok(contents)
+        Ok(Contents { tensors, metadata: self.entries.metadata.unwrap_or_default() })
     }
 }
 
-/// An upper bound on what a tensor allocates for its shape and strides. Low ranks are inline.
-pub(super) fn layout_bytes(ndim: usize) -> usize {
-    if ndim <= 4 { 0 } else { 2 * size_of::<[usize; MAX_RANK]>() }
-}
-
-fn dtype_of(entry: &Entry) -> Result<DType> {
-    let unknown = |name: &String| error!(Data, "unknown safetensors dtype {}", Quoted(name));
-    entry.dtype.as_ref().copied().map_err(unknown)
-}
-
-fn check(entry: &Entry) -> Result<()> {
-    let Entry { shape, offsets: [start, end], .. } = entry;
-    let dtype = dtype_of(entry)?;
-    let (_, extent) =
-        measure(shape, dtype, Packing::Packed).map_err(|error| error.with_kind(ErrorKind::Data))?;
-    if !(extent.len % 8 * dtype.item_bits(Packing::Packed)).is_multiple_of(8) {
-        bail!(Data, "{dtype}{shape:?} ends within a byte, which safetensors does not allow");
-    } else if extent.span != end - start {
-        let size = extent.span;
-        let got = end - start;
-        bail!(Data, "{dtype}{shape:?} takes {size} bytes, but its data_offsets span {got}");
+/// The length of the header, given the first [`PREFIX`] bytes of the input, or all of a shorter one.
+pub(super) fn declared_len(start: &[u8]) -> Result<usize> {
+    let len = start.first_chunk().copied().map(usize::from_le_bytes);
+    if let Some(len @ ..=MAX_HEADER) = len {
+        return Ok(len);
     }
-    Ok(())
+    foreign::refuse(start)?;
+    let len = len.ok_or_else(|| truncated("header's length", PREFIX, start.len()))?;
+    if foreign::is_json(start) {
+        bail!(Data, "expected safetensors, got JSON; if it is an index, pass its path to load");
+    }
+    bail!(
+        Data,
+        "not safetensors, or corrupt: the header claims {len} bytes, and the limit is {MAX_HEADER}"
+    )
 }
 
-/// The number of bytes that the entries cover, if they do so once each under distinct names.
-fn covered(entries: &[(String, Entry)]) -> Result<usize> {
-    let mut sorted = Headroom::default().vector(entries.len())?;
-    sorted.extend(entries.iter().map(|(name, entry)| (name, entry.offsets)));
-    sorted.sort_unstable_by_key(|&(name, _)| name);
-    if let Some(pair) = sorted.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-        bail!(Data, "invalid safetensors header: two tensors are named {}", Quoted(pair[0].0));
+/// Reads `len` bytes, or fewer if the input ends. Memory grows only as bytes arrive.
+pub(super) fn read_up_to(reader: &mut dyn Read, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match reader.take(len as u64).read_to_end(&mut bytes) {
+        Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => {
+            bail!(OutOfMemory, "not enough memory to read {len} bytes")
+        }
+        outcome => Ok(outcome.map(|_| bytes)?),
     }
-    sorted.sort_unstable_by_key(|&(_, offsets)| offsets);
-    sorted.into_iter().try_fold(0, |reached, (name, offsets @ [start, end])| {
-        let fault = match start {
-            _ if start > end => "run backwards",
-            _ if start < reached => "overlap another tensor's",
-            _ if start > reached => "leave a gap before them",
-            _ => return Ok(end),
+}
+
+/// The description of one tensor, as the JSON has it.
+#[derive(Deserialize)]
+#[serde(expecting = "an object with dtype, shape and data_offsets")]
+struct RawEntry {
+    dtype: String,
+    shape: Vec<serde_json::Number>,
+    data_offsets: [serde_json::Number; 2],
+}
+
+/// The description of one tensor, whose offsets span exactly the bytes that its shape needs.
+#[derive(Deserialize)]
+#[serde(try_from = "RawEntry")]
+struct Entry {
+    dtype: DType,
+    shape: Vec<usize>,
+    offsets: [usize; 2],
+}
+
+impl TryFrom<RawEntry> for Entry {
+    type Error = Error;
+
+    fn try_from(RawEntry { dtype, shape, data_offsets: [start, end] }: RawEntry) -> Result<Self> {
+        let dtype = dtypes::from_name(&dtype)?;
+        let shape = shape.into_iter().map(size).collect::<Result<Vec<_>>>()?;
+        let offsets = [size(start)?, size(end)?];
+        let Some(got) = offsets[1].checked_sub(offsets[0]) else {
+            bail!(Data, "its data_offsets {offsets:?} run backwards");
+        };
+        let (_, extent) = measure(&shape, dtype, Packing::Packed)?;
+        let expected = extent.span;
+        if !(extent.len % 8 * dtype.item_bits(Packing::Packed)).is_multiple_of(8) {
+            bail!(Data, "{dtype}{shape:?} ends within a byte, which safetensors does not allow");
+        } else if got != expected {
+            bail!(Data, "{dtype}{shape:?} takes {expected} bytes, but its data_offsets span {got}");
+        }
+        Ok(Self { dtype, shape, offsets })
+    }
+}
+
+fn size(number: serde_json::Number) -> Result<usize> {
+    let fault = if number.is_i64() { "is negative" } else { "overflows or is no integer" };
+    let size =
+        number.as_u64().ok_or_else(|| error!(Data, "a shape or offset {fault}: {number}"))?;
+    Ok(size as usize)
+}
+
+/// The number of bytes that the entries cover, if they cover each byte once, under distinct names.
+fn covered(entries: &ByName<Entry>) -> Result<usize> {
+    if let Some(name) = entries.repeated_name() {
+        bail!(Data, "invalid safetensors header: two tensors are named {name}");
+    }
+    let mut sorted: Vec<_> = entries.pairs.iter().collect();
+    sorted.sort_unstable_by_key(|(_, entry)| entry.offsets);
+    sorted.into_iter().try_fold(0, |reached, (name, Entry { offsets, .. })| {
+        let fault = match *offsets {
+            [start, end] if start == reached => return Ok(end),
+            [start, _] if start < reached => "overlap another tensor's",
+            _ => "leave a gap before them",
         };
         Err(about(name, error!(Data, "its data_offsets {offsets:?} {fault}")))
     })

@@ -2,38 +2,60 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::header::{Header, MAX_HEADER};
-use super::names::{self, MOST_LINKS, Role, folder_of, names_in};
-use super::{foreign, json};
+use super::encode::Encoded;
+use super::foreign;
+use super::header::{MAX_HEADER, declared_len, read_up_to};
+use super::json::{self, ByName};
+use super::names::{self, Role, folder_of, link_chain, names_in};
 use crate::error::{ErrorKind, Quoted, Result, bail};
 
 /// The key of an index's metadata that counts the bytes of all the tensors.
-pub(super) const TOTAL_SIZE: &str = "total_size";
+const TOTAL_SIZE: &str = "total_size";
 
-#[derive(Default)]
+#[derive(Default, Deserialize)]
 pub(super) struct Index {
-    /// Each tensor's name and its shard's, in the order of the file.
-    pub weight_map: Vec<(String, String)>,
-    pub metadata: Map<String, Value>,
+    /// The file name of each tensor's shard.
+    pub weight_map: ByName<String>,
+    /// A value other than an object is ignored.
+    #[serde(default)]
+    metadata: Value,
 }
 
 impl Index {
-    pub(super) fn read(file: impl Read) -> Result<Self> {
-        let mut text = Vec::new();
-        file.take(MAX_HEADER as u64 + 1).read_to_end(&mut text)?;
+    /// The index of `shards`, which will have the file names `files`.
+    pub(super) fn of(shards: &[Encoded], files: &[String], metadata: &[(&str, &str)]) -> Self {
+        let mut index = Self::default();
+        let mut total_size = 0usize;
+        for (shard, file) in shards.iter().zip(files) {
+            for stored in &shard.tensors {
+                total_size = total_size.saturating_add(stored.nbytes());
+                index.weight_map.pairs.push((stored.name.clone(), file.clone()));
+            }
+        }
+        if index.weight_map.pairs.is_empty() {
+            // An index leads to a shard, and so to the shard's metadata, only through a tensor.
+            index.metadata = metadata.iter().copied().collect();
+        }
+        index.metadata[TOTAL_SIZE] = total_size.into();
+        index
+    }
+
+    pub(super) fn read(mut file: &File) -> Result<Self> {
+        let text = read_up_to(&mut file, MAX_HEADER + 1)?;
         if text.len() > MAX_HEADER {
             bail!(Data, "an index may take {MAX_HEADER} bytes, and this has more");
         } else if !foreign::is_json(&text) {
             foreign::refuse(&text)?;
+            bail!(Data, "invalid index of shards: expected a JSON object with a weight_map");
         }
-        let index =
-            json::parse_index(text.strip_prefix(foreign::BYTE_ORDER_MARK).unwrap_or(&text))?;
-        if let Some((name, shard)) = index.weight_map.iter().find(|(_, shard)| !is_inside(shard)) {
+        let index: Self = json::parse(foreign::without_bom(&text), "index of shards")?;
+        if let Some((name, shard)) = index.weight_map.pairs.iter().find(|it| !is_inside(&it.1)) {
             bail!(
                 Data,
                 "the index puts {} in {}, which is outside its folder; move the shard there, and \
@@ -45,7 +67,7 @@ impl Index {
         Ok(index)
     }
 
-    /// The index at `path`. One that is missing or invalid names no shards, so it is empty.
+    /// The index at `path`. A missing or invalid index names no shards, so it reads as empty.
     pub(super) fn read_or_empty(path: &Path) -> Result<Self> {
         // Opening a pipe would wait.
         if !path.is_file() {
@@ -61,7 +83,7 @@ impl Index {
                 );
                 Err(io::Error::new(cause.kind(), message).into())
             }
-            Ok(file) => match Self::read(file) {
+            Ok(file) => match Self::read(&file) {
                 Err(error) if error.kind() == ErrorKind::Data => Ok(Self::default()),
                 index => index,
             },
@@ -70,24 +92,32 @@ impl Index {
 
     /// The path of each shard from the index's folder.
     pub(super) fn shards(&self) -> BTreeSet<PathBuf> {
-        let spelled: BTreeSet<_> = self.weight_map.iter().map(|(_, shard)| shard).collect();
+        let spelled: BTreeSet<_> = self.weight_map.pairs.iter().map(|(_, shard)| shard).collect();
         spelled.into_iter().map(|shard| normalised(shard)).collect()
     }
 
-    pub(super) fn encode(&self) -> Result<Vec<u8>> {
-        let weight_map: Map<_, _> =
-            self.weight_map.iter().map(|(name, shard)| (name.clone(), json!(shard))).collect();
-        let index = json!({"metadata": self.metadata, "weight_map": weight_map});
+    /// The metadata as text. The total size is left out, since it would be false in any files that
+    /// the caller saves with this metadata.
+    pub(super) fn free_text(&self) -> impl Iterator<Item = (&String, String)> {
+        let members = self.metadata.as_object().into_iter().flatten();
+        members.filter(|(key, _)| *key != TOTAL_SIZE).map(|(key, value)| {
+            (key, value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        })
+    }
+
+    pub(super) fn encode(&self) -> Result<Encoded> {
+        let weight_map = Value::from_iter(self.weight_map.pairs.clone());
+        let index = json!({"metadata": self.metadata.as_object().unwrap_or(&Map::new()), "weight_map": weight_map});
         let text = format!("{index:#}\n");
         if text.len() > MAX_HEADER {
             bail!(Argument, "the index takes {} bytes; the limit is {MAX_HEADER}", text.len());
         }
-        Ok(text.into_bytes())
+        Ok(Encoded { nbytes: text.len(), header: text.into_bytes(), tensors: Vec::new() })
     }
 }
 
-/// The shards of the indices in a folder, apart from the indices that are `skipped` and the
-/// links to those.
+/// The shards that the indices in a folder name. The `skipped` indices do not count, and nor do
+/// links to them.
 pub(super) fn shards_in_use(folder: &Path, skipped: &[&Path]) -> Result<BTreeSet<PathBuf>> {
     let mut shards = BTreeSet::new();
     for name in names_in(folder)? {
@@ -101,12 +131,10 @@ pub(super) fn shards_in_use(folder: &Path, skipped: &[&Path]) -> Result<BTreeSet
     Ok(shards)
 }
 
-/// Whether `path` is `entry` or a link by way of it, and so will lead to whatever replaces it.
+/// Whether `path` is `entry` or a link by way of `entry`, and so will lead to its replacement.
 fn leads_through(path: &Path, entry: &Path) -> bool {
-    let follow = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
     let real_folder = |path: &Path| folder_of(path).canonicalize().ok();
-    std::iter::successors(Some(path.to_owned()), follow)
-        .take(MOST_LINKS)
+    link_chain(path)
         .any(|it| it.file_name() == entry.file_name() && real_folder(&it) == real_folder(entry))
 }
 
@@ -122,7 +150,6 @@ fn is_inside(path: &str) -> bool {
 
 /// Whether a file that starts with these bytes is meant as an index.
 pub(super) fn is_index(path: &Path, start: &[u8]) -> bool {
-    let is_json =
-        || path.extension().is_some_and(|extension| extension == "json") || foreign::is_json(start);
-    is_json() && Header::declared_len(start).is_err()
+    (path.extension() == Some("json".as_ref()) || foreign::is_json(start))
+        && declared_len(start).is_err()
 }

@@ -8,7 +8,7 @@ use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
 use super::header::MAX_HEADER;
 use super::index::shards_in_use;
@@ -21,29 +21,25 @@ use crate::error::Result;
 /// shard needs none, since no other save could have made that name.
 pub(super) type Entry = (PathBuf, Option<String>);
 
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Journal {
-    /// A whole file. While that is in place it is the checkpoint, and the indices are not.
+    /// A whole file. While that file is in place, it is the checkpoint and the indices are not.
     pub whole: Option<Entry>,
     pub indices: Vec<Entry>,
     pub shards: Vec<Entry>,
 }
 
 impl Journal {
-    pub(super) fn encode(&self) -> String {
-        json!([self.whole, self.indices, self.shards]).to_string()
-    }
-
     /// A journal that was not written to its end is empty, since its save had changed nothing.
     pub(super) fn read(file: impl Read) -> Self {
-        let parsed = serde_json::from_reader(io::BufReader::new(file.take(MAX_HEADER as u64)));
-        let (whole, indices, shards) = parsed.unwrap_or_default();
-        Self { whole, indices, shards }
+        serde_json::from_reader(io::BufReader::new(file.take(MAX_HEADER as u64)))
+            .unwrap_or_default()
     }
 
-    /// The whole file that overrules the indices, if it is in place.
-    pub(super) fn ruling_whole(&self, folder: &Path) -> Option<PathBuf> {
-        find(folder, self.whole.as_ref()?)
+    /// The name of the whole file that overrules the indices, if that file is in place.
+    pub(super) fn ruling_whole(&self, folder: &Path) -> Option<&Path> {
+        let whole = self.whole.as_ref()?;
+        find(folder, whole).map(|_| whole.0.as_path())
     }
 
     /// Removes the listed files that are no part of a checkpoint. The folder must be locked.
@@ -61,7 +57,7 @@ impl Journal {
     }
 }
 
-/// Tells the file at `path` from any that has the name later. Renaming the file keeps this.
+/// Tells the file at `path` from any other file that has the name later. A rename keeps it.
 pub(super) fn fingerprint(path: &Path) -> Option<String> {
     let status = fs::symlink_metadata(path).ok()?;
     // A device can have another number after a restart.
@@ -70,7 +66,7 @@ pub(super) fn fingerprint(path: &Path) -> Option<String> {
     Some(format!("{inode} {} {}", status.len(), written.as_nanos()))
 }
 
-/// The path of an entry's file, if that is still there.
+/// The path of an entry's file, if the file is still there.
 fn find(folder: &Path, (name, expected): &Entry) -> Option<PathBuf> {
     let path = folder.join(name);
     let found = fingerprint(&path)?;

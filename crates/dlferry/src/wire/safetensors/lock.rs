@@ -4,8 +4,8 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::interrupt::Interrupt;
 use super::mapping::identity;
-use crate::wire::interrupt::Interrupt;
 
 /// A locked file, which is removed when this is dropped.
 pub(super) struct LockFile {
@@ -18,7 +18,7 @@ pub(super) struct LockFile {
 }
 
 impl LockFile {
-    /// Locks `file`, which was opened at `path`. It is `None` if someone else has the lock.
+    /// Locks `file`, which was opened at `path`. Returns `None` if someone else has the lock.
     pub(super) fn try_take(file: File, path: PathBuf) -> Option<Self> {
         let is_locked = match file.try_lock() {
             Err(TryLockError::WouldBlock) => return None,
@@ -39,11 +39,8 @@ impl LockFile {
     }
 
     /// Waits until no other save is renaming or removing files in `folder`, and keeps others from
-    /// doing so. It is `None` if the lock file is out of reach, which is no reason not to save.
-    pub(super) fn for_folder(
-        folder: &Path,
-        interrupt: Option<&Interrupt>,
-    ) -> io::Result<Option<Self>> {
+    /// doing so. Returns `None` if the lock file cannot be opened, and the save goes on without it.
+    pub(super) fn for_folder(folder: &Path, interrupt: &Interrupt) -> io::Result<Option<Self>> {
         let path = folder.join(".dlferry-lock");
         loop {
             let file = match File::create_new(&path) {
@@ -53,11 +50,11 @@ impl LockFile {
             match file.map(|file| Self::try_take(file, path.clone())) {
                 Ok(Some(lock)) => return Ok(Some(lock)),
                 Ok(None) => std::thread::sleep(Interrupt::INTERVAL / 50),
-                // Its holder has just removed it.
+                // The holder of the lock file has just removed it.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(_) => return Ok(None),
             }
-            interrupt.map_or(Ok(()), Interrupt::check_if_due)?;
+            interrupt.check_if_due()?;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Maps files, and remembers which are mapped, so that `save` never changes one in place.
+//! Maps files, and remembers which are mapped, so that `save` never changes a mapped file in place.
 
 #![allow(unsafe_code)]
 
@@ -24,7 +24,7 @@ use crate::sync::fork_safe_global;
 /// would change under a borrow, or vanish. Deleting the file or renaming another over it, as
 /// [`save`](super::save()) does, is fine. [`load`](super::load) has no such condition.
 pub unsafe fn map(path: impl AsRef<Path>) -> Result<Contents> {
-    checkpoint::open(path.as_ref(), &|file, data| {
+    checkpoint::open(path.as_ref(), |file, data| {
         // SAFETY: the caller ensures that the file does not change while the mapping lives.
         let mapping = unsafe { MmapOptions::new().len(data.end).no_reserve_swap().map_copy(file) }?;
         Tensor::from_owner([data.end], Mapping::new(mapping, &file.metadata()?))?.slice(0, data)
@@ -45,7 +45,7 @@ pub(super) fn identity(file: &Metadata) -> Option<Identity> {
     Some((file.dev(), file.ino()))
 }
 
-/// Windows itself refuses to truncate a mapped file.
+/// Windows needs no identity, since it refuses to truncate a mapped file.
 #[cfg(not(unix))]
 pub(super) fn identity(_file: &Metadata) -> Option<Identity> {
     None

@@ -36,52 +36,45 @@
 //! share it again when they are read.
 
 mod access;
-mod checkpoint;
+pub(super) mod checkpoint;
 mod dtypes;
-mod encode;
-pub(super) mod file;
+pub(super) mod encode;
 mod folder;
 mod foreign;
 mod header;
 mod index;
+pub(super) mod interrupt;
 mod journal;
 mod json;
 mod lock;
 mod mapping;
 mod metadata;
 pub(super) mod names;
-mod options;
 mod replace;
 pub(super) mod save;
-mod shards;
 mod staging;
 mod stream;
-mod ties;
-mod write_behind;
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
+use std::io::{Read, Write};
 
-pub use checkpoint::find_variant;
-pub use file::load;
+pub use checkpoint::{find_variant, load};
 pub use mapping::map;
-pub use options::SaveOptions;
-pub use save::save;
-pub use stream::{read, write};
+pub use save::{SaveOptions, save};
 
-use super::headroom::Headroom;
-use super::incoming::realigned;
-use super::outgoing::Message;
+use super::message::realign;
 use crate::Tensor;
 use crate::error::{Quoted, Result, error};
-use header::{Header, PREFIX, layout_bytes};
+use encode::Encoded;
+use header::{Header, read_up_to};
 
 /// What a file or message holds.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Contents {
     /// The tensors and their names, which are distinct, in the order of the shards and their
-    /// headers. Those that are stored only as ties come after the others.
+    /// headers. Tensors that are stored only as ties come after the others.
     pub tensors: Vec<(String, Tensor)>,
     /// The free text of the headers and the index. Where they differ, the first shard counts.
     pub metadata: BTreeMap<String, String>,
@@ -99,19 +92,8 @@ impl Contents {
         })
     }
 
-    /// Restores the ties that the metadata of one whole file lists.
-    fn tied(mut self) -> Result<Self> {
-        let ties = ties::take(&mut self)?;
-        ties::restore(&mut self, ties).map(|()| self)
-    }
-
     fn realigned(mut self) -> Result<Self> {
-        let mut headroom = Headroom::default();
-        for (_, tensor) in &mut self.tensors {
-            // A large copy fails with an error by itself.
-            headroom.take(layout_bytes(tensor.ndim()) + tensor.nbytes().min(4096))?;
-            *tensor = realigned(tensor.clone())?;
-        }
+        self.tensors.iter_mut().try_for_each(|(_, tensor)| realign(tensor))?;
         Ok(self)
     }
 }
@@ -121,12 +103,41 @@ pub fn to_bytes(
     tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     metadata: &[(&str, &str)],
 ) -> Result<Vec<u8>> {
-    Message::safetensors(tensors, metadata)?.to_vec()
+    Encoded::new(tensors, metadata, &SaveOptions::new())?.into_message()?.to_vec()
 }
 
-/// Decodes the bytes of any owner, such as a `Vec<u8>` or `Bytes`. The tensors share them.
+/// Decodes the bytes of any owner, such as a `Vec<u8>` or `Bytes`. The tensors share the bytes.
 pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Contents> {
     let bytes = Tensor::from_owner([bytes.as_ref().len()], bytes)?;
-    let (header, start) = Header::of_whole(bytes.read()?.as_slice().unwrap_or_default())?;
-    header.into_contents(&bytes.slice(0, PREFIX + start..)?)?.tied()
+    let header = bytes.with_bytes(|mut message| Header::read(&mut message))??;
+    let data = bytes.slice(0, header.data_start..)?;
+    metadata::join([header.into_contents(&data)?])
+}
+
+/// Writes one message, with about 4 MiB of extra memory for any layout, and flushes the writer.
+pub fn write(
+    writer: impl Write,
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+    metadata: &[(&str, &str)],
+) -> Result<()> {
+    Encoded::new(tensors, metadata, &SaveOptions::new())?.write(writer, |_| Ok(()))
+}
+
+/// Reads one message into fresh memory, and nothing past its end, so that messages can follow
+/// one another. Memory grows only as bytes arrive.
+pub fn read(mut reader: impl Read) -> Result<Contents> {
+    let header = Header::read(&mut reader)?;
+    let data = read_up_to(&mut reader, header.data_len)?;
+    let data = Tensor::from_vec([data.len()], data)?;
+    metadata::join([header.into_contents(&data)?.realigned()?])
+}
+
+/// Fails unless `nbytes` can be allocated. A `String` or a map aborts the process when memory runs
+/// out, so a reader asks for an upper bound before it makes as many of them as its input says.
+fn expect_memory(nbytes: usize) -> Result<()> {
+    let mut trial = Vec::<u8>::new();
+    let outcome = trial.try_reserve_exact(nbytes);
+    // An allocation that is never used could be optimised away.
+    std::hint::black_box(trial);
+    outcome.map_err(|_| error!(OutOfMemory, "not enough memory for the tensors' names and shapes"))
 }

@@ -11,8 +11,6 @@ pub(super) const FILE_SUFFIX: &str = ".safetensors";
 pub(super) const MODEL_NAMES: [&str; 2] = ["model", "diffusion_pytorch_model"];
 /// What follows the count in the second name of a shard that is being replaced.
 pub(super) const OLD_MARK: &str = ".old-";
-/// How many symbolic links in a row Linux follows.
-pub(super) const MOST_LINKS: usize = 40;
 
 /// What a file is to its checkpoint.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +41,7 @@ pub(super) fn parse(file_name: &str) -> Option<(String, Role)> {
 
 /// The parts of a file name of the form `{stem}-{number}-of-{count}{tail}.safetensors`. Some
 /// programs put an underscore or a dot before the number.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct ShardName<'a> {
     pub stem: &'a str,
     /// How many digits the number is padded to.
@@ -120,7 +118,12 @@ impl Files {
         folder_of(&self.whole)
     }
 
-    /// Where to write an index. It is `None` if the whole file's name is of no known form.
+    /// Whether a path from the folder is that of the whole file.
+    pub(super) fn is_whole(&self, name: &Path) -> bool {
+        self.whole.file_name() == Some(name.as_os_str())
+    }
+
+    /// Where to write an index, or `None` if the whole file's name is of no known form.
     pub(super) fn index(&self) -> Option<&Path> {
         self.spellings.first().map(PathBuf::as_path)
     }
@@ -160,7 +163,15 @@ pub(super) fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// The names in a folder. Those that are not Unicode are left out, since no index can hold them.
+/// `path`, and then each path that its symbolic links lead to. The last path need not exist. If the
+/// links form a loop, the chain ends where Linux would give up.
+pub(super) fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
+    const MOST_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS + 1)
+}
+
+/// The names in a folder. Names that are not Unicode are left out, since no index can hold them.
 pub(super) fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
     let name = |entry: std::fs::DirEntry| entry.file_name().into_string().ok();
     folder.read_dir()?.filter_map(|entry| entry.map(name).transpose()).collect()

@@ -5,46 +5,43 @@
 //! of the same name with `.1`, `.2` and so on at the end. So hidden files whose lock is free belong
 //! to a writer that has gone.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use tempfile::TempPath;
 
 use super::access::Inheritance;
+use super::encode::Encoded;
+use super::interrupt::Interrupt;
 use super::journal::Journal;
 use super::lock::LockFile;
 use super::names::{name_of, names_in};
-use super::stream::write_interruptibly;
-use super::write_behind::WriteBehind;
 use crate::error::Result;
-use crate::wire::interrupt::Interrupt;
-use crate::wire::outgoing::Message;
 
 const PREFIX: &str = ".dlferry-";
 const BOOT_CHARS: usize = 8;
 const RANDOM_CHARS: usize = 8;
-/// From this size, syncing a file or freeing it can take long enough to notice.
-const LARGE: usize = 1 << 20;
 /// Some network file systems keep their locks to one machine. So the files of another machine
 /// count as abandoned only if nothing has been written to them for this long.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// One save's claim on hidden names in a folder.
 pub(super) struct Staging<'a> {
     folder: &'a Path,
     owner: LockFile,
-    count: Cell<usize>,
+    /// How many files have been staged.
+    count: usize,
+    /// What each staged file takes over from the old checkpoint.
+    pub inheritance: Option<Inheritance>,
 }
 
 impl<'a> Staging<'a> {
-    /// Also clears up after earlier saves, before this one needs the room.
-    pub(super) fn begin(folder: &'a Path, interrupt: Option<&Interrupt>) -> Result<Self> {
+    /// Claims a name. It first clears up after earlier saves, since this save may need the room.
+    pub(super) fn begin(folder: &'a Path, interrupt: &Interrupt) -> Result<Self> {
         remove_abandoned(folder, interrupt)?;
         // Another save can take the new file for abandoned before we have locked it. The builder
         // tries another name after this error.
@@ -57,7 +54,7 @@ impl<'a> Staging<'a> {
             .rand_bytes(RANDOM_CHARS)
             .disable_cleanup(true)
             .make_in(folder, create)?;
-        Ok(Self { folder, owner: made.into_parts().0, count: Cell::new(0) })
+        Ok(Self { folder, owner: made.into_parts().0, count: 0, inheritance: None })
     }
 
     /// Text that no other save has, for use in a file's name.
@@ -67,36 +64,20 @@ impl<'a> Staging<'a> {
     }
 
     /// Writes and syncs a hidden file, which is removed unless it is renamed.
-    pub(super) fn stage(
-        &self,
-        message: &Message,
-        inheritance: Option<&Inheritance>,
-        interrupt: Option<&Interrupt>,
-    ) -> Result<TempPath> {
-        self.count.set(self.count.get() + 1);
-        let name = format!("{}.{}", name_of(&self.owner.path), self.count.get());
-        // The file is opened here, so that its permissions follow the umask.
-        let (file, hidden) = tempfile::Builder::new()
-            .prefix(&name)
-            .rand_bytes(0)
-            .make_in(self.folder, |path| File::create_new(path))?
-            .into_parts();
-        inheritance.map_or(Ok(()), |it| it.apply(&file))?;
-        let file = Arc::new(file);
-        if let Err(error) = write_and_sync(&file, message, interrupt) {
-            drop(hidden);
-            if interrupt.is_some() && message.nbytes() >= LARGE {
-                // Closing a deleted file frees its pages, which the caller need not wait for.
-                drop(thread::Builder::new().spawn(move || drop(file)));
-            }
-            return Err(error);
-        }
+    pub(super) fn stage(&mut self, encoded: &Encoded, interrupt: &Interrupt) -> Result<TempPath> {
+        self.count += 1;
+        let path = self.owner.path.with_extension(self.count.to_string());
+        // tempfile would make the file private, and this way its permissions follow the umask.
+        let file = File::create_new(&path)?;
+        let hidden = TempPath::try_from_path(path)?;
+        self.inheritance.iter().try_for_each(|it| it.apply(&file))?;
+        encoded.write_durably(file, interrupt)?;
         Ok(hidden)
     }
 
     /// Puts the journal on the disk, where it outlasts a crash.
     pub(super) fn record(&self, journal: &Journal) -> io::Result<()> {
-        (&self.owner.file).write_all(journal.encode().as_bytes())?;
+        (&self.owner.file).write_all(&serde_json::to_vec(journal)?)?;
         self.owner.file.sync_all()?;
         sync_folder(self.folder);
         Ok(())
@@ -108,24 +89,8 @@ impl<'a> Staging<'a> {
     }
 }
 
-fn write_and_sync(
-    file: &Arc<File>,
-    message: &Message,
-    interrupt: Option<&Interrupt>,
-) -> Result<()> {
-    let mut writer = WriteBehind::new(file);
-    write_interruptibly(&mut writer, message, interrupt)?;
-    let file = Arc::clone(file);
-    let sync = move || file.sync_all();
-    match interrupt {
-        Some(interrupt) if message.nbytes() >= LARGE => interrupt.wait_for(sync)?,
-        _ => sync()?,
-    }
-    writer.finish()?;
-    Ok(interrupt.map_or(Ok(()), Interrupt::check)?)
-}
-
-/// Makes the renames in a folder last. Not every system can, and the files are in place.
+/// Makes the renames in a folder outlast a crash. A failure is ignored, since not every system can
+/// sync a folder, and the files are in place already.
 pub(super) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
@@ -154,8 +119,9 @@ fn owner_of(name: &str) -> Option<&str> {
     is_ours.then_some(owner)
 }
 
-/// Only an interruption is an error, since a file that cannot be removed only takes room.
-fn remove_abandoned(folder: &Path, interrupt: Option<&Interrupt>) -> io::Result<()> {
+/// Removes the files of saves that have gone. Only an interruption is an error,
+/// since a file that cannot be removed only takes room.
+fn remove_abandoned(folder: &Path, interrupt: &Interrupt) -> io::Result<()> {
     let names = names_to_sweep(folder);
     let mut saves = BTreeMap::<_, Vec<_>>::new();
     for name in &names {
@@ -189,7 +155,7 @@ fn remove_abandoned(folder: &Path, interrupt: Option<&Interrupt>) -> io::Result<
 
 fn is_idle(file: &Path) -> bool {
     let written = fs::metadata(file).and_then(|status| status.modified());
-    written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > PATIENCE))
+    written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > IDLE_TIMEOUT))
 }
 
 /// The names in a folder, or none if it is crowded and this thread has just listed it. Listing a

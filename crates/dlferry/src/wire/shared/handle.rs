@@ -4,12 +4,14 @@
 //! element, the shape, and the strides.
 
 use super::segment::Segment;
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Result, bail, error};
 use crate::{DType, Packing, Tensor};
 
 /// The segment that holds `tensor`, and the description that [`rebuild`] takes.
-pub fn describe(tensor: &Tensor) -> Option<(Segment, Vec<u8>)> {
-    let segment = Segment::holding(tensor)?;
+pub fn describe(tensor: &Tensor) -> Result<(Segment, Vec<u8>)> {
+    let Some(segment) = Segment::holding(tensor) else {
+        bail!(Argument, "expected a tensor in shared memory, got {tensor}; call share() first");
+    };
     let (code, bits, lanes) = tensor.dtype().parts();
     let [lanes_low, lanes_high] = lanes.to_le_bytes();
     let padded = tensor.packing() == Packing::Padded;
@@ -18,14 +20,13 @@ pub fn describe(tensor: &Tensor) -> Option<(Segment, Vec<u8>)> {
     bytes.extend((tensor.data_ptr().addr() - segment.start().addr()).to_le_bytes());
     bytes.extend(tensor.shape().iter().flat_map(|length| length.to_le_bytes()));
     bytes.extend(tensor.strides().iter().flat_map(|stride| stride.to_le_bytes()));
-    Some((segment, bytes))
+    Ok((segment, bytes))
 }
 
 /// The tensor that [`describe`] saw, if it lies within `segment`.
 pub fn rebuild(segment: &Segment, description: &[u8]) -> Result<Tensor> {
-    locate(segment, description).map_err(|error| {
-        Error::new(ErrorKind::Data, format_args!("invalid handle to a shared tensor: {error}"))
-    })
+    locate(segment, description)
+        .map_err(|error| error!(Data, "invalid handle to a shared tensor: {error}"))
 }
 
 fn locate(segment: &Segment, description: &[u8]) -> Result<Tensor> {

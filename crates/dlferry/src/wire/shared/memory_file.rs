@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 #[cfg(target_os = "linux")]
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
 
-/// Sealed, so that no process can truncate it under another's mapping.
+/// Makes a sealed file, so that no process can truncate it under another process's mapping.
 #[cfg(target_os = "linux")]
 pub(super) fn anonymous_file(_id: u128, len: u64) -> io::Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -22,7 +22,7 @@ pub(super) fn has_fixed_size(fd: BorrowedFd<'_>) -> bool {
     fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
 }
 
-/// The name is gone again before the memory gets a size.
+/// Makes a file whose name is removed again before the file gets a size.
 #[cfg(not(target_os = "linux"))]
 pub(super) fn anonymous_file(id: u128, len: u64) -> io::Result<File> {
     use rustix::shm::{self, Mode, OFlags};

@@ -32,9 +32,8 @@ pub(super) mod handle;
 mod memory_file;
 pub(super) mod segment;
 mod socket;
-mod transfer;
 
-pub use transfer::{receive, send};
+pub use segment::{receive, send};
 
 use crate::borrow::Access;
 use crate::error::Result;

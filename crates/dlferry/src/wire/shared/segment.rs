@@ -1,4 +1,5 @@
-//! One allocation of shared memory, mapped at most once in a process.
+//! One allocation of shared memory, which is mapped at most once in a process, and how it reaches
+//! other processes.
 
 #![allow(unsafe_code)]
 
@@ -6,42 +7,72 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use memmap2::{MmapMut, MmapRaw};
 
 use super::memory_file::{anonymous_file, has_fixed_size};
+use super::{handle, socket};
 use crate::error::{Result, bail, error};
 use crate::layout::Extent;
 use crate::sync::fork_safe_global;
 use crate::{DType, Packing, RawParts, Tensor};
+
+/// Sends a handle to a shared tensor. The sender may drop the tensor, or exit, straight away.
+///
+/// # Safety
+/// While any process borrows some of the elements, no other process may write them. While it
+/// borrows them for writing, no other process may read them. The handle opens the whole
+/// allocation, for reading and writing, so the receiver must be trusted with all of it.
+///
+/// # Errors
+/// If the tensor is not shared, or the socket fails. The socket must be in blocking mode.
+pub unsafe fn send(socket: &UnixStream, tensor: &Tensor) -> Result<()> {
+    let (segment, view) = handle::describe(tensor)?;
+    socket::send(socket, segment.id(), segment.file()?.as_fd(), &view)
+}
+
+/// Receives one tensor from [`send`].
+///
+/// # Safety
+/// While this process borrows some of the elements, no other process may write them. While it
+/// borrows them for writing, no other process may read them. Nor may this process touch elements
+/// against another process's borrows.
+///
+/// # Errors
+/// If the socket fails or closes, or what arrives is no valid handle.
+pub unsafe fn receive(socket: &UnixStream) -> Result<Tensor> {
+    let (id, fd, view) = socket::receive(socket)?;
+    // SAFETY: the caller orders the processes' access to the elements, as `attach` requires.
+    let segment = unsafe { Segment::attach(id, fd) }?;
+    handle::rebuild(&segment, &view)
+}
 
 /// A handle that keeps one allocation mapped.
 #[derive(Clone)]
 pub struct Segment(Arc<Mapping>);
 
 struct Mapping {
-    /// The same in every process. macOS gives shared memory no inode number to go by.
+    /// Identifies the memory in every process. macOS gives shared memory no inode number to go by.
     id: u128,
     memory: MmapRaw,
 }
 
-/// The mappings of this process. None may be dropped while this is locked.
+/// The mappings of this process. No mapping may be dropped while the index is locked.
 struct Index {
-    by_address: BTreeMap<usize, Weak<Mapping>>,
+    /// Each mapping with its open file. Only passing the memory on needs the file.
+    by_address: BTreeMap<usize, (Weak<Mapping>, Option<Arc<File>>)>,
     by_id: BTreeMap<u128, Weak<Mapping>>,
-    /// The open file of each mapping, by its address. Only passing the memory on needs it.
-    files: BTreeMap<usize, Arc<File>>,
 }
 
 fork_safe_global! {
-    fn index() -> Index =
-        Index { by_address: BTreeMap::new(), by_id: BTreeMap::new(), files: BTreeMap::new() };
+    fn index() -> Index = Index { by_address: BTreeMap::new(), by_id: BTreeMap::new() };
 }
 
 impl Segment {
-    /// At least `nbytes` zeros.
+    /// Makes a segment of at least `nbytes` zeros.
     pub(super) fn create(nbytes: usize) -> Result<Self> {
         let len = nbytes.max(1);
         // The kernel grants shared memory of any size, and kills the process that fills too
@@ -54,7 +85,8 @@ impl Segment {
     /// The segment that another process knows as `id`, and sent as `fd`.
     ///
     /// # Safety
-    /// As for [`send`](super::send).
+    /// No process may write elements while another process borrows them, nor read them while
+    /// another process borrows them for writing.
     pub unsafe fn attach(id: u128, fd: OwnedFd) -> Result<Self> {
         if let Some(known) = Self::find(id) {
             return Ok(known);
@@ -73,8 +105,8 @@ impl Segment {
             return Ok(Self(winner));
         }
         index.by_id.insert(id, Arc::downgrade(&mapping));
-        index.by_address.insert(mapping.memory.as_ptr().addr(), Arc::downgrade(&mapping));
-        index.files.insert(mapping.memory.as_ptr().addr(), Arc::new(file));
+        let entry = (Arc::downgrade(&mapping), Some(Arc::new(file)));
+        index.by_address.insert(mapping.memory.as_ptr().addr(), entry);
         Ok(Self(mapping))
     }
 
@@ -85,7 +117,8 @@ impl Segment {
 
     /// The segment in which all of a tensor's elements lie.
     pub(super) fn holding(tensor: &Tensor) -> Option<Self> {
-        let below = index().by_address.range(..=tensor.data_ptr().addr()).next_back()?.1.upgrade();
+        let below =
+            index().by_address.range(..=tensor.data_ptr().addr()).next_back()?.1.0.upgrade();
         below.map(Self).filter(|segment| segment.contains(tensor))
     }
 
@@ -110,7 +143,7 @@ impl Segment {
     /// # Errors
     /// After [`close_file`](Self::close_file).
     pub fn file(&self) -> Result<Arc<File>> {
-        let file = index().files.get(&self.start().addr()).cloned();
+        let file = index().by_address.get(&self.start().addr()).and_then(|entry| entry.1.clone());
         file.ok_or_else(|| {
             error!(
                 Io,
@@ -122,7 +155,7 @@ impl Segment {
 
     /// Frees the file descriptor. The memory stays mapped and shared.
     pub fn close_file(&self) {
-        let file = index().files.remove(&self.start().addr());
+        let file = index().by_address.get_mut(&self.start().addr()).map(|entry| entry.1.take());
         drop(file);
     }
 
@@ -157,14 +190,13 @@ impl Segment {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let mut index = index();
-        index.by_address.remove(&self.memory.as_ptr().addr());
-        let file = index.files.remove(&self.memory.as_ptr().addr());
+        let entry = index.by_address.remove(&self.memory.as_ptr().addr());
         // The segment may have been mapped anew since its last handle went.
         if index.by_id.get(&self.id).is_some_and(|entry| entry.strong_count() == 0) {
             index.by_id.remove(&self.id);
         }
-        // Closing is a system call, so it waits until the lock is free.
-        drop((index, file));
+        // Closing the file is a system call, so it waits until the lock is free.
+        drop((index, entry));
     }
 }
 
