@@ -62,16 +62,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command == "check":
             report = check.run(args.name, args.timeout)
-            render, status = check.render, 1 if report["counts"]["violation"] else 0
+            text = check.render(report)
+            status = 1 if report["counts"]["violation"] else 0
         else:
             report = matrix.run(args.names, args.timeout)
-            render, status = matrix.render, 0
+            text = matrix.render(report)
+            status = 0
     except UsageError as error:
         print(f"dlferry: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    text = json.dumps(report, indent=2) if args.json else render(report)
+    if args.json:
+        text = json.dumps(report, indent=2)
     # Libraries' messages may hold characters that the terminal's encoding lacks.
     try:
         print(text.encode("ascii", "backslashreplace").decode(), flush=True)

@@ -4,15 +4,21 @@ import ctypes as C
 from typing import Any
 
 VERSION = (1, 4)
-LEGACY, VERSIONED = b"dltensor", b"dltensor_versioned"
-READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
-CPU, CUDA = (1, 0), (2, 0)
+LEGACY = b"dltensor"
+VERSIONED = b"dltensor_versioned"
+# What a consumer renames a capsule to. A capsule does not copy its name, so these must outlive it.
+USED_NAMES = {name: b"used_" + name for name in (LEGACY, VERSIONED)}
+READ_ONLY = 1
+IS_COPIED = 2
+PADDED = 4
+CPU = (1, 0)
+CUDA = (2, 0)
 # The CPU, and the pinned memory of CUDA, ROCm and TPUs.
 HOST_DEVICE_TYPES = (1, 3, 11, 20)
 
 
 class DLTensor(C.Structure):
-    """With DLDevice and DLDataType flattened into it."""
+    """The struct has DLDevice and DLDataType flattened into it."""
 
     _fields_ = [
         ("data", C.c_void_p),

@@ -1,22 +1,24 @@
-"""The adapters of the known frameworks. Each is imported only when it is loaded."""
+"""The adapters of the known frameworks. Each function gets its framework's module.
+
+The modules are untyped here, since the adapters serve many versions of each framework.
+"""
 
 import ctypes as C
 import math
 from contextlib import suppress
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
-from ..conformance import Adapter
 from . import dtypes
+from .dtypes import Shape
 from .forge import Forged
 from .library import Library
 
-Shape = tuple[int, ...]
 
-
-def _import(name: str) -> Any:
-    """Untyped, since these adapters serve many versions of each framework."""
-    return import_module(name)
+def _numpy() -> Any:
+    with suppress(ImportError):
+        import_module("ml_dtypes")  # This teaches NumPy the names of the other dtypes.
+    return import_module("numpy")
 
 
 def _to_numpy(data: bytes, dtype: str, shape: Shape) -> Any:
@@ -24,10 +26,9 @@ def _to_numpy(data: bytes, dtype: str, shape: Shape) -> Any:
 
     Left to chance, the alignment would make other libraries' results differ from run to run.
     """
-    numpy = _import("numpy")
-    with suppress(ImportError):
-        _import("ml_dtypes")  # teaches NumPy the other names
-    kind, bits = numpy.dtype(dtype), dtypes.width(dtypes.DTYPES[dtype])
+    numpy = _numpy()
+    kind = numpy.dtype(dtype)
+    bits = dtypes.width(dtypes.DTYPES[dtype])
     if bits < 8:
         data = dtypes.unpack(data, bits, math.prod(shape))
     memory = numpy.empty(len(data) + 64, "uint8")
@@ -37,7 +38,7 @@ def _to_numpy(data: bytes, dtype: str, shape: Shape) -> Any:
 
 
 def _from_numpy(array: Any) -> bytes:
-    array = _import("numpy").asarray(array)
+    array = _numpy().asarray(array)
     data: bytes = array.astype(array.dtype.newbyteorder("=")).tobytes()
     bits = dtypes.width(dtypes.DTYPES.get(array.dtype.name, (0, 8, 1)))
     return dtypes.pack(data, bits) if bits < 8 else data
@@ -50,27 +51,24 @@ def _keeps(array: Any, kept: object, dtype: str) -> Any:
     return array
 
 
-def load_numpy() -> Library:
-    np = _import("numpy")
-    with suppress(ImportError):
-        _import("ml_dtypes")
-    samples = {
-        "readonly": lambda: np.frombuffer(bytes(16), "float32"),
-        "reversed": lambda: np.arange(6.0)[::-1],
-        "new-axis": lambda: np.arange(12.0).reshape(3, 4)[:, None],
-        "swapped-bytes": lambda: np.arange(4, dtype=np.dtype("float32").newbyteorder()),
-        "record-field": lambda: np.ones(4, "float32, uint8")["f0"],
-    }
+def load_numpy(np: Any) -> Library:
+    _numpy()
     return Library(
-        np.__version__,
-        Adapter(from_dlpack=np.from_dlpack, make=_to_numpy, tobytes=_from_numpy, samples=samples),
+        from_dlpack=np.from_dlpack,
+        make=_to_numpy,
+        tobytes=_from_numpy,
+        samples={
+            "readonly": lambda: np.frombuffer(bytes(16), "float32"),
+            "reversed": lambda: np.arange(6.0)[::-1],
+            "new-axis": lambda: np.arange(12.0).reshape(3, 4)[:, None],
+            "swapped-bytes": lambda: np.arange(4, dtype=np.dtype("float32").newbyteorder()),
+            "record-field": lambda: np.ones(4, "float32, uint8")["f0"],
+        },
         inexpressible={"masked": lambda: np.ma.array([1.0, 2.0], mask=[False, True])},
     )
 
 
-def load_torch() -> Library:
-    torch = _import("torch")
-
+def load_torch(torch: Any) -> Library:
     def make(data: bytes, dtype: str, shape: Shape) -> Any:
         if dtypes.width(dtypes.DTYPES[dtype]) < 8:
             raise TypeError(f"torch has no packed {dtype}")
@@ -82,17 +80,18 @@ def load_torch() -> Library:
         plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
         return C.string_at(plain.data_ptr(), plain.nbytes)
 
-    samples = {
-        "readonly": lambda: torch.utils.dlpack.ReadOnlyTensorWrapper(torch.ones(4)),
-        "sliced": lambda: torch.arange(12.0).reshape(3, 4)[1:, ::2],
-        "expanded": lambda: torch.arange(3.0).expand(2, 3),
-        "conjugated": lambda: torch.tensor([1 + 2j]).conj(),
-        "negated": lambda: torch.tensor([1 + 2j]).conj().imag,
-        "zero-tensor": lambda: torch._efficientzerotensor(4),
-    }
     return Library(
-        str(torch.__version__),
-        Adapter(from_dlpack=torch.from_dlpack, make=make, tobytes=tobytes, samples=samples),
+        from_dlpack=torch.from_dlpack,
+        make=make,
+        tobytes=tobytes,
+        samples={
+            "readonly": lambda: torch.utils.dlpack.ReadOnlyTensorWrapper(torch.ones(4)),
+            "sliced": lambda: torch.arange(12.0).reshape(3, 4)[1:, ::2],
+            "expanded": lambda: torch.arange(3.0).expand(2, 3),
+            "conjugated": lambda: torch.tensor([1 + 2j]).conj(),
+            "negated": lambda: torch.tensor([1 + 2j]).conj().imag,
+            "zero-tensor": lambda: torch._efficientzerotensor(4),
+        },
         inexpressible={
             "requires-grad": lambda: torch.ones(4, requires_grad=True),
             "sparse": lambda: torch.eye(2).to_sparse(),
@@ -102,44 +101,37 @@ def load_torch() -> Library:
     )
 
 
-def load_jax() -> Library:
-    jax = _import("jax")
-
+def load_jax(jax: Any) -> Library:
     def make(data: bytes, dtype: str, shape: Shape) -> Any:
         array = jax.device_put(_to_numpy(data, dtype, shape), jax.devices("cpu")[0])
         return _keeps(array.block_until_ready(), array.dtype, dtype)
 
-    samples = {"readonly": lambda: make(bytes(16), "float32", (4,))}
-    consume = _import("jax.numpy").from_dlpack
-    adapter = Adapter(from_dlpack=consume, make=make, tobytes=_from_numpy, samples=samples)
-    return Library(jax.__version__, adapter)
+    return Library(
+        from_dlpack=jax.numpy.from_dlpack,
+        make=make,
+        tobytes=_from_numpy,
+        samples={"readonly": lambda: make(bytes(16), "float32", (4,))},
+    )
 
 
-def load_pyarrow() -> Library:
-    pa = _import("pyarrow")
-
+def load_pyarrow(pa: Any) -> Library:
     def make(data: bytes, dtype: str, shape: Shape) -> Any:
         tensor = pa.Tensor.from_numpy(_to_numpy(data, dtype, shape))
         return _keeps(tensor, tensor.to_numpy().dtype, dtype)
 
-    def tobytes(array: Any) -> bytes:
-        return _from_numpy(array.to_numpy())
-
-    samples = {
-        "readonly": lambda: pa.array([1.0, 2.0]),
-        "sliced": lambda: pa.array([1.0, 2.0, 3.0])[1:],
-    }
-    consume = getattr(pa.Tensor, "from_dlpack", None)
     return Library(
-        pa.__version__,
-        Adapter(from_dlpack=consume, make=make, tobytes=tobytes, samples=samples),
+        from_dlpack=getattr(pa.Tensor, "from_dlpack", None),
+        make=make,
+        tobytes=lambda array: _from_numpy(array.to_numpy()),
+        samples={
+            "readonly": lambda: pa.array([1.0, 2.0]),
+            "sliced": lambda: pa.array([1.0, 2.0, 3.0])[1:],
+        },
         inexpressible={"nulls": lambda: pa.array([1.0, None])},
     )
 
 
-def load_tensorflow() -> Library:
-    tf = _import("tensorflow")
-
+def load_tensorflow(tf: Any) -> Library:
     def from_dlpack(source: Any, **keywords: object) -> Any:
         # TensorFlow takes nothing but a bare legacy capsule.
         return tf.experimental.dlpack.from_dlpack(source.__dlpack__(), **keywords)
@@ -149,17 +141,16 @@ def load_tensorflow() -> Library:
             return tf.constant(_to_numpy(data, dtype, shape))
 
     def tobytes(tensor: Any) -> bytes:
-        # Through a kernel, as any use would be: `numpy()` alone takes memory that kernels do not.
+        # The values go through a kernel, as in any real use. `numpy()` alone accepts memory that
+        # kernels refuse.
         with suppress(tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
             tensor = tf.stack([tensor, tensor])[0]
         return _from_numpy(tensor.numpy())
 
-    return Library(tf.__version__, Adapter(from_dlpack=from_dlpack, make=make, tobytes=tobytes))
+    return Library(from_dlpack=from_dlpack, make=make, tobytes=tobytes)
 
 
-def load_mlx() -> Library:
-    mx = _import("mlx.core")
-
+def load_mlx(mx: Any) -> Library:
     def make(data: bytes, dtype: str, shape: Shape) -> Any:
         kind = mx.bool_ if dtype == "bool" else getattr(mx, dtype)
         raw = mx.array(memoryview(data)) if data else mx.zeros(0, mx.uint8)
@@ -171,29 +162,29 @@ def load_mlx() -> Library:
         same_size = array.view(mx.uint16) if array.dtype == mx.bfloat16 else array
         return memoryview(same_size).tobytes()
 
-    samples = {
-        "sliced": lambda: mx.arange(8.0)[3:],
-        "reversed": lambda: mx.arange(8.0)[::-1],
-        "broadcast": lambda: mx.broadcast_to(mx.arange(3.0), (2, 3)),
-    }
-    consume = getattr(mx, "from_dlpack", None)
-    adapter = Adapter(from_dlpack=consume, make=make, tobytes=tobytes, samples=samples)
-    return Library(mx.__version__, adapter)
+    return Library(
+        from_dlpack=getattr(mx, "from_dlpack", None),
+        make=make,
+        tobytes=tobytes,
+        samples={
+            "sliced": lambda: mx.arange(8.0)[3:],
+            "reversed": lambda: mx.arange(8.0)[::-1],
+            "broadcast": lambda: mx.broadcast_to(mx.arange(3.0), (2, 3)),
+        },
+    )
 
 
-def load_cupy() -> Library:
-    cupy = _import("cupy")
-    adapter = Adapter(
+def load_cupy(cupy: Any) -> Library:
+    return Library(
         from_dlpack=cupy.from_dlpack,
         make=lambda data, dtype, shape: cupy.asarray(_to_numpy(data, dtype, shape)),
         tobytes=lambda array: _from_numpy(array.get()),
         samples={"reversed": lambda: cupy.arange(6.0)[::-1]},
+        takes_host_memory=False,
     )
-    return Library(cupy.__version__, adapter, takes_host_memory=False)
 
 
-def load_onnxruntime() -> Library:
-    ort = _import("onnxruntime")
+def load_onnxruntime(ort: Any) -> Library:
     # The values of ONNX's TensorProto.DataType for the types that NumPy lacks.
     onnx_types = {
         "bfloat16": 16,
@@ -208,40 +199,36 @@ def load_onnxruntime() -> Library:
     }
 
     def make(data: bytes, dtype: str, shape: Shape) -> Any:
-        kind = onnx_types.get(dtype) or _import("numpy").dtype(dtype).type
+        kind = onnx_types.get(dtype) or import_module("numpy").dtype(dtype).type
         value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), kind)
         if value.tensor_size_in_bytes() != len(data):
             raise TypeError(f"onnxruntime has no {dtype}")
         C.memmove(value.data_ptr(), data, len(data))
         return value
 
-    def tobytes(value: Any) -> bytes:
-        return C.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-
-    consume = getattr(ort.OrtValue, "from_dlpack", None)
-    return Library(ort.__version__, Adapter(from_dlpack=consume, make=make, tobytes=tobytes))
-
-
-def load_tvm_ffi() -> Library:
-    tvm_ffi = _import("tvm_ffi")
-    # Its tensors come only from DLPack, and can be read only through it.
-    return Library(tvm_ffi.__version__, Adapter(from_dlpack=tvm_ffi.from_dlpack))
+    return Library(
+        from_dlpack=getattr(ort.OrtValue, "from_dlpack", None),
+        make=make,
+        tobytes=lambda value: C.string_at(value.data_ptr(), value.tensor_size_in_bytes()),
+    )
 
 
-def load_rlmesh() -> Library:
-    tensor = _import("rlmesh").Tensor
-    adapter = Adapter(
+def load_tvm_ffi(tvm_ffi: Any) -> Library:
+    # Its tensors come only from DLPack, and can be read only through DLPack.
+    return Library(from_dlpack=tvm_ffi.from_dlpack)
+
+
+def load_rlmesh(rlmesh: Any) -> Library:
+    tensor = rlmesh.Tensor
+    return Library(
         from_dlpack=tensor.from_dlpack,
         make=lambda data, dtype, shape: tensor(data, shape, dtype),
         tobytes=tensor.tobytes,
         samples={"readonly": lambda: tensor(bytes(16), (4,), "float32")},
     )
-    return Library(metadata.version("rlmesh"), adapter)
 
 
-def load_dlferry() -> Library:
-    dlferry = _import("dlferry")
-
+def load_dlferry(dlferry: Any) -> Library:
     def make(data: bytes, dtype: str, shape: Shape) -> Any:
         source = Forged.holding(data, dtype, shape)
         tensor = dlferry.from_dlpack(source.__dlpack__(max_version=(1, 0)), copy=True)
@@ -249,14 +236,15 @@ def load_dlferry() -> Library:
         return tensor
 
     def block() -> Any:
-        return make(dtypes.values(dtypes.DTYPES["int16"], 12), "int16", (3, 4))
+        return make(dtypes.contents("int16", (3, 4)), "int16", (3, 4))
 
-    samples = {
-        "readonly": lambda: dlferry.from_dlpack(b"read-only"),
-        "permuted": lambda: block().permute((1, 0)),
-        "sliced": lambda: block()[1:, ::-2],
-    }
-    adapter = Adapter(
-        from_dlpack=dlferry.from_dlpack, make=make, tobytes=dlferry.Tensor.tobytes, samples=samples
+    return Library(
+        from_dlpack=dlferry.from_dlpack,
+        make=make,
+        tobytes=dlferry.Tensor.tobytes,
+        samples={
+            "readonly": lambda: dlferry.from_dlpack(b"read-only"),
+            "permuted": lambda: block().permute((1, 0)),
+            "sliced": lambda: block()[1:, ::-2],
+        },
     )
-    return Library(metadata.version("dlferry"), adapter)

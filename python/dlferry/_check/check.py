@@ -1,16 +1,14 @@
 """`dlferry check`: runs every case on one library, and reports."""
 
-import sys
 from collections import Counter
-from typing import Any
 
 from . import frameworks
-from .display import progress, table
+from .display import note, progress, table
 from .sandbox import Failure, Outcome, Sandbox
-from .verdict import RULES, STATUSES, UsageError
+from .verdict import RULES, STATUSES, Json, UsageError
 
 
-def _result(case: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+def _result(case: Json, outcome: Outcome) -> Json:
     if isinstance(outcome, Failure):
         verdict = {"status": case["on_failure"], "rule": case["rule"], "detail": outcome.detail}
         return {"case": case["name"], **verdict, "failure": outcome.kind}
@@ -21,19 +19,21 @@ def _passed(outcome: Outcome) -> bool:
     return not isinstance(outcome, Failure) and outcome["status"] == "pass"
 
 
-def run(name: str, timeout: float) -> dict[str, Any]:
+def run(name: str, timeout: float) -> Json:
     """The report, as `--json` prints it."""
     name = frameworks.resolve(name)
-    print(f"Importing {name}", file=sys.stderr, flush=True)
+    note(f"Importing {name}")
     with Sandbox(["check", name], timeout) as sandbox:
-        cases, outcomes = {case["name"]: case for case in sandbox.ready["cases"]}, sandbox.outcomes
-        for case in map(cases.__getitem__, progress(list(cases))):
+        cases = {case["name"]: case for case in sandbox.ready["cases"]}
+        outcomes = sandbox.outcomes
+        for job in progress(cases):
+            case = cases[job]
             if unmet := [need for need in case["needs"] if not _passed(outcomes[need])]:
                 detail = f"needs {unmet[0]} to pass"
-                outcomes[case["name"]] = dict(status="skipped", rule=case["rule"], detail=detail)
+                outcomes[job] = {"status": "skipped", "rule": case["rule"], "detail": detail}
             else:
-                sandbox.run(case["name"], exits=case["exits"])
-    results = [_result(case, outcomes[case["name"]]) for case in cases.values()]
+                sandbox.run(job, exits=case["exits"])
+    results = [_result(case, outcomes[job]) for job, case in cases.items()]
     counts = Counter(result["status"] for result in results)
     if not counts["pass"] and not counts["violation"]:
         raise UsageError(f"nothing could be checked: {results[0]['detail']}")
@@ -46,7 +46,7 @@ def run(name: str, timeout: float) -> dict[str, Any]:
     }
 
 
-def render(report: dict[str, Any]) -> str:
+def render(report: Json) -> str:
     """Counts for each group of cases, then each finding, the gravest last, and its rule."""
     groups: dict[str, Counter[str]] = {}
     for result in report["results"]:
@@ -56,7 +56,8 @@ def render(report: dict[str, Any]) -> str:
         for group, counts in sorted(groups.items())
     ]
 
-    findings, cited = [["status", "case", "rule", "detail"]], set()
+    findings = [["status", "case", "rule", "detail"]]
+    cited = set()
     for status in ("unsupported", "warning", "violation"):
         for result in report["results"]:
             if result["status"] == status:

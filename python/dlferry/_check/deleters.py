@@ -3,15 +3,16 @@
 import ctypes as C
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
-from . import consumer, producer, system
-from .descriptor import call_deleter, newest_capsule
-from .forge import Forged, Spec
-from .library import Library, bind
-from .producer import export
-from .verdict import Case, Verdict, require
+from . import consumer, system
+from .descriptor import call_deleter, newest_capsule, read_managed
+from .dtypes import contents
+from .forge import Forged
+from .library import Library
+from .producer import BASIC, export
+from .verdict import Case, Verdict, adder, require
 
 # 2 MiB: enough for a leak to show in the process's size, and for freed memory to be reused.
 _LARGE = (512, 1024)
@@ -20,26 +21,23 @@ _ROUNDS = 32
 
 
 def _outlives_array(lib: Library) -> None:
-    array, data = lib.make(shape=_LARGE)
-    exported = export(array)
-    exported.consume()
-    fields, managed = exported.fields, exported.managed
-    del array, exported
+    managed = export(lib.array(shape=_LARGE)).consume()
+    fields = read_managed(managed)
     gc.collect()
-    usurpers = [lib.make(shape=_LARGE, seed=1) for _ in range(4)]
-    intact = not fields.on_host or fields.tobytes() == data
+    others = [lib.array(shape=_LARGE, seed=1) for _ in range(4)]
+    intact = not fields.on_host or fields.tobytes() == contents(shape=_LARGE)
     require(intact, "the memory was reused before the deleter ran")
-    del usurpers
+    del others
     call_deleter(managed)
 
 
 def _no_leak(lib: Library, dispose: Callable[[object], object]) -> None:
-    if lib.adapter.make is None:
+    if lib.make is None:
         raise Verdict("skipped", "the adapter has no make")
 
     def size_after(rounds: int) -> int:
         for _ in range(rounds):
-            dispose(lib.make(shape=_LARGE)[0])
+            dispose(lib.array(shape=_LARGE))
             gc.collect()
         return system.resident_bytes(os.getpid())
 
@@ -58,11 +56,13 @@ def _consume(array: object) -> None:
 
 
 def _releases_import(lib: Library, consume: bool) -> str | None:
-    source = Forged(Spec())
-    exported = export(lib.from_dlpack(source))
+    source = Forged()
+    exported = export(lib.consume(source))
     gc.collect()
-    shared = exported.fields.address == source.fields.address
-    require(not (shared and source.released), "released the source while an export points into it")
+    shared = exported.address == source.address
+    require(
+        not (shared and source.released()), "released the source while an export points into it"
+    )
     if consume:
         call_deleter(exported.consume())
     del exported
@@ -72,7 +72,7 @@ def _releases_import(lib: Library, consume: bool) -> str | None:
 
 def _owed_deleter(lib: Library) -> tuple[int, int]:
     """The deleter, and its argument, of a consumed export that alone keeps its array alive."""
-    managed = export(lib.make()[0]).consume()
+    managed = export(lib.array()).consume()
     if not managed.deleter:
         raise Verdict("skipped", "the deleter is null")
     return managed.deleter, C.addressof(managed)
@@ -94,22 +94,22 @@ def _pending_error(lib: Library) -> None:
 
     try:
         # The capsule is only on the interpreter's stack, which unwinds with the exception set.
-        slice(newest_capsule(lib.make()[0]), fail())  # type: ignore[func-returns-value]
+        slice(newest_capsule(lib.array()), fail())  # type: ignore[func-returns-value]
     except LookupError:
         return
     except SystemError:
         raise Verdict("violation", "the capsule's destructor lost a pending exception") from None
 
 
-def cases(lib: Library) -> Iterator[Case]:
-    case = partial(bind, lib, "producer/deleter", needs=(producer.BASIC,))
-    yield case("outlives-array", "ownership", _outlives_array)
-    yield case("frees-consumed", "ownership", _no_leak, _consume)
-    yield case("frees-unconsumed", "ownership", _no_leak, export)
-    yield case("frees-unconsumed-legacy", "ownership", _no_leak, producer.export_legacy)
-    needs = (producer.BASIC, consumer.RELEASE)
-    yield case("releases-consumed-import", "ownership", _releases_import, True, needs=needs)
-    yield case("releases-unconsumed-import", "ownership", _releases_import, False, needs=needs)
-    yield case("foreign-thread", "deleter", _foreign_thread)
-    yield case("pending-exception", "pending-error", _pending_error)
-    yield case("after-shutdown", "deleter", _after_shutdown, exits=True)
+def add_cases(cases: list[Case]) -> None:
+    case = adder(cases, "producer/deleter", BASIC)
+    case("outlives-array", "ownership", _outlives_array)
+    case("frees-consumed", "ownership", _no_leak, _consume)
+    case("frees-unconsumed", "ownership", _no_leak, export)
+    case("frees-unconsumed-legacy", "ownership", _no_leak, partial(export, legacy=True))
+    needs = (BASIC, consumer.RELEASE)
+    case("releases-consumed-import", "ownership", _releases_import, True, needs=needs)
+    case("releases-unconsumed-import", "ownership", _releases_import, False, needs=needs)
+    case("foreign-thread", "deleter", _foreign_thread)
+    case("pending-exception", "pending-error", _pending_error)
+    case("after-shutdown", "deleter", _after_shutdown, exits=True)

@@ -4,28 +4,27 @@ import ctypes as C
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from . import abi, dtypes
+from .dtypes import Shape
 from .verdict import require
 
-# A capsule does not copy its name, so these have to outlive it.
-_USED = {name: b"used_" + name for name in (abi.LEGACY, abi.VERSIONED)}
 
-
-def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Descriptor:
     """A DLTensor's fields at one moment."""
 
     address: int  # of the first element
     device: tuple[int, int]
     dtype: dtypes.DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Shape
+    strides: Shape
     version: tuple[int, int] | None = None  # None for a legacy tensor
     flags: int = 0
 
@@ -54,25 +53,21 @@ def read_tensor(
     tensor: abi.DLTensor, version: tuple[int, int] | None = None, flags: int = 0
 ) -> Descriptor:
     """Copies the fields, and raises a violation if they are not well formed."""
-    ndim, rule = tensor.ndim, "descriptor"
-    require(ndim >= 0, f"ndim is {ndim}", rule)
-    require(tensor.shape or ndim == 0, f"shape is null at rank {ndim}", rule)
+    check = partial(require, rule="descriptor")
+    ndim = tensor.ndim
+    check(ndim >= 0, f"ndim is {ndim}")
+    check(tensor.shape or ndim == 0, f"shape is null at rank {ndim}")
     shape = tuple(tensor.shape[:ndim])
-    require(min(shape, default=0) >= 0, f"shape is {shape}", rule)
+    check(min(shape, default=0) >= 0, f"shape is {shape}")
     may_omit_strides = ndim == 0 or version is None or version < (1, 2)
-    require(tensor.strides or may_omit_strides, "strides are null, which 1.2 forbids", rule)
-    require(tensor.data or 0 in shape, "data is null, but the tensor is not empty", rule)
+    check(tensor.strides or may_omit_strides, "strides are null, which 1.2 forbids")
+    check(tensor.data or 0 in shape, "data is null, but the tensor is not empty")
     device = (tensor.device_type, tensor.device_id)
-    require(device[0] != abi.CPU[0] or device == abi.CPU, f"the CPU has id {device[1]}", rule)
-    return Descriptor(
-        address=(tensor.data or 0) + tensor.byte_offset,
-        device=device,
-        dtype=(tensor.code, tensor.bits, tensor.lanes),
-        shape=shape,
-        strides=tuple(tensor.strides[:ndim]) if tensor.strides else row_major(shape),
-        version=version,
-        flags=flags,
-    )
+    check(device[0] != abi.CPU[0] or device == abi.CPU, f"the CPU has id {device[1]}")
+    address = (tensor.data or 0) + tensor.byte_offset
+    dtype = (tensor.code, tensor.bits, tensor.lanes)
+    strides = tuple(tensor.strides[:ndim]) if tensor.strides else row_major(shape)
+    return Descriptor(address, device, dtype, shape, strides, version, flags)
 
 
 def read_managed(managed: abi.Managed) -> Descriptor:
@@ -89,21 +84,22 @@ def call_deleter(managed: abi.Managed) -> None:
         C.CFUNCTYPE(None, C.c_void_p)(managed.deleter)(C.addressof(managed))
 
 
-class Export:
-    """A producer's capsule. Its memory lives as long as this does, unless it is consumed."""
+class Export(Descriptor):
+    """A producer's capsule. Its memory lives as long as this object, unless it is consumed."""
 
     def __init__(self, capsule: Any) -> None:
         kind = type(capsule).__name__
         require(abi.is_capsule(capsule), f"__dlpack__ returned {kind}, not a capsule", "capsule")
-        self._capsule, self._name = capsule, abi.capsule_name(capsule)
-        require(self._name in _USED, f"the capsule is named {self._name!r}", "capsule")
-        struct = abi.DLManagedTensor if self._name == abi.LEGACY else abi.DLManagedTensorVersioned
-        self.managed = struct.from_address(abi.capsule_pointer(capsule, self._name))
-        self.fields = read_managed(self.managed)
+        name = abi.capsule_name(capsule)
+        require(name in abi.USED_NAMES, f"the capsule is named {name!r}", "capsule")
+        struct = abi.DLManagedTensor if name == abi.LEGACY else abi.DLManagedTensorVersioned
+        self._capsule = capsule
+        self.managed = struct.from_address(abi.capsule_pointer(capsule, name))
+        super().__init__(**vars(read_managed(self.managed)))
 
     def consume(self) -> abi.Managed:
         """Takes the tensor as a consumer does. The caller then owes a call of the deleter."""
-        abi.capsule_rename(self._capsule, _USED[self._name])
+        abi.capsule_rename(self._capsule, abi.USED_NAMES[abi.capsule_name(self._capsule)])
         return self.managed
 
 

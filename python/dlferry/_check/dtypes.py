@@ -1,8 +1,13 @@
 """The dtypes that are tried, and values to fill them with."""
 
+import math
 from collections.abc import Sequence
 
 DType = tuple[int, int, int]  # code, bits, lanes
+Shape = tuple[int, ...]
+
+# The shape of most tensors that are tried.
+SHAPE = (2, 4)
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
@@ -42,6 +47,11 @@ def values(dtype: DType, count: int, seed: int = 0) -> bytes:
     else:
         cycle = bytes(0x11 + (seed + 7 * i) % 47 for i in range(47))
     return (cycle * (size // len(cycle) + 1))[:size]
+
+
+def contents(dtype: str = "float32", shape: Shape = SHAPE, seed: int = 0) -> bytes:
+    """The values of an array that the checker makes."""
+    return values(DTYPES[dtype], math.prod(shape), seed)
 
 
 def pack(elements: Sequence[int], bits: int) -> bytes:

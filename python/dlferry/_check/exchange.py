@@ -1,18 +1,15 @@
 """Cases for the C exchange table, `__dlpack_c_exchange_api__`."""
 
 import ctypes as C
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-from . import abi, consumer, producer
+from . import abi, consumer
 from .descriptor import Descriptor, call_deleter, read_managed, read_tensor
-from .forge import Forged, Spec
-from .library import SHAPE, Library, bind
-from .producer import refusal, require_contents
-from .verdict import Case, Verdict, describe, require
+from .forge import PLAIN, Forged, Spec
+from .library import Library
+from .producer import BASIC, check_read_only, check_sample, refusal, require_contents
+from .verdict import Case, Verdict, adder, describe, require
 
-_TABLE = "producer/exchange/table"
 _CAPSULE_NAME = b"dlpack_exchange_api"
 _ALLOCATE = "managed_tensor_allocator"
 _EXPORT = "managed_tensor_from_py_object_no_sync"
@@ -45,7 +42,7 @@ def _call(array: object, function: str, *arguments: Any) -> None:
 
 
 def _export(array: object) -> Descriptor:
-    """Never calls the deleter, so the result stays readable."""
+    """Exports through the table. The deleter is never called, so the result stays readable."""
     out = C.pointer(C.POINTER(abi.DLManagedTensorVersioned)())
     _call(array, _EXPORT, C.py_object(array), out)
     require(out[0], f"{_EXPORT} succeeded without a tensor")
@@ -53,29 +50,31 @@ def _export(array: object) -> Descriptor:
 
 
 def _table(lib: Library) -> str:
-    table = _table_of(lib.make()[0])
+    table = _table_of(lib.array())
     for function in (_ALLOCATE, _EXPORT, _IMPORT, _STREAM):
         require(getattr(table, function), f"{function} is null")
     return f"version {table.major}.{table.minor}"
 
 
 def _managed(lib: Library) -> None:
-    array, data = lib.make()
-    require_contents(_export(array), data)
+    array = lib.array()
+    require_contents(_export(array))
 
 
 def _view(lib: Library) -> None:
-    array, data = lib.make()
-    table, tensor = _table_of(array), abi.DLTensor()
+    array = lib.array()
+    table = _table_of(array)
+    tensor = abi.DLTensor()
     if not getattr(table, _VIEW):
         raise Verdict("unsupported", f"{_VIEW} is null")
     _call(array, _VIEW, C.py_object(array), C.pointer(tensor))
-    require_contents(read_tensor(tensor, (table.major, table.minor)), data)
+    require_contents(read_tensor(tensor, (table.major, table.minor)))
 
 
 def _import(lib: Library) -> None:
-    source, out = Forged(Spec()), C.c_void_p()
-    _call(lib.make()[0], _IMPORT, C.pointer(source.managed(versioned=True)), C.pointer(out))
+    source = Forged()
+    out = C.c_void_p()
+    _call(lib.array(), _IMPORT, C.pointer(source.managed(versioned=True)), C.pointer(out))
     require(out, f"{_IMPORT} succeeded without an object")
     array = C.cast(out, C.py_object).value
     abi.decref(array)
@@ -91,41 +90,31 @@ def _allocate(lib: Library) -> None:
     prototype = Forged(Spec(null=("data",))).tensor()
     out = C.pointer(C.POINTER(abi.DLManagedTensorVersioned)())
     try:
-        _call(lib.make()[0], _ALLOCATE, C.pointer(prototype), out, C.c_void_p(), set_error)
+        _call(lib.array(), _ALLOCATE, C.pointer(prototype), out, C.c_void_p(), set_error)
     except Verdict:
         if errors and not out[0]:
             raise Verdict("unsupported", describe(RuntimeError(errors[0]))) from None
         raise
     require(out[0] and not errors, f"{_ALLOCATE} succeeded with an error or without a tensor")
     fields = read_managed(out[0][0])
-    asked = (SHAPE, Spec().dtype, abi.CPU)
+    asked = (PLAIN.shape, PLAIN.dtype, PLAIN.device)
     got = (fields.shape, fields.dtype, fields.device)
     require(got == asked, f"asked for shape, dtype and device {asked}, got {got}")
     call_deleter(out[0][0])
 
 
 def _stream(lib: Library) -> None:
-    _call(lib.make()[0], _STREAM, *map(C.c_int32, abi.CPU), C.pointer(C.c_void_p()))
+    _call(lib.array(), _STREAM, *map(C.c_int32, abi.CPU), C.pointer(C.c_void_p()))
 
 
-def _read_only(lib: Library) -> None:
-    flags = _export(lib.sample("readonly")).flags
-    require(flags & (abi.READ_ONLY | abi.IS_COPIED), "a read-only array lacks READ_ONLY")
-
-
-def _sample(lib: Library, name: str) -> None:
-    array = lib.sample(name)
-    producer.require_sample(lib, name, array, _export(array))
-
-
-def cases(lib: Library) -> Iterator[Case]:
-    case = partial(bind, lib, "producer/exchange", needs=(_TABLE,))
-    yield case("table", "exchange-api", _table, needs=(producer.BASIC,))
-    yield case("export", "exchange-api", _managed)
-    yield case("view", "exchange-api", _view)
-    yield case("import", "exchange-api", _import)
-    yield case("allocate", "exchange-api", _allocate)
-    yield case("stream", "exchange-api", _stream)
-    yield case("readonly", "read-only", _read_only)
-    for name in producer.sample_names(lib):
-        yield case(f"sample-{name}", "descriptor", _sample, name)
+def add_cases(cases: list[Case], lib: Library) -> None:
+    case = adder(cases, "producer/exchange", "producer/exchange/table")
+    case("table", "exchange-api", _table, needs=(BASIC,))
+    case("export", "exchange-api", _managed)
+    case("view", "exchange-api", _view)
+    case("import", "exchange-api", _import)
+    case("allocate", "exchange-api", _allocate)
+    case("stream", "exchange-api", _stream)
+    case("readonly", "read-only", check_read_only, _export)
+    for name in lib.sample_names():
+        case(f"sample-{name}", "descriptor", check_sample, name, _export)

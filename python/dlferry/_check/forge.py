@@ -7,11 +7,12 @@ import mmap
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from . import abi, dtypes, system
 from .descriptor import Descriptor, row_major
+from .dtypes import SHAPE, Shape
 
 # The deleter has to work on any thread, with an exception pending and after shutdown, which a
 # ctypes callback does not. So it is the C library's random number generator, which takes the
@@ -19,7 +20,7 @@ from .descriptor import Descriptor, row_major
 _DELETER = C.cast(system.advance_seed, C.c_void_p).value
 _MOST_CALLS_COUNTED = 16
 
-# Nothing that a consumer has seen is ever freed, so that a faulty one is judged, not crashed.
+# Nothing that a consumer has seen is ever freed, so that a faulty consumer is judged, not crashed.
 _kept: list["Forged"] = []
 
 
@@ -27,8 +28,8 @@ _kept: list["Forged"] = []
 class Spec:
     """What to forge. The default is a plain tensor that every consumer should take."""
 
-    shape: tuple[int, ...] = (2, 4)
-    strides: tuple[int, ...] | None = None  # row-major by default
+    shape: Shape = SHAPE
+    strides: Shape | None = None  # row-major by default
     dtype: dtypes.DType = dtypes.DTYPES["float32"]
     ndim: int | None = None
     payload: bytes | None = None  # by default, enough values for any small layout
@@ -39,26 +40,32 @@ class Spec:
     claimed_device: tuple[int, int] | None = None  # what __dlpack_device__ says instead
     version: tuple[int, int] | None = abi.VERSION  # None for legacy capsules only
     negotiates: bool = True  # a consumer that sends no max_version gets a legacy capsule
+    is_bare: bool = False  # a consumer is given a capsule, and not the producer
     flags: int = 0
     name: bytes | None = None
+
+
+PLAIN = Spec()
 
 
 class Forged:
     """Exports `spec`, and copies when it is asked to."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec = PLAIN) -> None:
         self.spec = spec
         self.requests: list[dict[str, Any]] = []
-        self._exports: list[tuple[abi.Managed, int]] = []
-        self._capsules: list[Any] = []
+        # Each managed tensor, and the seed that its first four bytes held.
+        self.exports: list[tuple[abi.Managed, int]] = []
+        self.capsules: list[Any] = []
         self._pages: list[mmap.mmap] = []
         self._payload = dtypes.values(spec.dtype, 64) if spec.payload is None else spec.payload
         self._base = self._place(self._payload)
+        self.address = self._base + spec.start + spec.byte_offset  # of the first element
         self._strides = row_major(spec.shape) if spec.strides is None else spec.strides
         _kept.append(self)
 
     @classmethod
-    def holding(cls, data: bytes, dtype: str, shape: tuple[int, ...]) -> "Forged":
+    def holding(cls, data: bytes, dtype: str, shape: Shape) -> "Forged":
         return cls(Spec(shape=shape, dtype=dtypes.DTYPES[dtype], payload=data))
 
     def _place(self, data: bytes, *, at_end: bool = False) -> int:
@@ -98,33 +105,33 @@ class Forged:
             managed = abi.DLManagedTensorVersioned(*spec.version, None, deleter, flags, tensor)
         else:
             managed = abi.DLManagedTensor(tensor, None, deleter)
-        self._exports.append((managed, C.c_uint32.from_buffer(managed).value))
+        self.exports.append((managed, C.c_uint32.from_buffer(managed).value))
         return managed
 
     def __dlpack__(self, **keywords: Any) -> Any:
         self.requests.append(keywords)
         versioned = not self.spec.negotiates or (keywords.get("max_version") or (0, 0))[0] >= 1
         managed = self.managed(versioned=versioned, copy=bool(keywords.get("copy")))
-        name = abi.LEGACY if isinstance(managed, abi.DLManagedTensor) else abi.VERSIONED
-        name = self.spec.name or name
-        self._capsules.append(abi.capsule_new(C.addressof(managed), name, abi.IDLE_DESTRUCTOR))
-        return self._capsules[-1]
+        usual = abi.LEGACY if isinstance(managed, abi.DLManagedTensor) else abi.VERSIONED
+        capsule = abi.capsule_new(
+            C.addressof(managed), self.spec.name or usual, abi.IDLE_DESTRUCTOR
+        )
+        self.capsules.append(capsule)
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.spec.claimed_device or self.spec.device
 
-    @property
-    def fields(self) -> Descriptor:
-        """What a consumer should see, given that the spec is valid."""
-        spec = self.spec
-        address = self._base + spec.start + spec.byte_offset
-        return Descriptor(
-            address, spec.device, spec.dtype, spec.shape, self._strides, spec.version, spec.flags
-        )
+    def offered(self) -> Any:
+        """What to pass to a consumer."""
+        return self.__dlpack__(max_version=abi.VERSION) if self.spec.is_bare else self
 
     def tobytes(self) -> bytes:
-        """The present values, whatever device the tensor claims."""
-        return replace(self.fields, device=abi.CPU).tobytes()
+        """The present values of a valid spec, whatever device it claims."""
+        spec = self.spec
+        return Descriptor(
+            self.address, abi.CPU, spec.dtype, spec.shape, self._strides, flags=spec.flags
+        ).tobytes()
 
     def overwrite(self) -> None:
         """Changes every value, which shows who shares the memory."""
@@ -133,46 +140,34 @@ class Forged:
 
     def free(self) -> None:
         """Gives up the memory, if every export has been released."""
-        if self.released >= self.exported:
+        if self.released() >= len(self.exports):
             _kept.remove(self)
 
-    @property
-    def capsule_names(self) -> list[bytes]:
-        return [abi.capsule_name(capsule) or b"" for capsule in self._capsules]
-
-    @property
-    def last_capsule(self) -> Any:
-        return self._capsules[-1]
-
-    @property
-    def exported(self) -> int:
-        return len(self._exports)
-
-    @property
     def released(self) -> int:
-        """Calls of the deleter, with those that a capsule's destructor would have made."""
-        # Our capsules never die. One would have, once only our list and getrefcount hold it.
-        # Some consumers clear the destructor rather than change the name.
+        """Counts the calls of the deleter, and the calls that a capsule's destructor would make."""
+        # Our capsules never die. A capsule would have died if only our list and getrefcount hold
+        # it. Some consumers clear the destructor rather than change the name.
         abandoned = sum(
-            not name.startswith(b"used_")
-            and abi.capsule_destructor(self._capsules[i]) is not None
-            and sys.getrefcount(self._capsules[i]) == 2
-            for i, name in enumerate(self.capsule_names)
+            not (abi.capsule_name(self.capsules[i]) or b"").startswith(b"used_")
+            and abi.capsule_destructor(self.capsules[i]) is not None
+            and sys.getrefcount(self.capsules[i]) == 2
+            for i in range(len(self.capsules))
         )
-        return abandoned + sum(_deleter_calls(*export) for export in self._exports)
+        return abandoned + sum(_deleter_calls(*export) for export in self.exports)
 
     def settle(self) -> int:
-        """`released`, after time for a library that releases later or on another thread."""
+        """Counts the releases, after time for a library that releases later or on a thread."""
         deadline = time.monotonic() + 0.25
         gc.collect()
-        while self.released < self.exported and time.monotonic() < deadline:
+        while self.released() < len(self.exports) and time.monotonic() < deadline:
             time.sleep(0.005)
             gc.collect()
-        return self.released
+        return self.released()
 
 
 def _deleter_calls(managed: abi.Managed, first_seed: int) -> int:
-    seed, present = C.c_uint32(first_seed), C.c_uint32.from_buffer(managed).value
+    seed = C.c_uint32(first_seed)
+    present = C.c_uint32.from_buffer(managed).value
     for calls in range(_MOST_CALLS_COUNTED):
         if seed.value == present:
             return calls

@@ -5,26 +5,15 @@ import importlib.util
 import pkgutil
 import re
 import sys
+from dataclasses import fields, replace
 
 from ..conformance import Adapter
 from . import adapters
 from .library import Library
 from .verdict import UsageError, describe
 
-# Each is the name of a module, and has a function `load_<name>` in `adapters`.
-KNOWN = (
-    "numpy",
-    "torch",
-    "jax",
-    "pyarrow",
-    "tensorflow",
-    "mlx",
-    "cupy",
-    "onnxruntime",
-    "tvm_ffi",
-    "rlmesh",
-    "dlferry",
-)
+# Each is the name of a package.
+KNOWN = [name.removeprefix("load_") for name in vars(adapters) if name.startswith("load_")]
 _SPELLINGS = {name.replace("_", ""): name for name in KNOWN} | {
     "np": "numpy",
     "pytorch": "torch",
@@ -61,17 +50,25 @@ def load(name: str) -> Library:
     """Imports the library of a resolved name."""
     try:
         if name in KNOWN:
-            library: Library = getattr(adapters, f"load_{name}")()
-            return library
+            module = importlib.import_module("mlx.core" if name == "mlx" else name)
+            library: Library = getattr(adapters, f"load_{name}")(module)
+            return replace(library, version=_version_of(module))
         found = pkgutil.resolve_name(name)
     except Exception as error:
         raise UsageError(f"cannot load {name}: {describe(error)}") from None
-    if not isinstance(found, Adapter):
-        if not callable(found):
-            raise UsageError(
-                f"expected {name} to be a dlferry.conformance.Adapter or a from_dlpack function, "
-                f"got {type(found).__name__}"
-            )
-        found = Adapter(from_dlpack=found)
-    version = getattr(sys.modules.get(re.split("[.:]", name)[0]), "__version__", None)
-    return Library(None if version is None else str(version), found)
+    version = _version_of(sys.modules.get(re.split("[.:]", name)[0]))
+    if isinstance(found, Adapter):
+        return Library(
+            **{it.name: getattr(found, it.name) for it in fields(Adapter)}, version=version
+        )
+    if not callable(found):
+        raise UsageError(
+            f"expected {name} to be a dlferry.conformance.Adapter or a from_dlpack function, "
+            f"got {type(found).__name__}"
+        )
+    return Library(from_dlpack=found, version=version)
+
+
+def _version_of(module: object) -> str | None:
+    version = getattr(module, "__version__", None)
+    return None if version is None else str(version)

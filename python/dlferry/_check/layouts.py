@@ -5,8 +5,8 @@ from .forge import Spec
 LAYOUTS = {
     "transposed": Spec(shape=(4, 2), strides=(1, 4)),
     "permuted": Spec(shape=(3, 2, 4), strides=(4, 12, 1)),
-    "stepped": Spec(shape=(2, 4), strides=(16, 2)),
-    "reversed": Spec(shape=(2, 4), strides=(4, -1), start=12),
+    "stepped": Spec(strides=(16, 2)),
+    "reversed": Spec(strides=(4, -1), start=12),
     "broadcast": Spec(shape=(3, 4), strides=(0, 1)),
     "overlapping": Spec(shape=(3, 4), strides=(1, 1)),
     "unit-axis-zero-stride": Spec(shape=(2, 1, 4), strides=(4, 0, 1)),

@@ -4,16 +4,14 @@ The standard puts the duty to be well formed on the producer, and asks a consume
 little. So only a few of these cases can be violations; the rest are warnings, even for a crash.
 """
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from . import abi
-from .consumer import BASIC, Refused, offer, offer_versioned, require_released, require_same
+from .consumer import BASIC, Refused, offer, require_released, require_same, versioned
 from .descriptor import try_export
 from .forge import Forged, Spec
-from .library import Library, bind
-from .verdict import Case, Status, Verdict, advise
+from .library import Library
+from .verdict import Case, Status, Verdict, adder, advise
 
 # No size here is both huge and small enough to be allocated, apart from the rank, for which the
 # sandbox limits memory.
@@ -35,71 +33,61 @@ _MALFORMED = {
 }
 
 
-def _refusal(refused: Refused) -> str:
-    advise(issubclass(refused.kind, Exception), f"panicked: {refused}", "robustness")
-    return f"refused: {refused}"
-
-
-def _refuses(lib: Library, source: Forged, status: Status = "warning", wrap: Any = None) -> str:
-    """What is accepted is not read: that it would crash is known."""
+def _accepted(lib: Library, source: Forged, advised: type[BaseException] = BaseException) -> Any:
+    """Imports `source`. A refusal passes the case, if it is no panic and of the `advised` type."""
     try:
-        offer(lib, source, wrap)
+        return offer(lib, source)
     except Refused as refused:
-        return _refusal(refused)
+        advise(issubclass(refused.kind, advised), f"not a {advised.__name__}: {refused}")
+        advise(issubclass(refused.kind, Exception), f"panicked: {refused}", "robustness")
+        raise Verdict("pass", f"refused: {refused}") from None
+
+
+def _refuses(lib: Library, spec: Spec, status: Status = "warning") -> None:
+    """Expects a refusal. An array that is accepted is not read, since that is known to crash."""
+    source = Forged(spec)
+    _accepted(lib, source)
     require_released(source)
     raise Verdict(status, "accepted")
 
 
-def _malformed(lib: Library, spec: Spec, status: Status = "warning") -> str:
-    return _refuses(lib, Forged(spec), status)
+def _major_version(lib: Library, version: tuple[int, int]) -> None:
+    _refuses(lib, versioned(lib, Spec(version=version)), "violation")
 
 
-def _major_version(lib: Library, version: tuple[int, int]) -> str:
-    source, wrap = offer_versioned(lib, Spec(version=version))
-    return _refuses(lib, source, "violation", wrap)
-
-
-class _Returning:
+class _Returning(Forged):
     """A producer whose `__dlpack__` returns what it was given."""
 
     def __init__(self, result: object) -> None:
+        super().__init__()
         self._result = result
 
     def __dlpack__(self, **keywords: object) -> object:
         return self._result
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return abi.CPU
+
+def _not_a_capsule(lib: Library) -> None:
+    _accepted(lib, _Returning(None))
+    raise Verdict("warning", "accepted")
 
 
-def _not_a_capsule(lib: Library) -> str:
-    return _refuses(lib, Forged(Spec()), wrap=lambda _: _Returning(None))
-
-
-def _consumed(lib: Library) -> str:
-    first = Forged(Spec())
+def _consumed(lib: Library) -> None:
+    first = Forged()
     array = offer(lib, first)
-    try:
-        offer(lib, Forged(Spec()), lambda _: _Returning(first.last_capsule))
-    except Refused as refused:
-        return _refusal(refused)
+    _accepted(lib, _Returning(first.capsules[-1]))
     del array
     raise Verdict("violation", "consumed the same capsule twice")
 
 
-def _unknown(lib: Library, spec: Spec, field: str, status: Status) -> str:
+def _unknown(lib: Library, spec: Spec, field: str, status: Status = "violation") -> str:
     """A library may hold a tensor that it cannot read, if it does not take it for another."""
     source = Forged(spec)
-    try:
-        array = offer(lib, source)
-    except Refused as refused:
-        if field == "device" and spec.claimed_device is None:
-            advise(issubclass(refused.kind, BufferError), f"not a BufferError: {refused}")
-        return _refusal(refused)
+    is_about_device = field == "device" and spec.claimed_device is None
+    array = _accepted(lib, source, BufferError if is_about_device else BaseException)
     export = try_export(array)
-    if export is None:
-        raise Verdict("warning", "accepted, and cannot be exported again", "robustness")
-    sent, got = getattr(spec, field), getattr(export.fields, field)
+    advise(export, "accepted, and cannot be exported again", "robustness")
+    sent = getattr(spec, field)
+    got = getattr(export, field)
     if got != sent:
         raise Verdict(status, f"took {field} {sent} for {got}")
     del array, export
@@ -109,35 +97,31 @@ def _unknown(lib: Library, spec: Spec, field: str, status: Status) -> str:
 
 def _claims_cuda(lib: Library) -> str:
     source = Forged(Spec(claimed_device=abi.CUDA))
-    try:
-        array = offer(lib, source)
-    except Refused as refused:
-        return _refusal(refused)
+    array = _accepted(lib, source)
     try:
         require_same(lib, array, source)
     except Verdict as verdict:
-        raise Verdict("warning", verdict.detail) from None
+        raise Verdict("warning", str(verdict)) from None
     return "went by the capsule"
 
 
-def cases(lib: Library) -> Iterator[Case]:
-    case = partial(bind, lib, "consumer", needs=(BASIC,))
-    for version in ((2, 0), (0, 9)):
-        yield case(f"version/{version[0]}.{version[1]}", "major-version", _major_version, version)
-    yield case("device/unknown", "device", _unknown, Spec(device=(99, 0)), "device", "violation")
-    unknown = Spec(dtype=(99, 32, 1))
-    yield case("dtype/unknown", "minor-version", _unknown, unknown, "dtype", "violation")
+def add_cases(cases: list[Case]) -> None:
+    case = adder(cases, "consumer", BASIC)
+    for major, minor in ((2, 0), (0, 9)):
+        case(f"version/{major}.{minor}", "major-version", _major_version, (major, minor))
+    case("device/unknown", "device", _unknown, Spec(device=(99, 0)), "device")
+    case("dtype/unknown", "minor-version", _unknown, Spec(dtype=(99, 32, 1)), "dtype")
     for name, code in (("fp4", 17), ("fp6", 15)):
         spec = Spec(dtype=(code, 8, 1))
-        yield case(f"malformed/{name}-with-8-bits", "float-bits", _malformed, spec, "violation")
-    yield case("malformed/consumed-capsule", "capsule", _consumed)
+        case(f"malformed/{name}-with-8-bits", "float-bits", _refuses, spec, "violation")
+    case("malformed/consumed-capsule", "capsule", _consumed)
 
-    def optional(name: str, *arguments: Any) -> Case:
-        return case(f"malformed/{name}", "robustness", *arguments, on_failure="warning")
+    def optional(name: str, *arguments: Any) -> None:
+        case(f"malformed/{name}", "robustness", *arguments, on_failure="warning")
 
-    yield optional("not-a-capsule", _not_a_capsule)
+    optional("not-a-capsule", _not_a_capsule)
     on_cuda = Spec(device=abi.CUDA, claimed_device=abi.CPU)
-    yield optional("claims-cpu", _unknown, on_cuda, "device", "warning")
-    yield optional("claims-cuda", _claims_cuda)
+    optional("claims-cpu", _unknown, on_cuda, "device", "warning")
+    optional("claims-cuda", _claims_cuda)
     for name, spec in _MALFORMED.items():
-        yield optional(name, _malformed, spec)
+        optional(name, _refuses, spec)

@@ -1,15 +1,13 @@
 """`dlferry matrix`: which libraries exchange which dtypes, by themselves and through dlferry."""
 
-import sys
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from . import frameworks
-from .display import progress, table
+from .display import note, progress, table
 from .pairs import DTYPES, ROUTES
 from .sandbox import Failure, Outcome, Sandbox
-from .verdict import UsageError
+from .verdict import Json, UsageError
 
 _SYMBOLS = {"shared": "s", "copied": "c", "refused": "-", "wrong": "W", "crash": "X", "hang": "H"}
 _LEGEND = (
@@ -19,21 +17,21 @@ _LEGEND = (
 _TITLES = {"direct": "By the target's from_dlpack", "dlferry": "Through dlferry"}
 
 
-def run(names: Sequence[str], timeout: float) -> dict[str, Any]:
+def run(names: Sequence[str], timeout: float) -> Json:
     """The report, as `--json` prints it."""
     chosen = list(dict.fromkeys(map(frameworks.resolve, names))) or frameworks.installed()
     if len(chosen) < 2:
         raise UsageError(f"a matrix needs two libraries or more, got only {chosen[0]}")
-    print(f"Importing {', '.join(chosen)}", file=sys.stderr, flush=True)
+    note(f"Importing {', '.join(chosen)}")
     outcomes: dict[str, Outcome] = {}
     fragile: set[str] = set()  # targets at which something crashed or hung
     with Sandbox(["matrix", *chosen], timeout) as sandbox:
         for reason in sandbox.ready["broken"].values():
             if names:
                 raise UsageError(reason)
-            print(f"Left out: {reason}", file=sys.stderr)
-        jobs, versions = sandbox.ready["jobs"], sandbox.ready["versions"]
-        for job in progress(list(jobs)):
+            note(f"Left out: {reason}")
+        jobs = sandbox.ready["jobs"]
+        for job in progress(jobs):
             if jobs[job]["target"] not in fragile:
                 outcomes[job] = sandbox.attempt(job)
                 if isinstance(outcomes[job], Failure):
@@ -47,13 +45,13 @@ def run(names: Sequence[str], timeout: float) -> dict[str, Any]:
             results.append(fields | {"outcome": outcome.kind, "detail": outcome.detail})
         elif outcome["outcome"]:
             results.append(fields | outcome)
-    return {"versions": versions, "results": results}
+    return {"versions": sandbox.ready["versions"], "results": results}
 
 
-def _run_in_pairs(jobs: dict[str, dict[str, str]], timeout: float) -> dict[str, Outcome]:
+def _run_in_pairs(jobs: Json, timeout: float) -> dict[str, Outcome]:
     """Runs each pair in a worker that imports only those two, and so is quick to restart."""
     outcomes: dict[str, Outcome] = {}
-    by_pair = groupby(progress(list(jobs)), lambda job: (jobs[job]["source"], jobs[job]["target"]))
+    by_pair = groupby(progress(jobs), lambda job: (jobs[job]["source"], jobs[job]["target"]))
     for pair, group in by_pair:
         with Sandbox(["matrix", *pair], timeout) as sandbox:
             for job in group:
@@ -68,7 +66,7 @@ def _abbreviate(dtype: str) -> str:
     return short.replace("int", "i").replace("float", "f").replace("complex", "c")
 
 
-def render(report: dict[str, Any]) -> str:
+def render(report: Json) -> str:
     """For each route, a row for each pair and a column for each dtype that some source has."""
     results = report["results"]
     present = {result["dtype"] for result in results}

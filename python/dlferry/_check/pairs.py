@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
+from .. import convert, from_dlpack
 from . import dtypes, frameworks
 from .descriptor import try_export
-from .library import SHAPE, Library, Unavailable
-from .verdict import UsageError, describe
+from .dtypes import SHAPE
+from .library import Library, Unavailable
+from .verdict import Job, Json, UsageError, describe
 
 ROUTES = ("direct", "dlferry")
 # Sub-byte and vector types have no one spelling to compare a result with.
@@ -18,10 +19,9 @@ _CONVERT_TARGETS = ("numpy", "torch", "jax", "pyarrow", "tensorflow", "mlx", "cu
 
 
 def _converter(target: str) -> Callable[[Any], Any] | None:
-    dlferry: Any = import_module("dlferry")
     if target == "dlferry":
-        return lambda array: dlferry.from_dlpack(array)
-    return (lambda array: dlferry.convert(array, target)) if target in _CONVERT_TARGETS else None
+        return from_dlpack
+    return (lambda array: convert(array, target)) if target in _CONVERT_TARGETS else None
 
 
 def _address(array: Any) -> int | None:
@@ -29,32 +29,29 @@ def _address(array: Any) -> int | None:
     if interface := getattr(array, "__array_interface__", None):
         return int(interface["data"][0])
     export = try_export(array)
-    return export.fields.address if export else None
+    return export.address if export else None
 
 
-def _difference(target: Library, result: Any, dtype: str, data: bytes) -> str | None:
-    values = target.tobytes(result)
-    if export := try_export(result):
-        arrived, shape = dtypes.name_of(export.fields.dtype), export.fields.shape
-    else:
-        arrived, shape = getattr(getattr(result, "dtype", None), "name", dtype), SHAPE
+def _difference(target: Library, result: Any, dtype: str) -> str | None:
+    values = target.read(result)
+    export = try_export(result)
+    own_name = getattr(getattr(result, "dtype", None), "name", dtype)
+    arrived = dtypes.name_of(export.dtype) if export else own_name
     if arrived != dtype:
         return f"{dtype} became {arrived}"
-    if shape != SHAPE:
-        return f"shape {SHAPE} became {shape}"
-    return None if values == data else "the values are wrong"
+    if export and export.shape != SHAPE:
+        return f"shape {SHAPE} became {export.shape}"
+    return None if values == dtypes.contents(dtype) else "the values are wrong"
 
 
-def _exchange(
-    source: Library, target: Library, dtype: str, carry: Callable[[Any], Any]
-) -> dict[str, Any]:
+def _exchange(source: Library, target: Library, dtype: str, carry: Callable[[Any], Any]) -> Json:
     try:
-        array, data = source.make(dtype)
+        array = source.array(dtype)
     except Unavailable:
         return {"outcome": None}
     try:
         result = carry(array)
-        difference = _difference(target, result, dtype, data)
+        difference = _difference(target, result, dtype)
     except BaseException as error:  # A Rust panic is not an Exception.
         return {"outcome": "refused", "detail": describe(error)}
     if difference:
@@ -64,18 +61,19 @@ def _exchange(
     return {"outcome": "shared" if shared else "copied", "detail": ""}
 
 
-def prepare(names: list[str]) -> tuple[dict[str, Any], dict[str, Callable[[], dict[str, Any]]]]:
+def prepare(names: list[str]) -> tuple[Json, dict[str, Job]]:
     """What the worker reports when it is ready, and its jobs by name."""
-    libraries, broken = {}, {}
+    libraries = {}
+    broken = {}
     for name in names:
         try:
             libraries[name] = frameworks.load(name)
         except UsageError as error:
             broken[name] = str(error)
     listed: dict[str, dict[str, str]] = {}
-    jobs: dict[str, Callable[[], dict[str, Any]]] = {}
+    jobs: dict[str, Job] = {}
     for source, target in itertools.permutations(libraries, 2):
-        carriers = (libraries[target].adapter.from_dlpack, _converter(target))
+        carriers = (libraries[target].from_dlpack, _converter(target))
         # A route at a time: a crash straight after another needs no second run to place it.
         for (route, carry), dtype in itertools.product(zip(ROUTES, carriers, strict=True), DTYPES):
             if carry is not None:

@@ -8,13 +8,14 @@ import sys
 import tempfile
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import IO, Any, Literal, Self
 
 from . import system
-from .verdict import UsageError, shorten
+from .verdict import Json, UsageError, shorten
 
 _IMPORT_SECONDS = 300
 _EXIT_SECONDS = 10
@@ -30,15 +31,18 @@ _ONE_THREAD = {
 }
 
 
-@dataclass(frozen=True)
-class Failure:
+@dataclass
+class Failure(Exception):
     """How a job failed to give a result."""
 
     kind: Literal["crash", "hang"]
     detail: str
 
+    def adding(self, words: str) -> "Failure":
+        return Failure(self.kind, self.detail + words)
 
-Outcome = dict[str, Any] | Failure
+
+Outcome = Json | Failure
 
 
 class _Worker:
@@ -53,8 +57,10 @@ class _Worker:
             stderr=self._log,
             env=os.environ | _ONE_THREAD,
         )
-        self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        self._input: Any = self._process.stdin
         self._runner: int | None = None
+        self.is_gone = False
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
 
     def _read(self, output: IO[bytes]) -> None:
@@ -65,13 +71,16 @@ class _Worker:
         self._messages.put({"exit": self._process.wait(), "gone": True})
 
     def _send(self, message: object) -> None:
-        assert self._process.stdin
         with suppress(OSError):  # The worker has died, which the reader reports.
-            os.write(self._process.stdin.fileno(), json.dumps(message).encode() + b"\n")
+            os.write(self._input.fileno(), json.dumps(message).encode() + b"\n")
 
-    def _receive(self, seconds: float) -> dict[str, Any] | Failure:
-        """The next message. The runner is killed if it takes too much time or memory first."""
-        deadline, least = time.monotonic() + seconds, sys.maxsize
+    def _receive(self, key: str, seconds: float) -> Any:
+        """The value of the next message, which must be about `key`.
+
+        Raises a Failure if the runner ends first, or takes too much time or memory.
+        """
+        deadline = time.monotonic() + seconds
+        least = sys.maxsize
         while True:
             with suppress(queue.Empty):
                 message = self._messages.get(timeout=_POLL_SECONDS)
@@ -80,65 +89,54 @@ class _Worker:
             least = min(least, size)
             if size - least > _MEMORY_GROWTH_LIMIT:
                 self.stop_runner()
-                return Failure("crash", "stopped after taking more than 1 GiB of memory")
+                raise Failure("crash", "stopped after taking more than 1 GiB of memory")
             if time.monotonic() > deadline:
                 self.stop_runner()
-                return Failure("hang", f"no answer in {seconds:g} s")
+                raise Failure("hang", f"no answer in {seconds:g} s")
         if "error" in message:
             raise UsageError(message["error"])
         if "exit" in message:
             self._ended(message)
-        return message
+        if key not in message:
+            raise Failure("crash", system.describe_exit(message["exit"]))
+        return message[key]
 
-    def _ended(self, message: dict[str, Any]) -> None:
+    def _ended(self, message: Json) -> None:
         self._runner = None
-        if "gone" in message:
-            self.close()
+        self.is_gone = "gone" in message
 
-    @property
-    def closed(self) -> bool:
-        return self._process.stdin is None or self._process.stdin.closed
-
-    def _expect(self, key: str, seconds: float) -> Any:
-        """The value of the next message, or a Failure if the process ends instead."""
-        message = self._receive(seconds)
-        if isinstance(message, Failure):
-            return message
-        if key in message:
-            return message[key]
-        return Failure("crash", system.describe_exit(message["exit"]))
-
-    def wait_until_ready(self) -> dict[str, Any]:
-        ready: Outcome = self._expect("ready", _IMPORT_SECONDS)
-        if isinstance(ready, Failure):
-            raise UsageError(f"the import did not finish: {ready.detail}{self.last_words()}")
-        return ready
+    def expect(self, key: str, problem: str) -> Any:
+        """Receives a message of the worker's start, where a failure is the fault of no job."""
+        try:
+            return self._receive(key, _IMPORT_SECONDS)
+        except Failure as failure:
+            raise UsageError(f"{problem}: {failure.detail}{self._last_words()}") from None
 
     def run(self, job: str, exits: bool, seconds: float) -> Outcome:
         if self._runner is None:
             self._send("start")
-            runner = self._expect("pid", _IMPORT_SECONDS)
-            if isinstance(runner, Failure):
-                raise UsageError(f"the library does not survive its import: {runner.detail}")
-            self._runner = runner
+            self._runner = self.expect("pid", "the library does not survive its import")
         self._log.seek(0)
         self._log.truncate()
         self._send({"job": job, "exits": exits, "seconds": seconds})
-        outcome: Outcome = self._expect("result", seconds)
-        if exits and not isinstance(outcome, Failure) and (end := self._expect("exit", seconds)):
-            crash = Failure("crash", system.describe_exit(end)) if isinstance(end, int) else end
-            outcome = replace(crash, detail=f"{crash.detail} at shutdown")
-        if isinstance(outcome, Failure) and outcome.kind == "crash":
-            return replace(outcome, detail=outcome.detail + self.last_words())
-        return outcome
+        when = ""
+        try:
+            result: Json = self._receive("result", seconds)
+            when = " at shutdown"
+            if exits and (status := self._receive("exit", seconds)):
+                raise Failure("crash", system.describe_exit(status))
+        except Failure as failure:
+            return failure.adding(when + self._last_words() if failure.kind == "crash" else when)
+        return result
 
-    def last_words(self) -> str:
+    def _last_words(self) -> str:
         """The line of the runner's output that is likeliest to say why it died."""
         self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").splitlines()
-        telling = [line for line in lines if any(w in line.lower() for w in ("fail", "error"))]
-        # C++ loggers put the time and the place first, up to a bracket.
-        return f" ({shorten(telling[0].split('] ', 1)[-1])})" if telling else ""
+        for line in self._log.read().decode(errors="replace").splitlines():
+            if "fail" in line.lower() or "error" in line.lower():
+                # C++ loggers put the time and the place first, up to a bracket.
+                return f" ({shorten(line.split('] ', 1)[-1])})"
+        return ""
 
     def stop_runner(self) -> None:
         if self._runner is None:
@@ -154,14 +152,9 @@ class _Worker:
     def close(self) -> None:
         if self._runner is not None:
             system.kill(self._runner)
-            self._runner = None
         self._process.kill()
         self._process.wait()
-        if self._process.stdin:
-            self._process.stdin.close()
-
-    def discard(self) -> None:
-        self.close()
+        self._input.close()
         self._log.close()
 
 
@@ -169,7 +162,8 @@ class Sandbox:
     """Runs jobs one after another in one process, and in a new one after a failure."""
 
     def __init__(self, arguments: Sequence[str], timeout: float) -> None:
-        self._arguments, self._timeout = arguments, timeout
+        self._arguments = arguments
+        self._timeout = timeout
         self._history: list[str] = []  # the jobs that the present runner has survived
         self.outcomes: dict[str, Outcome] = {}
 
@@ -178,20 +172,20 @@ class Sandbox:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._worker.discard()
+        self._worker.close()
 
     def _start_worker(self) -> None:
         self._worker = _Worker(self._arguments)
         try:
-            self.ready = self._worker.wait_until_ready()
+            self.ready = self._worker.expect("ready", "the import did not finish")
         except BaseException:
-            self._worker.discard()
+            self._worker.close()
             raise
 
     def attempt(self, job: str, exits: bool = False) -> Outcome:
         """Runs the job once. A failure may be the doing of an earlier job."""
-        if self._worker.closed:
-            self._worker.discard()
+        if self._worker.is_gone:
+            self._worker.close()
             self._start_worker()
         outcome = self._worker.run(job, exits, self._timeout)
         self._history = [] if exits or isinstance(outcome, Failure) else [*self._history, job]
@@ -203,8 +197,10 @@ class Sandbox:
 
     def _fails_after(self, earlier: Sequence[str], job: str, exits: bool) -> bool:
         self._restart()
-        steps = [*((name, False) for name in earlier), (job, exits)]
-        return any(isinstance(self.attempt(*step), Failure) for step in steps)
+        return any(
+            isinstance(self.attempt(name, exits and name == job), Failure)
+            for name in (*earlier, job)
+        )
 
     def run(self, job: str, *, exits: bool = False) -> None:
         """Records the job's outcome, and corrects that of an earlier job found to have harmed it.
@@ -219,16 +215,12 @@ class Sandbox:
         if isinstance(alone, Failure):
             return
         if self._fails_after(earlier, job, exits):
-            # The culprit ends the shortest run of earlier jobs after which this one fails.
-            harmless, harmful = 0, len(earlier)
-            while harmful - harmless > 1:
-                middle = (harmless + harmful) // 2
-                if self._fails_after(earlier[:middle], job, exits):
-                    harmful = middle
-                else:
-                    harmless = middle
-            detail = f"{failure.detail} later, in {job}"
-            self.outcomes[earlier[harmful - 1]] = replace(failure, detail=detail)
+            # The culprit ends the shortest run of earlier jobs after which this job fails.
+            def is_harmful(count: int) -> bool:
+                return self._fails_after(earlier[:count], job, exits)
+
+            count = bisect_left(range(len(earlier)), True, lo=1, key=is_harmful)
+            self.outcomes[earlier[count - 1]] = failure.adding(f" later, in {job}")
         else:
-            self.outcomes[job] = replace(failure, detail=f"{failure.detail}, in one run of three")
+            self.outcomes[job] = failure.adding(", in one run of three")
         self._restart()

@@ -68,7 +68,8 @@ def resident_bytes(pid: int) -> int:
 
 def forbid_page(address: int) -> None:
     """Makes any access to a page crash."""
-    page, size = C.c_void_p(address), C.c_size_t(mmap.PAGESIZE)
+    page = C.c_void_p(address)
+    size = C.c_size_t(mmap.PAGESIZE)
     if sys.platform == "win32":
         _kernel.VirtualProtect(page, size, 1, C.byref(C.c_uint32()))  # PAGE_NOACCESS
     else:
@@ -77,7 +78,8 @@ def forbid_page(address: int) -> None:
 
 def call_on_foreign_thread(function: int, argument: int) -> None:
     """Calls a C function on a thread that Python has never seen, and waits without the GIL."""
-    start, given = C.c_void_p(function), C.c_void_p(argument)
+    start = C.c_void_p(function)
+    given = C.c_void_p(argument)
     if sys.platform == "win32":
         thread = C.c_void_p(_kernel.CreateThread(None, C.c_size_t(0), start, given, 0, None))
         _kernel.WaitForSingleObject(thread, -1)

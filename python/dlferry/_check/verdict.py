@@ -1,14 +1,20 @@
-"""Cases, their verdicts, and the rules of the standard on which those rest."""
+"""Cases, their verdicts, and the rules of the standard on which the verdicts rest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
 
+# A message between processes, or a report.
+Json = dict[str, Any]
+# Something that a worker runs, and that gives a result.
+Job = Callable[[], Json]
 Status = Literal["pass", "violation", "warning", "unsupported", "skipped"]
-STATUSES: tuple[Status, ...] = ("pass", "violation", "warning", "unsupported", "skipped")
+STATUSES = get_args(Status)
 
-_HEADER, _SPEC = "dlpack.h", "DLPack Python specification"
-_EXPORT, _IMPORT = "array API, __dlpack__", "array API, from_dlpack"
+_HEADER = "dlpack.h"
+_SPEC = "DLPack Python specification"
+_EXPORT = "array API, __dlpack__"
+_IMPORT = "array API, from_dlpack"
 
 # Each rule's source, and what it says there in our words.
 RULES: dict[str, tuple[str, str]] = {
@@ -51,29 +57,44 @@ class Verdict(Exception):
 
     def __init__(self, status: Status, detail: str, rule: str | None = None) -> None:
         super().__init__(detail)
-        self.status, self.detail, self.rule = status, detail, rule
+        self.status = status
+        self.rule = rule
 
 
-@dataclass(frozen=True)
+@dataclass
 class Case:
-    """One test. `run` passes by returning, perhaps with a remark, or raises a Verdict."""
+    """One test, which calls `run(library, *arguments)`.
+
+    That function passes by returning, perhaps with a remark, or it raises a Verdict.
+    """
 
     name: str
     rule: str
-    run: Callable[[], str | None]
-    needs: tuple[str, ...] = ()  # the cases that have to pass for this one to mean anything
+    run: Callable[..., str | None]
+    arguments: tuple[object, ...]
+    needs: tuple[str, ...]  # the cases that have to pass for this case to mean anything
     on_failure: Status = "violation"  # what a crash or a hang amounts to
-    exits: bool = False  # the case goes on until the interpreter has shut down
+    exits: bool = False  # whether the case goes on until the interpreter has shut down
+
+
+def adder(cases: list[Case], prefix: str, need: str) -> Callable[..., None]:
+    """Returns a function that appends the case `prefix/name`, which by default needs `need`."""
+
+    def add(name: str, rule: str, run: Any, *arguments: object, **options: Any) -> None:
+        options.setdefault("needs", (need,))
+        cases.append(Case(f"{prefix}/{name}", rule, run, arguments, **options))
+
+    return add
 
 
 def require(condition: object, detail: str, rule: str | None = None) -> None:
-    """For what the standard demands."""
+    """Checks something that the standard demands."""
     if not condition:
         raise Verdict("violation", detail, rule)
 
 
 def advise(condition: object, detail: str, rule: str | None = None) -> None:
-    """For what the standard recommends, or leaves open at the user's cost."""
+    """Checks something that the standard recommends, or leaves open at the user's cost."""
     if not condition:
         raise Verdict("warning", detail, rule)
 

@@ -11,14 +11,12 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from . import consumer, deleters, exchange, frameworks, malformed, pairs, producer, system
-from .verdict import Case, UsageError, Verdict, describe
-
-Job = Callable[[], dict[str, Any]]
+from .library import Library
+from .verdict import Case, Job, Json, UsageError, Verdict, describe
 
 
 class _Channel:
@@ -43,30 +41,31 @@ class _Channel:
         return json.loads(line)
 
 
-def _judge(case: Case) -> dict[str, Any]:
+def _judge(case: Case, lib: Library) -> Json:
     try:
-        verdict = Verdict("pass", case.run() or "")
+        verdict = Verdict("pass", case.run(lib, *case.arguments) or "")
     except Verdict as raised:
-        return _result(raised, case)
+        verdict = raised
     except UsageError:
         raise
     except BaseException as error:
         verdict = Verdict(case.on_failure, describe(error))
-    return _result(verdict, case)
+    return {"status": verdict.status, "rule": verdict.rule or case.rule, "detail": str(verdict)}
 
 
-def _result(verdict: Verdict, case: Case) -> dict[str, Any]:
-    return {"status": verdict.status, "rule": verdict.rule or case.rule, "detail": verdict.detail}
-
-
-def _prepare_check(name: str) -> tuple[dict[str, Any], dict[str, Job]]:
+def _prepare_check(name: str) -> tuple[Json, dict[str, Job]]:
     lib = frameworks.load(name)
+    cases: list[Case] = []
     # Some of the producer's cases build on the consumer's. Malformed input, which is the likeliest
     # to damage the process, comes last.
-    areas = (consumer, producer, deleters, exchange, malformed)
-    cases = [case for area in areas for case in area.cases(lib)]
-    listed = [{key: value for key, value in vars(case).items() if key != "run"} for case in cases]
-    jobs: dict[str, Job] = {case.name: partial(_judge, case) for case in cases}
+    consumer.add_cases(cases)
+    producer.add_cases(cases, lib)
+    deleters.add_cases(cases)
+    exchange.add_cases(cases, lib)
+    malformed.add_cases(cases)
+    # The sandbox gets each case without its code, which JSON cannot hold.
+    listed = [vars(case) | {"run": None, "arguments": None} for case in cases]
+    jobs: dict[str, Job] = {case.name: partial(_judge, case, lib) for case in cases}
     return {"version": lib.version, "cases": listed}, jobs
 
 
