@@ -11,7 +11,7 @@ use crate::function::{Function, Role, spelled};
 use crate::options::{BackwardOptions, Gradient, Options};
 use crate::signature::Signature;
 
-/// Those that Rust allows as names, with or without `r#`.
+/// Python's keywords that Rust allows as names, with or without `r#`.
 const PYTHON_KEYWORDS: &str = "False None True and as assert async await break class continue def \
     del elif else except finally for from global if import in is lambda nonlocal not or pass raise \
     return try while with yield";
@@ -139,19 +139,14 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
     let list = lenders.iter().rfold(quote!(()), |rest, lender| quote!((#lender, #rest)));
     let locals: Vec<_> = function.tensors().map(|(name, _)| local(name)).collect();
     let pattern = locals.iter().rfold(quote!(()), |rest, local| quote!((#local, #rest)));
-    let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
-        let local = local(name);
-        let read = scalar_kind(kind).1;
-        quote!(let #local = block.scalar(#index).#read() as #kind;)
-    });
-    let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));
+    let (scalars, arguments) = arguments(function, quote!(block), local);
     let (element, header, turbofish) = match &function.element {
         Some(element) => (quote!(#element), quote!(#generics), quote!(::<#element>)),
         None => (quote!(__T), quote!(<__T>), quote!()),
     };
     let bounds = &generics.where_clause;
     let outcome =
-        quote_spanned!(name.span()=> __op::Outcome::into_result(#name #turbofish(#(#arguments),*)));
+        quote_spanned!(name.span()=> __op::Outcome::into_result(#name #turbofish(#arguments)));
     quote! {
         #[doc = #doc]
         #[allow(non_camel_case_types, dead_code)]
@@ -165,13 +160,29 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
                 const FORMS: &'static [__op::Form] = &[#(<#lenders as __op::Parameter>::FORM),*];
 
                 fn run(block: &mut __op::Block<'_>) -> ::dlferry::Result<()> {
-                    #(#scalars)*
+                    #scalars
                     block.each::<#list>(#[inline(always)] move |#pattern| #outcome)
                 }
             }
             #more
         };
     }
+}
+
+/// The statements that read each scalar from `source`, and the list of all the arguments. `local`
+/// names the variable that holds a parameter.
+fn arguments(
+    function: &Function,
+    source: TokenStream,
+    local: impl Fn(&Ident) -> Ident,
+) -> (TokenStream, TokenStream) {
+    let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
+        let local = local(name);
+        let read = scalar_kind(kind).1;
+        quote!(let #local = #source.scalar(#index).#read() as #kind;)
+    });
+    let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));
+    (quote!(#(#scalars)*), quote!(#(#arguments),*))
 }
 
 /// A scalar type's variant of `Number`, and the method that reads it.
@@ -188,7 +199,7 @@ fn number(kind: &Ident, value: TokenStream) -> TokenStream {
     quote!(__op::Number::#variant(::core::convert::identity::<#kind>(#value) as _))
 }
 
-/// A `Function`.
+/// An expression for the `Function` that describes the parameters.
 fn declaration(
     function: &Function,
     cores: &[TokenStream],
@@ -250,17 +261,12 @@ fn cuda_body(function: &Function, body: &Path) -> TokenStream {
             };
         }
     });
-    let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
-        let local = local(name);
-        let read = scalar_kind(kind).1;
-        quote!(let #local = __0.scalar(#index).#read() as #kind;)
-    });
-    let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));
+    let (scalars, arguments) = arguments(function, quote!(__0), local);
     quote!({
         fn __1(__0: &#cuda::DeviceCall<'_>) -> ::dlferry::Result<bool> {
             #(#tensors)*
-            #(#scalars)*
-            __op::Outcome::into_result(#body(__0.stream(), #(#arguments),*)).map(|()| true)
+            #scalars
+            __op::Outcome::into_result(#body(__0.stream(), #arguments)).map(|()| true)
         }
         __1
     })
@@ -285,7 +291,7 @@ fn instances(function: &Function, types: Option<&[Type]>, body: TokenStream) -> 
     quote!(const { &[#(#all),*] })
 }
 
-/// The method that takes tensors.
+/// The operator's method `call`, which takes tensors.
 fn call(function: &Function) -> TokenStream {
     let parameters = function.arguments().map(|argument| {
         let name = &argument.name;

@@ -92,7 +92,7 @@ impl Function {
         Ok(function)
     }
 
-    /// Those that are read or else those that are written, in order.
+    /// The tensors that are written, or else the tensors that are read, in order.
     pub fn tensors_that(&self, are_written: bool) -> impl Iterator<Item = (&Ident, &Tensor)> {
         self.parameters.iter().filter_map(move |parameter| match &parameter.role {
             Role::Tensor(tensor) if tensor.is_written == are_written => {
@@ -102,12 +102,12 @@ impl Function {
         })
     }
 
-    /// Those that are read, and then those that are written.
+    /// The tensors that are read, and then the tensors that are written.
     pub fn tensors(&self) -> impl Iterator<Item = (&Ident, &Tensor)> {
         self.tensors_that(false).chain(self.tensors_that(true))
     }
 
-    /// Each with its type and its default.
+    /// The scalar parameters, each with its type and its default.
     pub fn scalars(&self) -> impl Iterator<Item = (&Ident, &Ident, Option<&Expr>)> {
         self.parameters.iter().filter_map(|parameter| match &parameter.role {
             Role::Scalar { kind, default } => Some((&parameter.name, kind, default.as_ref())),

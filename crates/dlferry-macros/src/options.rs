@@ -11,7 +11,7 @@ pub struct Options {
     pub cuda: Vec<Path>,
 }
 
-/// The same for `#[backward(...)]`.
+/// What stands between the brackets of `#[backward(...)]`.
 pub struct BackwardOptions {
     pub cuda: Vec<Path>,
 }
@@ -47,16 +47,9 @@ impl Parse for Options {
                 }
                 "not_differentiable" => options.gradient = Gradient::NotDifferentiable,
                 "types" if options.types.is_none() => {
-                    input.parse::<Token![=]>()?;
-                    let list;
-                    bracketed!(list in input);
-                    let types = Punctuated::<Type, Token![,]>::parse_terminated(&list)?;
-                    if types.is_empty() {
-                        return Err(Error::new(name.span(), "list at least one type"));
-                    }
-                    options.types = Some(types.into_iter().collect());
+                    options.types = Some(list(&name, input, "type")?)
                 }
-                "cuda" if options.cuda.is_empty() => options.cuda = cuda_bodies(&name, input)?,
+                "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
                 _ => {
                     let message = "expected `backward = ...`, `not_differentiable`, `types = [...]` or `cuda = ...`, each once";
                     return Err(Error::new(name.span(), message));
@@ -70,7 +63,7 @@ impl Parse for Options {
 impl Parse for BackwardOptions {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
         let cuda = match input.parse::<Option<Ident>>()? {
-            Some(name) if name == "cuda" => cuda_bodies(&name, input)?,
+            Some(name) if name == "cuda" => list(&name, input, "function")?,
             None if input.is_empty() => Vec::new(),
             name => {
                 let span = name.map_or(input.span(), |name| name.span());
@@ -82,17 +75,17 @@ impl Parse for BackwardOptions {
     }
 }
 
-/// What follows `cuda`: `= f`, or `= [f, g]`.
-fn cuda_bodies(name: &Ident, input: ParseStream<'_>) -> Result<Vec<Path>> {
+/// The value of the option `name`: `= a`, or `= [a, b]`. `kind` says what each item is.
+fn list<T: Parse>(name: &Ident, input: ParseStream<'_>, kind: &str) -> Result<Vec<T>> {
     input.parse::<Token![=]>()?;
     if !input.peek(syn::token::Bracket) {
         return Ok(vec![input.parse()?]);
     }
     let list;
     bracketed!(list in input);
-    let bodies = Punctuated::<Path, Token![,]>::parse_terminated(&list)?;
-    if bodies.is_empty() {
-        return Err(Error::new(name.span(), "list at least one function"));
+    let items = Punctuated::<T, Token![,]>::parse_terminated(&list)?;
+    if items.is_empty() {
+        return Err(Error::new(name.span(), format!("list at least one {kind}")));
     }
-    Ok(bodies.into_iter().collect())
+    Ok(items.into_iter().collect())
 }

@@ -204,13 +204,14 @@ impl XLA_FFI_CallFrame {
     /// The stream to queue work on, unless the call is not for a GPU.
     ///
     /// # Safety
-    /// As for [`answer_query`](Self::answer_query), and the call must be no query.
+    /// The frame must be XLA's, in a call that has not returned and that is no query.
     pub unsafe fn stream(&self) -> Option<*mut c_void> {
-        let struct_size = size_of::<XLA_FFI_Stream_Get_Args>();
-        let ctx = self.ctx;
-        let extension_start = null_mut();
-        let stream = null_mut();
-        let mut args = XLA_FFI_Stream_Get_Args { struct_size, extension_start, ctx, stream };
+        let mut args = XLA_FFI_Stream_Get_Args {
+            struct_size: size_of::<XLA_FFI_Stream_Get_Args>(),
+            extension_start: null_mut(),
+            ctx: self.ctx,
+            stream: null_mut(),
+        };
         // SAFETY: every version of the table has this function.
         unsafe { ((*self.api).XLA_FFI_Stream_Get)(&mut args) }.is_null().then_some(args.stream)
     }
@@ -218,7 +219,7 @@ impl XLA_FFI_CallFrame {
     /// The index of the device that the call is for, if XLA can tell.
     ///
     /// # Safety
-    /// As for [`stream`](Self::stream).
+    /// The frame must be XLA's, in a call that has not returned and that is no query.
     pub unsafe fn device_ordinal(&self) -> Option<i32> {
         let mut args = XLA_FFI_DeviceOrdinal_Get_Args {
             struct_size: offset_of!(XLA_FFI_DeviceOrdinal_Get_Args, device_ordinal) + 4,

@@ -22,7 +22,7 @@ use crate::{Device, Stream};
 
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// The longest wait for the thread, which may be dropping an owner that needs the caller's GIL.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 /// When an owner may be dropped.
 pub(super) enum Due {
@@ -52,7 +52,7 @@ impl Due {
         event.map_or(Self::Idle, Self::At)
     }
 
-    /// After an error the device runs nothing more, so that counts as due.
+    /// Whether the time has come. After an error the device runs nothing more, so an error counts too.
     fn has_come(&mut self, gpu: &Gpu) -> bool {
         if let Self::AfterCapture(stream) = *self {
             *self = Self::after(gpu, stream);
@@ -150,7 +150,7 @@ impl Gpu {
 
 /// Waits until the thread has nothing in hand, and says whether that came in time.
 fn await_sweep() -> bool {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + LONGEST_WAIT;
     while matches!(SWEEPING.try_lock(), Err(TryLockError::WouldBlock)) {
         if Instant::now() > deadline {
             return false;

@@ -3,11 +3,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
+use libloading::Library;
 
 use crate::error::{Error, ErrorKind, Result, bail, error};
 
@@ -21,15 +23,16 @@ const FUNCTIONS: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGet cuDe
     cuMemAlloc_v2 cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemcpyHtoDAsync_v2 \
     cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuModuleLoadData cuModuleGetFunction cuLaunchKernel";
 
-/// In the order in which cudarc tries them.
+/// The driver's file names, in the order in which cudarc tries them.
 pub(super) const NAMES: &[&str] =
     if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 
 /// Two handles on one primary context.
 pub(super) struct Primary {
-    /// cudarc orders each use of a slice after those on other streams.
+    /// With this handle, cudarc orders each use of a slice after its uses on other streams.
     pub(super) ordered: Arc<CudaContext>,
-    /// It does not, since a wait for work outside a capture would ruin that.
+    /// With this handle cudarc orders nothing, since a wait for work outside a graph capture would
+    /// ruin the capture.
     #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub(super) for_captures: Arc<CudaContext>,
     _own_stream: Arc<CudaStream>,
@@ -40,7 +43,7 @@ impl Primary {
         let ordered = CudaContext::new(id)?;
         // cudarc orders slices only while a stream of its own making is alive, and the frameworks'
         // do not count. With tracking on, the first would wait for the device and ruin a capture.
-        // SAFETY: there is no slice yet.
+        // SAFETY: the context is new, so no slice exists that would need its events tracked.
         let _own_stream = unsafe {
             ordered.disable_event_tracking();
             let stream = ordered.new_stream()?;
@@ -56,14 +59,24 @@ type Contexts = Box<[OnceLock<Primary>]>;
 /// A slot for each device, or why there is no driver.
 static CONTEXTS: OnceLock<Result<Contexts, String>> = OnceLock::new();
 
+/// The first of NVIDIA's libraries with one of these file names that loads. It stays loaded.
+///
+/// cudarc panics if a library is missing, and can be asked for one only when it is built to load
+/// them itself, which is the user's choice.
+pub(super) fn open_library(names: &[&str]) -> Option<ManuallyDrop<Library>> {
+    // SAFETY: loading one of NVIDIA's libraries runs only its own initialisers.
+    let library = names.iter().find_map(|name| unsafe { Library::new(*name) }.ok())?;
+    Some(ManuallyDrop::new(library))
+}
+
 fn load() -> Result<Contexts, String> {
-    let Some(driver) = super::library::first_of(NAMES) else {
+    let Some(driver) = open_library(NAMES) else {
         return Err("no CUDA driver was found (libcuda.so.1 or nvcuda.dll); install NVIDIA's \
                     driver, or keep the tensor on the host"
             .to_owned());
     };
     for name in FUNCTIONS.split_whitespace() {
-        // SAFETY: the address is not used.
+        // SAFETY: the symbol is only looked up, and its address is never used.
         if unsafe { driver.get::<*const c_void>(name) }.is_err() {
             return Err(format!("the CUDA driver lacks {name}; install one for CUDA 12 or later"));
         }
@@ -102,7 +115,7 @@ pub(super) fn primary(id: i32) -> Result<&'static Primary> {
 fn retain(id: usize, slot: &OnceLock<Primary>) -> Result<&Primary> {
     let previous = result::ctx::get_current()?.unwrap_or(ptr::null_mut());
     let context = Primary::new(id).map(|context| slot.get_or_init(|| context));
-    // SAFETY: it was current a moment ago.
+    // SAFETY: `previous` is null, or is the context that was current at the start of this call.
     unsafe { result::ctx::set_current(previous) }?;
     context
 }

@@ -11,8 +11,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUgraph, CUresult, CUstream};
 
 use super::deferred::{Due, drop_later, sweeper};
+use super::driver;
 use super::streams::{Capture, Gpu, handle};
-use super::{driver, library};
 use crate::error::{Result, bail};
 use crate::storage::Storage;
 use crate::{Device, Stream};
@@ -72,12 +72,12 @@ fn graph_of(stream: Stream) -> Result<CUgraph> {
     ) -> CUresult;
     // SAFETY: that is the function's type, and the driver stays loaded.
     let find = |driver: &libloading::Library| unsafe { driver.get::<Ask>(NAME).ok().map(|it| *it) };
-    let Some(ask) = library::first_of(driver::NAMES).and_then(|driver| find(&driver)) else {
+    let Some(ask) = driver::open_library(driver::NAMES).and_then(|driver| find(&driver)) else {
         bail!(Driver, "the CUDA driver lacks {NAME}; install one for CUDA 12 or later")
     };
     let mut status = 0;
     let mut graph = null_mut();
-    // SAFETY: a live stream, and all the places but the first are optional.
+    // SAFETY: the stream is alive, and the driver allows null for all the places but the first.
     unsafe { ask(handle(stream)?, &mut status, null_mut(), &mut graph, null_mut(), null_mut()) }
         .result()?;
     Ok(graph)

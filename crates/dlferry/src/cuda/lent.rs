@@ -13,9 +13,10 @@ use crate::storage::Storage;
 use crate::sync::fork_safe_global;
 
 struct Lent {
-    /// By the handle's address, which the weak one keeps from being reused.
+    /// The key is the handle's address. The weak reference keeps that address from being reused.
     owners: BTreeMap<usize, (Weak<CudaStream>, Storage)>,
-    /// How many the last search left. The next is at twice that, so each costs a constant share.
+    /// How many owners the last search for unused ones left. The next search comes at twice that
+    /// number, so the searches cost each launch a constant time.
     left: usize,
 }
 
@@ -23,7 +24,7 @@ fork_safe_global! {
     fn lent() -> Lent = Lent { owners: BTreeMap::new(), left: 0 };
 }
 
-/// To be dropped after a handle. If that was the last, it releases what was held for the handle.
+/// Drop this after a handle on a stream. If that handle was the last, it releases the stream's owner.
 pub(crate) struct Loan(Weak<CudaStream>);
 
 impl Loan {
@@ -60,9 +61,9 @@ impl Drop for Loan {
 
 /// A handle that can be dropped on any thread. cudarc destroys its own streams with the last one,
 /// for which it makes their device current and leaves it so.
-struct Home(Option<Arc<CudaStream>>);
+struct Handle(Option<Arc<CudaStream>>);
 
-impl Drop for Home {
+impl Drop for Handle {
     fn drop(&mut self) {
         if let Some(stream) = self.0.take() {
             let _gpu = Gpu::enter(Device::cuda(stream.context().ordinal() as i32));
@@ -74,14 +75,14 @@ impl Drop for Home {
 
 /// What keeps a stream alive for the tensors that are ready on it.
 pub(super) fn owner_of(stream: Arc<CudaStream>) -> Storage {
-    Storage::stream_owner(Home(Some(stream)))
+    Storage::stream_owner(Handle(Some(stream)))
 }
 
-/// `owner`, or if that is only a lent handle, what is held for it. If each handle held the one
-/// before, a loop would keep them all.
+/// The owner to hold for a stream. If `owner` is only a lent handle, this gives the owner behind it.
+/// Otherwise each handle would hold the handle before it, and a loop would keep them all.
 #[cfg(feature = "pyo3")]
 pub(crate) fn first_owner(owner: Storage) -> Storage {
-    let handle = owner.inner_companion::<Home>().and_then(|home| home.0.as_ref());
+    let handle = owner.inner_companion::<Handle>().and_then(|handle| handle.0.as_ref());
     let held = handle.and_then(|it| Some(lent().owners.get(&Arc::as_ptr(it).addr())?.1.clone()));
     held.unwrap_or(owner)
 }

@@ -10,7 +10,7 @@ use cudarc::driver::{DriverError, result};
 use super::deferred::before_exit;
 use super::fence::{Cover, Fence};
 use super::streams::{Gpu, handle};
-use crate::borrow::{Access, Claim};
+use crate::borrow::Access;
 use crate::error::{Result, bail, error};
 use crate::layout::Extent;
 use crate::storage::{Fill, KeptStream, Storage};
@@ -30,7 +30,8 @@ impl Drop for Free {
     }
 }
 
-/// If the memory is ours, has it freed only after the work on `stream`, or on any for `None`.
+/// If dlferry allocated the memory, makes its release wait for the work on `stream`. `None` stands for
+/// every stream.
 pub(super) fn free_after(storage: &Storage, stream: Option<Stream>) {
     if let Some(Allocation(fence)) = storage.inner_companion() {
         fence.lock().unwrap_or_else(PoisonError::into_inner).extend_to(stream);
@@ -48,7 +49,7 @@ impl Gpu {
         let (_, extent) = measure(shape, dtype, packing)?;
         let device = self.device();
         let bytes = extent.span.max(1);
-        // SAFETY: the device is current.
+        // SAFETY: a `Gpu` has made its device current, which is all that allocating needs.
         let attempt = || self.despite_captures(|| unsafe { result::malloc_sync(bytes) });
         let is_full = |error: &DriverError| error.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
         let address = match attempt() {
@@ -107,8 +108,8 @@ impl Tensor {
             && (device == Device::CPU || device.is_cuda())
     }
 
-    /// A row-major copy of a CUDA tensor on its own device. That of a contiguous one is only
-    /// queued on its stream; any other goes by way of the host.
+    /// A row-major copy of a CUDA tensor on its own device. The copy of a contiguous tensor is
+    /// only queued on its stream. Any other tensor goes by way of the host.
     #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub(crate) fn copy_on_device(&self) -> Result<Self> {
         if !self.is_contiguous() {
@@ -153,9 +154,10 @@ impl Tensor {
         }
         let source = self.data_ptr() as CUdeviceptr;
         let ready = self.storage().stream();
-        let _claim = self.claim_for_reading()?;
+        let _claim = self.claim(Access::Read)?;
         gpu.order(ready, stream)?;
-        // SAFETY: the caller's promise, and the source is held below.
+        // SAFETY: the caller promises that `target` has room, and the source is held below until the
+        // copy has run.
         unsafe { result::memcpy_dtod_async(target, source, self.nbytes(), handle(stream)?) }?;
         gpu.release_after(stream, vec![self.storage().clone()]);
         // Later writes to the source must not overtake the copy.
@@ -178,7 +180,7 @@ impl Tensor {
         let gpu = Gpu::enter(self.device())?;
         let stream = self.storage().stream();
         let Extent { before, span, .. } = self.extent();
-        let _claim = self.claim_for_reading()?;
+        let _claim = self.claim(Access::Read)?;
         let (storage, start) = Storage::allocate(span, Fill::Uninit)?;
         let source = (self.data_ptr() as CUdeviceptr).wrapping_sub(before as u64);
         let host = Descriptor {
@@ -212,11 +214,5 @@ impl Tensor {
             gpu.synchronize(stream)?;
         }
         Ok(copy)
-    }
-
-    /// Host and device share one address space, so the one registry of borrows serves both.
-    fn claim_for_reading(&self) -> Result<Claim> {
-        let axes = (self.shape(), self.strides());
-        Claim::new(self.data_ptr().addr(), axes, self.item_bits(), self.extent(), Access::Read)
     }
 }

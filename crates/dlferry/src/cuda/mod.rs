@@ -22,8 +22,6 @@ mod graph;
 #[cfg(feature = "cudarc")]
 mod lent;
 #[cfg(feature = "cudarc")]
-mod library;
-#[cfg(feature = "cudarc")]
 mod memory;
 #[cfg(feature = "cudarc")]
 mod nvrtc;

@@ -48,7 +48,7 @@ impl Nvrtc {
     fn get() -> Option<&'static Self> {
         static NVRTC: OnceLock<Nvrtc> = OnceLock::new();
         NVRTC.get().or_else(|| {
-            let found = Self::of(super::library::first_of(NAMES)?).ok()?;
+            let found = Self::of(super::driver::open_library(NAMES)?).ok()?;
             Some(NVRTC.get_or_init(|| found))
         })
     }
@@ -71,10 +71,10 @@ impl Nvrtc {
 /// `program` must be alive.
 unsafe fn read(program: Program, (size_of, write): Text) -> Option<String> {
     let mut size = 0;
-    // SAFETY: the caller's promise, and a place for the answer.
+    // SAFETY: the caller keeps the program alive, and `size` is a place for the answer.
     (unsafe { size_of(program, &mut size) } == 0).then_some(())?;
     let mut text = vec![0_u8; size + 1];
-    // SAFETY: the same, and the buffer has the size that was asked for.
+    // SAFETY: the program is still alive, and the buffer has the size that NVRTC has just given.
     (unsafe { write(program, text.as_mut_ptr().cast()) } == 0).then_some(())?;
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
 }

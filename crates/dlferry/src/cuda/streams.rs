@@ -68,7 +68,7 @@ impl Gpu {
             true => &super::driver::primary(self.device().id())?.for_captures,
             false => self.context,
         };
-        // SAFETY: a live stream of this device.
+        // SAFETY: a `Stream` names a live stream, and each caller passes one of this device.
         Ok(unsafe { context.wrap_borrowed_stream(handle(stream)?) })
     }
 
@@ -116,7 +116,8 @@ impl Gpu {
 
     /// Makes later work on `waiter` come after an event.
     pub(super) fn wait_for(&self, event: &Event, waiter: Stream) -> Result<()> {
-        // SAFETY: a live stream and event. The wait outlasts the event's destruction.
+        // SAFETY: the stream and the event are alive, and the driver keeps the wait even if the event is
+        // destroyed first.
         Ok(unsafe { sys::cuStreamWaitEvent(handle(waiter)?, event.0, 0) }.result()?)
     }
 
@@ -126,7 +127,7 @@ impl Gpu {
             // It is only sure to wait for the threads' own streams when something is queued on it.
             self.record(stream)?;
         }
-        // SAFETY: a live stream.
+        // SAFETY: a `Stream` names a live stream.
         Ok(unsafe { result::stream::synchronize(handle(stream)?) }?)
     }
 
@@ -136,11 +137,11 @@ impl Gpu {
         result::ctx::synchronize()
     }
 
-    /// Asking never disturbs a capture.
+    /// Whether a graph capture affects the stream. Asking never disturbs a capture.
     pub(super) fn capture(&self, stream: Stream) -> Result<Capture> {
         let idle = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = idle;
-        // SAFETY: a live stream, and a place for the answer.
+        // SAFETY: a `Stream` names a live stream, and `status` is a place for the answer.
         match unsafe { sys::cuStreamIsCapturing(handle(stream)?, &mut status) } {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(Capture::Elsewhere),
             outcome => outcome.result()?,
@@ -151,7 +152,7 @@ impl Gpu {
     pub(super) fn record(&self, stream: Stream) -> Result<Event> {
         let stream = handle(stream)?;
         let event = Event(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
-        // SAFETY: a live event and stream.
+        // SAFETY: the event has just been made, and a `Stream` names a live stream.
         unsafe { result::event::record(event.0, stream) }?;
         Ok(event)
     }
@@ -176,13 +177,15 @@ impl Drop for Gpu {
         // Launches can be dropped in any order, and cudarc leaves its own context current.
         let wanted = if count == 1 { first } else { self.previous };
         if result::ctx::get_current().is_ok_and(|it| it.unwrap_or(null_mut()) != wanted) {
-            // SAFETY: it was current when this, or the thread's first, was made.
+            // SAFETY: `wanted` is null, or is a context that was current when one of this thread's
+            // `Gpu`s was made.
             unsafe { sys::cuCtxSetCurrent(wanted) };
         }
     }
 }
 
-/// The driver follows a handle without a check, so the numbers that cannot be one stop here.
+/// The driver's handle for a stream. The driver follows a handle without a check, so a number that
+/// cannot be a handle is refused here.
 #[inline]
 pub(super) fn handle(stream: Stream) -> Result<sys::CUstream> {
     if stream.for_any_thread() != Stream::DEFAULT && stream.as_raw().addr() < LOWEST_HANDLE {
@@ -198,9 +201,10 @@ pub(super) struct Event(sys::CUevent);
 unsafe impl Send for Event {}
 
 impl Event {
-    /// After an error the device runs nothing more, so that counts as reached.
+    /// Whether the work before the event has run. After an error the device runs nothing more, so an
+    /// error counts as reached.
     pub(super) fn is_reached(&self) -> bool {
-        // SAFETY: a live event.
+        // SAFETY: the event is destroyed only when `self` is dropped.
         unsafe { sys::cuEventQuery(self.0) != CUresult::CUDA_ERROR_NOT_READY }
     }
 }

@@ -1,4 +1,4 @@
-//! Contiguous device memory as cudarc takes it.
+//! Contiguous device memory, in the form that cudarc takes.
 
 #![allow(unsafe_code)]
 
@@ -49,14 +49,14 @@ impl<'a, T> DeviceView<'a, T> {
     }
 
     /// # Safety
-    /// It must also be able to write them, and nothing else to reach them.
+    /// Work on the view's stream must be able to write the elements, and nothing else may reach them.
     #[inline]
     pub(crate) unsafe fn into_mut(self) -> DeviceViewMut<'a, T> {
         DeviceViewMut(self)
     }
 
-    /// Only the launch's own stream is ordered with the memory's release, so the thread waits for
-    /// work on any other.
+    /// The address, for work on `stream`. Only the launch's own stream is ordered with the release of
+    /// the memory, so the thread waits for work that is queued on any other stream.
     fn address_on<'s>(&self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
         if *stream == **self.stream {
             return (self.address, SyncOnDrop::Sync(None));
@@ -121,7 +121,7 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b DeviceView<'_, T>> for LaunchArgs<'
     }
 }
 
-// SAFETY: as above.
+// SAFETY: the argument is an address, and the view that holds it lives as long as the builder.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceViewMut<'_, T>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, view: &'b mut DeviceViewMut<'_, T>) -> &mut Self {

@@ -84,7 +84,7 @@ impl Block<'_> {
             #[inline(always)]
             move || {
                 for index in 0..len {
-                    // SAFETY: a call that the block has, and what it lends is gone before the next.
+                    // SAFETY: the block has `len` calls, and what one call is lent is gone before the next.
                     call(unsafe { L::lend(&sources, index, L::IS_DENSE) })?;
                 }
                 Result::<()>::Ok(())
@@ -122,20 +122,20 @@ impl<E: Into<Error>> Outcome for Result<(), E> {
 /// An element of a core.
 ///
 /// # Safety
-/// As for [`Element`], with `DTYPE` and `LANES` for its dtype.
+/// The type must be `LANES` values of `DTYPE` with no padding, and any bits must be a valid value.
 pub unsafe trait Item: Copy + 'static {
     const DTYPE: DType;
     const LANES: usize;
     const IS_INDEX: bool = false;
 }
 
-// SAFETY: the same promise.
+// SAFETY: an `Element` makes the promise of `Item` about its dtype, which is split into lanes here.
 unsafe impl<E: Element> Item for E {
     const DTYPE: DType = checked_dtype::<E>().lane();
     const LANES: usize = E::DTYPE.lanes() as usize;
 }
 
-// SAFETY: the crate builds for 64-bit targets only.
+// SAFETY: the crate builds for 64-bit targets only, where any `i64` is a valid `usize`.
 unsafe impl Item for usize {
     const DTYPE: DType = DType::INT64;
     const LANES: usize = 1;
@@ -191,7 +191,8 @@ impl<'a> Source<'a> {
     }
 
     /// # Safety
-    /// The same for a form that writes, and nothing else may refer to the core.
+    /// The source must have been made for a form of `E` that writes, and the block must have that
+    /// call. Nothing else may refer to the core.
     #[inline(always)]
     unsafe fn write<'b, E: Item>(self, index: usize, len: usize) -> &'b mut [E] {
         // SAFETY: a block has aligned cores that nothing else touches. They may be
@@ -243,7 +244,8 @@ macro_rules! parameters {
 
             #[inline(always)]
             unsafe fn lend<'a>(source: Option<Source<'_>>, $index: usize) -> Self::Lent<'a> {
-                // SAFETY: the caller's promise, and only an optional form has no source.
+                // SAFETY: the source was made for this form, and only an optional form has none. The
+                // caller promises that the block has this call, and that nothing else is lent.
                 unsafe {
                     let $source = source.unwrap_unchecked();
                     $lend
@@ -276,7 +278,8 @@ unsafe impl<P: Parameter> Parameter for Option<P> {
 
     #[inline(always)]
     unsafe fn lend<'a>(source: Option<Source<'_>>, index: usize) -> Self::Lent<'a> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the source was made for this form, which differs from that of `P` only in being
+        // optional.
         source.is_some().then(|| unsafe { P::lend(source, index) })
     }
 }
@@ -294,11 +297,12 @@ pub unsafe trait List {
     fn prepare<'a>(block: &Block<'a>, first: usize, is_dense: bool) -> Self::Sources<'a>;
 
     /// # Safety
-    /// As for [`Parameter::lend`], with the `is_dense` that the sources were prepared with.
+    /// The sources must come from `prepare` with the same `is_dense`, and their block must have that
+    /// call. The result must be gone before the next is made.
     unsafe fn lend<'a>(from: &Self::Sources<'_>, index: usize, is_dense: bool) -> Self::Lent<'a>;
 }
 
-// SAFETY: it accepts only the end of the parameters.
+// SAFETY: `prepare` panics unless no parameter is left, so there is nothing to lend.
 unsafe impl List for () {
     const IS_DENSE: bool = true;
     type Sources<'a> = ();
@@ -313,7 +317,7 @@ unsafe impl List for () {
     unsafe fn lend<'a>((): &(), _: usize, _: bool) -> Self::Lent<'a> {}
 }
 
-// SAFETY: it lends the first, and the rest lend theirs.
+// SAFETY: `lend` lends the first parameter itself, and `Rest` lends all the others.
 unsafe impl<P: Parameter, Rest: List> List for (P, Rest) {
     const IS_DENSE: bool =
         matches!(P::FORM.container, Container::One) && P::FORM.lanes == 1 && Rest::IS_DENSE;
@@ -329,7 +333,8 @@ unsafe impl<P: Parameter, Rest: List> List for (P, Rest) {
     unsafe fn lend<'a>(from: &Self::Sources<'_>, index: usize, is_dense: bool) -> Self::Lent<'a> {
         let step = const { P::FORM.dtype.itemsize() as isize };
         let source = from.0.map(|source| if is_dense { Source { step, ..source } } else { source });
-        // SAFETY: the caller's promise. `Source::new` saw that a dense step is this one.
+        // SAFETY: `prepare` made each source for its parameter's form, and checked that a dense step
+        // is the size of one value. The caller promises that the block has this call.
         unsafe { (P::lend(source, index), Rest::lend(&from.1, index, is_dense)) }
     }
 }

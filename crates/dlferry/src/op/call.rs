@@ -1,42 +1,20 @@
-//! Calls a function on tensors: borrows them, and makes or checks the results.
+//! Calls a function on tensors: makes or checks the results, and borrows all the memory.
 
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
+use std::ptr::null_mut;
 
 use arrayvec::ArrayVec;
 
 use super::definition::{Definition, Function, Instance, Number};
-pub(crate) use super::job::about;
-use super::job::{Job, Ready};
-use super::shapes::{Lengths, Plain, Shapes};
+use super::host::{self, Launcher, Operand, PerTensor};
+use super::shapes::{Plain, Shapes};
 use crate::borrow::Access;
 use crate::element::about_argument;
-use crate::engine::batch::{Duty, MAX_MEMBERS};
-use crate::error::{Result, bail};
+use crate::engine::batch::Duty;
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::storage::Fill;
 use crate::{DType, Packing, Tensor, num_threads};
-
-/// Something for each of a function's tensors.
-pub(crate) type PerTensor<T> = ArrayVec<T, MAX_MEMBERS>;
-
-/// Runs large work, and chooses its most threads. Python releases the interpreter around it.
-pub(crate) type Launch<'a> = &'a dyn for<'b> Fn(Work<'b>) -> Result<Done<'b>>;
-
-/// A job whose tensors are borrowed.
-pub(crate) struct Work<'a>(&'a Ready<'a>);
-
-/// Proof that the work of this lifetime has been done.
-pub(crate) struct Done<'a>(PhantomData<fn(&'a ()) -> &'a ()>);
-
-impl<'a> Work<'a> {
-    #[inline]
-    pub fn run(self, threads: usize) -> Result<Done<'a>> {
-        // SAFETY: each tensor is fresh, or is borrowed, which proves that what is written is
-        // disjoint from all but the inputs that it replaces. A job makes one `Work`.
-        unsafe { self.0.run(threads) }.map(|()| Done(PhantomData))
-    }
-}
 
 /// Where a result goes.
 #[derive(Clone, Copy)]
@@ -51,12 +29,14 @@ pub(crate) enum Destination<'a> {
 /// A result that has not been written yet.
 pub(crate) struct Fresh(Tensor);
 
-/// The arguments of one call.
+/// The arguments of one call of an operator's forward or backward function.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
+    pub definition: &'a Definition,
+    pub function: &'a Function,
     pub inputs: &'a [Option<&'a Tensor>],
     pub scalars: &'a [Number],
-    pub launch: Launch<'a>,
+    pub launcher: Launcher<'a>,
 }
 
 /// What an operator's `call` does.
@@ -65,87 +45,134 @@ pub fn call<const RESULTS: usize>(
     inputs: &[Option<&Tensor>],
     scalars: &[Number],
 ) -> Result<[Tensor; RESULTS]> {
+    let function = &definition.forward;
+    let call =
+        Call { definition, function, inputs, scalars, launcher: &|work| work(num_threads()) };
     let mut results = ArrayVec::new();
-    let call = Call { inputs, scalars, launch: &|work| work.run(num_threads()) };
-    let keep = |result| {
-        results.push(result);
-        Result::<()>::Ok(())
+    let mut make = || {
+        for (parameter, &number) in function.scalars.iter().zip(scalars) {
+            parameter.check(number)?;
+        }
+        call.make(DType::INT64, |result| {
+            results.push(result);
+            Ok(())
+        })
     };
-    call.make(definition, DType::INT64, keep).map_err(|error| about(&definition.forward, error))?;
+    make().map_err(|error| about(function, error))?;
     Ok(results.into_inner().expect("an operator has as many results as its `call`"))
 }
 
-/// An input's dtype and shape, unless it is absent.
-type Outline<'a> = Option<(DType, &'a [usize])>;
-
-/// Checks the arguments, and shows `visit` each result's place, dtype and shape. Indices have the
-/// dtype `index`.
-#[inline(always)]
-pub(super) fn plan<'a>(
-    definition: &Definition,
-    inputs: impl Iterator<Item = Outline<'a>> + Clone,
-    scalars: &[Number],
-    index: DType,
-    mut visit: impl FnMut(usize, DType, &[usize]) -> Result<()>,
-) -> Result<&'static Instance> {
-    let function = &definition.forward;
-    let mut given = PerTensor::new();
-    function.check_scalars(scalars)?;
-    let instance = function.instance(inputs.clone().map(|input| Some(input?.0)))?;
-    inputs.for_each(|input| given.push(input.map(|(_, shape)| shape)));
-    let scalar = |index: usize| Ok(scalars[index].integer() as usize);
-    let mut shapes = Shapes::new((definition, &Plain), &given, &scalar);
-    let mut shape = Lengths::new();
-    shapes.check(&mut shape)?;
-    let leading = shape.len();
-    for (at, result) in (function.reads..).zip(function.outputs()) {
-        shape.truncate(leading);
-        shapes.append_core(result, &mut shape)?;
-        visit(at, function.dtype(instance, at, index), &shape)?;
+/// Puts the function's name in front of a message.
+#[cold]
+pub(super) fn about(function: &Function, error: Error) -> Error {
+    match error.kind() {
+        // The source of such an error has the details, and decides the Python exception.
+        ErrorKind::Io => error,
+        kind => Error::new(kind, format_args!("{}(): {error}", function.name)),
     }
-    Ok(instance)
 }
 
-impl<'a> Call<'a> {
-    #[inline]
-    fn outlines(self) -> impl Iterator<Item = Outline<'a>> + Clone {
-        self.inputs.iter().map(|input| input.map(|it| (it.dtype(), it.shape())))
-    }
+/// Fails unless every tensor of `out` can be written, and none overlaps another.
+pub(crate) fn check_disjoint(out: &[&Tensor]) -> Result<()> {
+    let claims: Result<Vec<_>> = out.iter().map(|out| out.claim(Access::Write)).collect();
+    claims.map(drop).map_err(|error| about_argument("out", error))
+}
 
-    #[inline]
-    fn shapes(self) -> impl Iterator<Item = Option<&'a [usize]>> {
-        self.inputs.iter().map(|input| input.map(Tensor::shape))
-    }
-
-    /// Gives `keep` each result, in new memory. Indices have the dtype `index`.
+impl<'a> Operand<'a> {
     #[inline(always)]
-    pub fn make<E: From<crate::Error>>(
+    pub fn of(tensor: &'a Tensor, duty: Duty) -> Self {
+        let strides = (!tensor.is_contiguous()).then(|| tensor.strides());
+        Self {
+            data: tensor.data_ptr(),
+            dtype: tensor.dtype(),
+            shape: tensor.shape(),
+            strides,
+            duty,
+        }
+    }
+}
+
+impl Call<'_> {
+    #[inline(always)]
+    fn dtypes(self) -> impl Iterator<Item = Option<DType>> + Clone {
+        self.inputs.iter().map(|input| input.map(Tensor::dtype))
+    }
+
+    /// The instance of the function that takes the inputs' dtypes.
+    pub fn instance(self) -> Result<&'static Instance> {
+        self.function.instance(self.dtypes())
+    }
+
+    /// [`Shapes::plan`] for these arguments of the forward function.
+    #[inline(always)]
+    pub fn plan(
         self,
-        definition: &Definition,
+        index: impl Fn(usize) -> DType,
+        visit: impl FnMut(usize, DType, &[usize]) -> Result<()>,
+    ) -> Result<&'static Instance> {
+        let Self { definition, function, .. } = self;
+        let mut given = PerTensor::new();
+        for input in self.inputs {
+            given.push(input.map(Tensor::shape));
+        }
+        let scalar = &|index: usize| Ok(self.scalars[index].integer() as usize);
+        let shapes = Shapes { definition, function, arithmetic: &Plain, given: &given, scalar };
+        shapes.plan(self.dtypes(), index, visit)
+    }
+
+    /// Plans the call, and checks that `out` has the results' dtypes and shapes.
+    pub fn check_out(self, out: &[&Tensor]) -> Result<&'static Instance> {
+        let out = |at: usize| out[at - self.function.reads];
+        let index = |at| if out(at).dtype() == DType::INT32 { DType::INT32 } else { DType::INT64 };
+        self.plan(index, |at, dtype, shape| {
+            let out = out(at);
+            let name = self.function.tensors[at].name;
+            if out.dtype() != dtype {
+                bail!(DType, "argument 'out': expected {dtype} for '{name}', got {}", out.dtype());
+            }
+            if out.shape() != shape {
+                let got = out.shape();
+                bail!(Shape, "argument 'out': expected shape {shape:?} for '{name}', got {got:?}");
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives `keep` each result, in new host memory. Indices have the dtype `index`.
+    #[inline(always)]
+    pub fn make<E: From<Error>>(
+        self,
         index: DType,
         mut keep: impl FnMut(Tensor) -> Result<(), E>,
     ) -> Result<(), E> {
-        let function = &definition.forward;
         let mut fresh = PerTensor::new();
-        let instance =
-            plan(definition, self.outlines(), self.scalars, index, |at, dtype, shape| {
-                function.check_room_for_indices(at, dtype, self.shapes())?;
-                fresh.push(self.allocate(function, dtype, shape)?);
+        let instance = self.plan(
+            |_| index,
+            #[inline(always)]
+            |_, dtype, shape| {
+                fresh.push(self.allocate(dtype, shape)?);
                 Ok(())
-            })?;
+            },
+        )?;
         let mut destinations = PerTensor::new();
-        destinations.extend(fresh.iter().map(Destination::Fresh));
-        self.run(function, instance, &destinations)?;
+        for result in &fresh {
+            destinations.push(Destination::Fresh(result));
+        }
+        self.run(instance, &destinations)?;
         drop(destinations);
-        fresh.drain(..).try_for_each(|Fresh(written)| keep(written))
+        while let Some(Fresh(written)) = fresh.pop_at(0) {
+            keep(written)?;
+        }
+        Ok(())
     }
 
-    /// Row-major, or for an elementwise function laid out as the first input of its shape is.
+    /// A result, which is row-major. An elementwise function's result is laid out as the first input
+    /// of its shape is.
     #[inline(always)]
-    fn allocate(self, function: &Function, dtype: DType, shape: &[usize]) -> Result<Fresh> {
+    fn allocate(self, dtype: DType, shape: &[usize]) -> Result<Fresh> {
         let model = self.inputs.iter().flatten().find(|input| input.shape().iter().eq(shape));
-        let model = model.filter(|model| !model.is_contiguous() && function.is_elementwise());
-        // SAFETY: a `Fresh` is never read, and gives its tensor up only once a job has written it.
+        let model = model.filter(|model| !model.is_contiguous() && self.function.is_elementwise());
+        // SAFETY: a `Fresh` is never read, and gives its tensor up only once it has been written.
         let tensor = unsafe {
             match model.map(|model| model.strides()) {
                 None => Tensor::allocate(shape, dtype, Packing::Packed, Fill::Uninit),
@@ -155,102 +182,84 @@ impl<'a> Call<'a> {
         tensor.map(Fresh)
     }
 
-    /// Writes the results to `out`, which may overlap the inputs.
-    pub fn write(self, definition: &Definition, out: &[&Tensor]) -> Result<()> {
-        let function = &definition.forward;
-        let check = |at: usize, dtype: DType, shape: &[usize]| {
-            let out = out[at - function.reads];
-            let name = function.tensors[at].name;
-            let is_index = function.instances[0].forms[at].holds_indices;
-            if out.dtype() != dtype && !(is_index && out.dtype() == DType::INT32) {
-                bail!(DType, "argument 'out': expected {dtype} for '{name}', got {}", out.dtype());
-            }
-            if out.shape() != shape {
-                let got = out.shape();
-                bail!(Shape, "argument 'out': expected shape {shape:?} for '{name}', got {got:?}");
-            }
-            function.check_room_for_indices(at, out.dtype(), self.shapes())
-        };
-        let instance = plan(definition, self.outlines(), self.scalars, DType::INT64, check)?;
+    /// Writes the results to `out`, which is in host memory and may overlap the inputs.
+    pub fn write(self, out: &[&Tensor]) -> Result<()> {
+        let instance = self.check_out(out)?;
         let is_in_the_way = |(at, out): (usize, &&Tensor)| {
-            let mut inputs = self.inputs.iter().enumerate();
-            inputs.any(|(input, tensor)| {
-                tensor.is_some_and(|tensor| tensor.overlaps(out))
-                    && !self.is_replaced(function, input, (function.reads + at, out))
+            self.inputs.iter().enumerate().any(|(input, tensor)| {
+                tensor.is_some_and(|tensor| tensor.overlaps(out)) && !self.replaces(at, out, input)
             })
         };
         if !out.iter().enumerate().any(is_in_the_way) {
             let destinations: PerTensor<_> = out.iter().copied().map(Destination::Tensor).collect();
-            return self.run(function, instance, &destinations);
+            return self.run_outlined(instance, &destinations);
         }
-        let spares = out.iter().map(|out| Tensor::zeros(out.shape(), out.dtype()));
-        let spares = spares.collect::<Result<Vec<_>>>()?;
-        let borrows = out.iter().map(|out| out.borrow(Access::Write));
-        drop(borrows.collect::<Result<Vec<_>>>().map_err(|error| about_argument("out", error))?);
-        self.run(function, instance, &spares.iter().map(Destination::Tensor).collect::<Vec<_>>())?;
-        out.iter().zip(&spares).try_for_each(|(out, spare)| out.copy_from(spare))
+        check_disjoint(out)?;
+        let mut places = out.iter();
+        self.make(DType::INT64, |result| places.next().map_or(Ok(()), |out| out.copy_from(&result)))
     }
 
     /// Runs a backward function, whose results are summed to the shapes that they have.
-    pub fn write_gradients(self, function: &Function, out: &[Destination<'_>]) -> Result<()> {
-        function.check_scalars(self.scalars)?;
-        self.run(function, function.instance(self.outlines().map(|input| Some(input?.0)))?, out)
+    pub fn write_gradients(self, out: &[Destination<'_>]) -> Result<()> {
+        self.run_outlined(self.instance()?, out)
     }
 
-    /// Whether a result goes exactly where an input is, core for core.
-    fn is_replaced(self, function: &Function, input: usize, (at, out): (usize, &Tensor)) -> bool {
-        let core_rank = |at: usize| function.tensors[at].core.len();
+    /// Whether the result with that index goes exactly where an input is, core for core.
+    fn replaces(self, result: usize, out: &Tensor, input: usize) -> bool {
+        let result = &self.function.outputs()[result];
         self.inputs[input].is_some_and(|tensor| {
             (tensor.data_ptr(), tensor.dtype()) == (out.data_ptr(), out.dtype())
                 && (tensor.shape(), tensor.strides()) == (out.shape(), out.strides())
-                && core_rank(input) == core_rank(at)
+                && self.function.tensors[input].core.len() == result.core.len()
                 // A sum is stored while other calls still read.
-                && !function.tensors[at].is_gradient
+                && !result.is_gradient
         })
     }
 
+    #[inline(never)]
+    fn run_outlined(self, instance: &Instance, out: &[Destination<'_>]) -> Result<()> {
+        self.run(instance, out)
+    }
+
     /// Unless it fails, every destination has been written.
-    #[inline]
-    fn run(self, function: &Function, instance: &Instance, out: &[Destination<'_>]) -> Result<()> {
-        assert!(self.inputs.len() + out.len() == function.tensors.len());
-        let mut job = Job::new(function, instance);
+    #[inline(always)]
+    fn run(self, instance: &Instance, out: &[Destination<'_>]) -> Result<()> {
+        let function = self.function;
+        assert!((self.inputs.len(), out.len()) == (function.reads, function.outputs().len()));
+        let mut operands = PerTensor::new();
         let mut borrows = PerTensor::new();
-        let replaces = |input: usize, at: usize| match out[at] {
-            Destination::Tensor(out) => {
-                self.is_replaced(function, input, (self.inputs.len() + at, out))
-            }
-            _ => false,
-        };
+        let replaces = |at: usize, input: usize| matches!(out[at], Destination::Tensor(out) if self.replaces(at, out, input));
         for (at, input) in self.inputs.iter().enumerate() {
-            let Some(input) = input else {
-                job.skip()?;
-                continue;
-            };
-            // The result's borrow covers an input that it replaces.
-            if !(0..out.len()).any(|out| replaces(at, out)) {
+            // The borrow of a result covers an input that it replaces.
+            if let Some(input) = input.filter(|_| !(0..out.len()).any(|out| replaces(out, at))) {
                 let named = |error| about_argument(function.tensors[at].name, error);
                 borrows.push(input.borrow(Access::Read).map_err(named)?);
             }
-            job.add(input.side(), input.is_contiguous(), Duty::Read)?;
+            operands.push(input.map(|input| Operand::of(input, Duty::Read)));
         }
         for (at, destination) in out.iter().enumerate() {
-            match *destination {
-                Destination::Unwanted(shape) => job.discard(shape)?,
-                Destination::Fresh(Fresh(it)) => {
-                    job.add(it.side(), it.is_contiguous(), Duty::Write)?
-                }
-                Destination::Tensor(it) => {
-                    let borrow = it.borrow(Access::Write);
+            operands.push(Some(match *destination {
+                Destination::Fresh(Fresh(tensor)) => Operand::of(tensor, Duty::Write),
+                Destination::Tensor(tensor) => {
+                    let borrow = tensor.borrow(Access::Write);
                     borrows.push(borrow.map_err(|error| about_argument("out", error))?);
-                    let is_read = (0..self.inputs.len()).any(|input| replaces(input, at));
-                    let duty = if is_read { Duty::Overwrite } else { Duty::Write };
-                    job.add(it.side(), it.is_contiguous(), duty)?;
+                    let is_read = (0..function.reads).any(|input| replaces(at, input));
+                    Operand::of(tensor, if is_read { Duty::Overwrite } else { Duty::Write })
                 }
-            }
+                Destination::Unwanted(shape) => {
+                    let dtype = function.dtype(instance, function.reads + at, DType::INT64);
+                    Operand {
+                        data: null_mut(),
+                        dtype,
+                        shape,
+                        strides: Some(&[]),
+                        duty: Duty::Discard,
+                    }
+                }
+            }));
         }
-        let ready = job.ready(self.scalars)?;
-        let work = Work(&ready);
-        let done = if ready.is_large() { (self.launch)(work) } else { work.run(1) };
-        done.map(drop)
+        // SAFETY: each tensor is fresh, or is borrowed in host memory. The borrows prove that a
+        // result shares memory with nothing but the inputs that it replaces.
+        unsafe { host::run(function, instance, &operands, self.scalars, self.launcher) }
     }
 }

@@ -36,8 +36,9 @@ pub enum Gradient {
 /// An operator's function, or its backward one.
 pub struct Function {
     pub name: &'static str,
-    /// Those that it reads, and then those that it writes.
+    /// The tensors that it reads, and then the tensors that it writes.
     pub tensors: &'static [TensorParameter],
+    /// How many of the tensors it reads.
     pub reads: usize,
     pub scalars: &'static [ScalarParameter],
     /// One for each dtype that `T` stands for, or just one.
@@ -45,9 +46,9 @@ pub struct Function {
     pub cuda: &'static [CudaBody],
 }
 
-/// Calls one of the user's functions for a GPU, and says so, unless that takes other dtypes.
+/// Calls one of the user's functions for a GPU. It gives `false` if that takes other dtypes.
 #[cfg(all(feature = "cudarc", feature = "pyo3"))]
-pub type CudaBody = fn(&super::device::DeviceCall<'_>) -> Result<bool>;
+pub type CudaBody = fn(&super::cuda::DeviceCall<'_>) -> Result<bool>;
 #[cfg(not(all(feature = "cudarc", feature = "pyo3")))]
 pub type CudaBody = std::convert::Infallible;
 
@@ -192,11 +193,6 @@ impl Function {
         self.instances[0].forms[tensor].is_optional
     }
 
-    #[inline(always)]
-    pub(crate) fn check_scalars(&self, numbers: &[Number]) -> Result<()> {
-        self.scalars.iter().zip(numbers).try_for_each(|(scalar, number)| scalar.check(*number))
-    }
-
     /// Whether every core is one value.
     #[inline(always)]
     pub(crate) fn is_elementwise(&self) -> bool {
@@ -204,18 +200,42 @@ impl Function {
     }
 }
 
-impl ScalarParameter {
-    /// Fails if the parameter's type cannot hold the number.
+impl TensorParameter {
+    /// The axes of `shape` that are in front of the core.
     #[inline(always)]
-    pub(crate) fn check(&self, number: Number) -> Result<()> {
+    pub(crate) fn leading<'a, L>(&self, shape: &'a [L]) -> &'a [L] {
+        &shape[..shape.len().saturating_sub(self.core.len())]
+    }
+
+    /// The axes of `shape` that are the core's.
+    #[inline(always)]
+    pub(crate) fn core_of<'a>(&self, shape: &'a [usize]) -> &'a [usize] {
+        &shape[self.leading(shape).len()..]
+    }
+}
+
+impl Length {
+    /// The axes and the scalars that the length is computed from, in the order of the signature.
+    pub(crate) fn names(self) -> Vec<Self> {
+        match self {
+            Self::Literal(_) => Vec::new(),
+            Self::Computed(a, _, b) => [a.names(), b.names()].concat(),
+            name => vec![name],
+        }
+    }
+}
+
+impl ScalarParameter {
+    /// Gives the number back, unless the parameter's type cannot hold it.
+    #[inline(always)]
+    pub(crate) fn check(&self, number: Number) -> Result<Number> {
         match (self.kind, number) {
             (NumberKind::Integer { least, most }, Number::Integer(value))
                 if !(least.into()..=most.into()).contains(&value) =>
             {
-                let name = self.name;
-                bail!(Argument, "argument '{name}': expected {least} to {most}, got {value}")
+                bail!(Argument, "argument '{}': expected {least} to {most}, got {value}", self.name)
             }
-            _ => Ok(()),
+            _ => Ok(number),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::definition::{Function, Instance};
 use crate::DType;
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Error, Result, error};
 
 impl Function {
     /// The instance for inputs of these dtypes, which are `None` for those that are absent.
@@ -38,34 +38,6 @@ impl Function {
     #[inline(always)]
     pub(crate) fn takes(&self, instance: &Instance, tensor: usize, dtype: DType) -> bool {
         [DType::INT64, DType::INT32].into_iter().any(|it| self.dtype(instance, tensor, it) == dtype)
-    }
-
-    /// Fails if a result holds indices, and `dtype` is too narrow for those of an input's core.
-    /// The shapes decide this because the values may never be seen, as on a GPU.
-    #[inline(always)]
-    pub(crate) fn check_room_for_indices<'a>(
-        &self,
-        result: usize,
-        dtype: DType,
-        shapes: impl Iterator<Item = Option<&'a [usize]>>,
-    ) -> Result<()> {
-        if dtype != DType::INT32 || !self.instances[0].forms[result].holds_indices {
-            return Ok(());
-        }
-        for (input, shape) in self.inputs().iter().zip(shapes) {
-            let core = shape.unwrap_or_default().iter().rev().take(input.core.len());
-            let len = core.fold(1_usize, |len, &axis| len.saturating_mul(axis));
-            if len > 1 << 31 {
-                bail!(
-                    Shape,
-                    "result '{}': int32 cannot hold the indices of the {len} elements in a core of \
-                     '{}'; use int64, which in JAX needs jax_enable_x64",
-                    self.tensors[result].name,
-                    input.name
-                );
-            }
-        }
-        Ok(())
     }
 
     #[cold]

@@ -5,18 +5,17 @@
 use arrayvec::ArrayVec;
 
 use super::block::{self, Cores};
-use super::call::PerTensor;
 use super::definition::{Function, Instance, Number};
-use super::dense::{self, Dense};
+use super::host::{self, Launcher, Operand, PerTensor};
 use super::shapes::{Lengths, Plain, broadcast};
 use crate::engine::batch::{Batch, Calls, Duty, MAX_MEMBERS, Member};
 use crate::engine::{Conversion, Level, Mode, Side};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Result, bail};
 use crate::layout::is_broadcast;
 use crate::{DType, Packing};
 
 /// A call whose tensors are being listed, in the order of the function's.
-pub(super) struct Job<'a> {
+struct Job<'a> {
     function: &'a Function,
     instance: &'a Instance,
     members: ArrayVec<Member<'a>, MAX_MEMBERS>,
@@ -24,18 +23,64 @@ pub(super) struct Job<'a> {
     leading: Lengths<usize>,
 }
 
-/// A job that is ready. It can be run from any thread.
-pub(crate) struct Ready<'a> {
+/// Runs a function on the engine, which broadcasts, tiles, stages and sums its tensors.
+///
+/// # Safety
+/// The operands must be as [`host::run`](super::host::run) needs them.
+#[inline(never)]
+pub(super) unsafe fn run(
+    function: &Function,
+    instance: &Instance,
+    operands: &[Option<Operand<'_>>],
+    scalars: &[Number],
+    launcher: Launcher<'_>,
+) -> Result<()> {
+    let mut row_major_strides = PerTensor::new();
+    for shape in operands.iter().map(|operand| operand.map_or(&[][..], |it| it.shape)) {
+        row_major_strides.push(Lengths::new());
+        let strides = row_major_strides.last_mut().expect("one was just added");
+        strides.extend(shape.iter().map(|_| 0));
+        crate::layout::row_major(shape, strides);
+    }
+    let mut job = Job::new(function, instance);
+    for (operand, own) in operands.iter().zip(&row_major_strides) {
+        match *operand {
+            None => job.skip()?,
+            Some(Operand { duty: Duty::Discard, shape, .. }) => job.discard(shape)?,
+            Some(Operand { data, dtype, shape, strides, duty }) => {
+                let side = Side {
+                    data,
+                    offset: 0,
+                    dtype,
+                    packing: Packing::Packed,
+                    shape,
+                    strides: strides.unwrap_or(own),
+                };
+                job.add(side, strides.is_none(), duty)?;
+            }
+        }
+    }
+    let ready = job.ready(scalars)?;
+    let mut outcome = None;
+    let mut work = |threads| outcome = Some(unsafe { ready.run(threads) });
+    if ready.is_large() {
+        launcher(&mut work)
+    } else {
+        work(1)
+    }
+    outcome.expect("a launcher calls its work")
+}
+
+struct Ready<'a> {
     batch: Batch<'a>,
     places: &'a [Option<u8>],
     scalars: &'a [Number],
-    function: &'a Function,
     instance: &'a Instance,
 }
 
 impl<'a> Job<'a> {
     #[inline(always)]
-    pub fn new(function: &'a Function, instance: &'a Instance) -> Self {
+    fn new(function: &'a Function, instance: &'a Instance) -> Self {
         let members = ArrayVec::new();
         let places = ArrayVec::new();
         let leading = ArrayVec::new();
@@ -44,7 +89,7 @@ impl<'a> Job<'a> {
 
     /// Adds an optional tensor that is absent.
     #[inline]
-    pub fn skip(&mut self) -> Result<()> {
+    fn skip(&mut self) -> Result<()> {
         let at = self.places.len();
         if !self.instance.forms[at].is_optional {
             bail!(NotATensor, "argument '{}' is required", self.function.tensors[at].name);
@@ -54,7 +99,7 @@ impl<'a> Job<'a> {
     }
 
     /// Adds a result that is not wanted, of which only the core's shape matters.
-    pub fn discard(&mut self, shape: &'a [usize]) -> Result<()> {
+    fn discard(&mut self, shape: &'a [usize]) -> Result<()> {
         let at = self.places.len();
         if self.instance.forms[at].is_optional {
             return self.skip();
@@ -71,7 +116,7 @@ impl<'a> Job<'a> {
 
     /// Adds a measured tensor, if it is one that the batch can take.
     #[inline]
-    pub fn add(&mut self, side: Side<'a>, is_contiguous: bool, duty: Duty) -> Result<()> {
+    fn add(&mut self, side: Side<'a>, is_contiguous: bool, duty: Duty) -> Result<()> {
         let at = self.places.len();
         let tensor = &self.function.tensors[at];
         let form = &self.instance.forms[at];
@@ -108,7 +153,7 @@ impl<'a> Job<'a> {
     }
 
     #[inline]
-    pub fn ready(&'a self, scalars: &'a [Number]) -> Result<Ready<'a>> {
+    fn ready(&'a self, scalars: &'a [Number]) -> Result<Ready<'a>> {
         const SUMMED: [DType; 4] =
             [DType::FLOAT16, DType::BFLOAT16, DType::FLOAT32, DType::FLOAT64];
         let leading = &self.leading[..];
@@ -130,17 +175,17 @@ impl<'a> Job<'a> {
         }
         let Self { function, instance, members, places, .. } = self;
         let cores = places.iter().map(|place| place.map(|at| members[usize::from(at)].core()));
-        let work = calls.saturating_mul(dense::work_of_a_call(function, cores));
+        let work = calls.saturating_mul(host::work_of_a_call(function, cores));
         let is_elementwise = function.is_elementwise();
         let level = Level::current()?;
         let batch = Batch { leading, members, is_elementwise, work, level };
-        Ok(Ready { batch, places, scalars, function, instance })
+        Ok(Ready { batch, places, scalars, instance })
     }
 }
 
 impl<'a> Ready<'a> {
     #[inline]
-    pub fn is_large(&self) -> bool {
+    fn is_large(&self) -> bool {
         crate::engine::batch::is_large(self.batch.work)
     }
 
@@ -151,24 +196,10 @@ impl<'a> Ready<'a> {
     /// is written must be writable, and share no byte with itself or another, except as
     /// [`Duty::Overwrite`] allows. No other code may write any, or read one that is written.
     #[inline]
-    pub unsafe fn run(&self, threads: usize) -> Result<()> {
-        let Self { ref batch, places, scalars, function, instance } = *self;
+    unsafe fn run(&self, threads: usize) -> Result<()> {
+        let Self { ref batch, places, scalars, instance } = *self;
         let member =
             |place: &Option<u8>| place.map(|at| (usize::from(at), &batch.members[usize::from(at)]));
-        let is_dense =
-            |it: &Member<'_>| it.is_contiguous && matches!(it.duty, Duty::Read | Duty::Write);
-        if batch.members.iter().all(is_dense) {
-            let dense = |(_, Member { side, .. }): (_, &Member<'a>)| Dense {
-                data: side.data,
-                dtype: side.dtype,
-                shape: side.shape,
-            };
-            let tensors: PerTensor<_> = places.iter().map(|it| member(it).map(dense)).collect();
-            // SAFETY: the caller's promise.
-            if let Some(outcome) = unsafe { dense::run((function, instance), &tensors, scalars) } {
-                return outcome;
-            }
-        }
         let kernel = |calls: &Calls| {
             let mut tensors = PerTensor::new();
             for place in places {
@@ -186,15 +217,5 @@ impl<'a> Ready<'a> {
         // SAFETY: the caller's promise; `Job` checked the shapes and the casts, and a block keeps
         // to the duties.
         unsafe { batch.run(threads, &kernel) }
-    }
-}
-
-/// Puts the function's name in front of a message.
-#[cold]
-pub(crate) fn about(function: &Function, error: Error) -> Error {
-    match error.kind() {
-        // Its source has the details, and decides the Python exception.
-        ErrorKind::Io => error,
-        kind => Error::new(kind, format_args!("{}(): {error}", function.name)),
     }
 }

@@ -22,7 +22,8 @@ const fn refuse(parts: &[&str]) -> ! {
     while part < parts.len() && len + parts[part].len() <= text.len() {
         let room = text.split_at_mut(len).1.split_at_mut(parts[part].len()).0;
         room.copy_from_slice(parts[part].as_bytes());
-        (len, part) = (len + room.len(), part + 1);
+        len += room.len();
+        part += 1;
     }
     match str::from_utf8(text.split_at(len).0) {
         Ok(message) => panic!("{}", message),
@@ -130,7 +131,8 @@ const fn fits(form: &Form, core: &[Length]) -> bool {
     let mut lanes = 1;
     while lanes < form.lanes {
         let Some(Length::Literal(len)) = core.split_at(outer).0.last() else { return false };
-        (outer, lanes) = (outer - 1, lanes * *len);
+        outer -= 1;
+        lanes *= *len;
     }
     lanes == form.lanes
         && match form.container {

@@ -5,10 +5,11 @@
 //! | `definition` | the constants that `#[op]` writes |
 //! | `link` | check those while compiling, and join a backward function to its operator |
 //! | `shapes`, `dtypes` | the rules that follow from a definition |
+//! | `plan` | apply those rules to one call, for any device |
+//! | `call` | call a function on tensors: make the results, and borrow all the memory |
+//! | `host`, `job` | run a function over host memory that is given: as one block, or on the engine |
 //! | `block` | lend cores to the user's function, as the types that it takes |
-//! | `dense`, `job` | run a function over memory that is given: at once, or on `engine::batch` |
-//! | `call`, `small` | the same for tensors and small arrays: borrow them, and make the results |
-//! | `device` | run a function's CUDA body over device memory that is given |
+//! | `cuda` | run a function's CUDA body over device memory that is given |
 //! | `xla` | run either kind of body on XLA's buffers |
 
 // Parts of these serve Python alone.
@@ -16,15 +17,15 @@
 
 mod block;
 pub(crate) mod call;
-pub(crate) mod definition;
-mod dense;
 #[cfg(all(feature = "cudarc", feature = "pyo3"))]
-pub(crate) mod device;
+pub(crate) mod cuda;
+pub(crate) mod definition;
 mod dtypes;
+pub(crate) mod host;
 mod job;
 mod link;
+mod plan;
 pub(crate) mod shapes;
-pub(crate) mod small;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "pyo3")]
@@ -58,6 +59,6 @@ pub mod generated {
     /// Named for the compiler's message when it is missing.
     #[cfg(all(feature = "cudarc", feature = "pyo3"))]
     pub mod with_the_features_cuda_and_pyo3 {
-        pub use super::super::device::{DeviceCall, lend};
+        pub use super::super::cuda::{DeviceCall, lend};
     }
 }

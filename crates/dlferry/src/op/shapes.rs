@@ -1,12 +1,10 @@
 //! From the shapes of an operator's inputs to those of its results. The rules are written once,
 //! for plain lengths and for the symbolic ones of a framework that is tracing.
 
-use std::fmt::Write;
-
 use arrayvec::ArrayVec;
 
 use super::definition::{
-    Comparison, Condition, Definition, Length, MAX_AXES, Operation, TensorParameter,
+    Comparison, Condition, Definition, Function, Length, Operation, TensorParameter,
 };
 use crate::error::{Error, Result, bail, error};
 use crate::layout::MAX_RANK;
@@ -37,6 +35,9 @@ pub(crate) trait Arithmetic {
 
     /// Whether it is known to be 1.
     fn is_one(&self, length: &Self::Length) -> Result<bool, Self::Error>;
+
+    /// The length as a number, or 1 if it is symbolic. Asking for a symbol's value would fix it.
+    fn known(&self, length: &Self::Length) -> usize;
 
     fn show(&self, length: &Self::Length) -> String;
 }
@@ -86,45 +87,40 @@ impl Arithmetic for Plain {
         Ok(*length == 1)
     }
 
+    #[inline]
+    fn known(&self, length: &usize) -> usize {
+        *length
+    }
+
     fn show(&self, length: &usize) -> String {
         (*length as isize).to_string()
     }
 }
 
-/// The lengths of one call.
+/// The lengths of one call, of an operator's forward or backward function.
 pub(crate) struct Shapes<'a, A: Arithmetic> {
-    definition: &'a Definition,
-    arithmetic: &'a A,
-    /// Each input's shape, unless it is absent.
-    inputs: &'a [Option<&'a [A::Length]>],
-    /// The value of a scalar parameter that a length names.
-    scalar: &'a dyn Fn(usize) -> Result<A::Length, A::Error>,
-    /// For each named axis, the input and its axis that first had it.
-    axes: [Option<(u8, u8)>; MAX_AXES],
+    pub definition: &'a Definition,
+    pub function: &'a Function,
+    pub arithmetic: &'a A,
+    /// The shapes of the function's first tensors, with `None` for one that is absent.
+    pub given: &'a [Option<&'a [A::Length]>],
+    /// Gives the value of one of the function's scalars, if a length names it.
+    pub scalar: &'a dyn Fn(usize) -> Result<A::Length, A::Error>,
 }
 
 impl<'a, A: Arithmetic> Shapes<'a, A> {
     #[inline(always)]
-    pub fn new(
-        (definition, arithmetic): (&'a Definition, &'a A),
-        inputs: &'a [Option<&'a [A::Length]>],
-        scalar: &'a dyn Fn(usize) -> Result<A::Length, A::Error>,
-    ) -> Self {
-        Self { definition, arithmetic, inputs, scalar, axes: [None; MAX_AXES] }
-    }
-
-    #[inline(always)]
-    fn present(
+    pub fn present(
         &self,
-    ) -> impl Iterator<Item = (usize, &'a TensorParameter, &'a [A::Length])> + use<'a, A> {
-        let pairs = self.definition.forward.tensors.iter().zip(self.inputs).enumerate();
-        pairs.filter_map(|(at, (parameter, shape))| Some((at, parameter, (*shape)?)))
+    ) -> impl Iterator<Item = (&'a TensorParameter, &'a [A::Length])> + use<'a, A> {
+        let pairs = self.function.tensors.iter().zip(self.given);
+        pairs.filter_map(|(parameter, shape)| Some((parameter, (*shape)?)))
     }
 
-    /// Checks the inputs against the signature, and lists the leading axes that they broadcast to.
+    /// Checks the shapes against the signature, and lists the leading axes that they broadcast to.
     #[inline(always)]
-    pub fn check(&mut self, leading: &mut Lengths<A::Length>) -> Result<(), A::Error> {
-        for (at, parameter, shape) in self.present() {
+    pub fn check(&self, leading: &mut Lengths<A::Length>) -> Result<(), A::Error> {
+        for (parameter, shape) in self.present() {
             let Some(rank) = shape.len().checked_sub(parameter.core.len()) else {
                 return Err(self.misshapen(parameter, shape, None).into());
             };
@@ -132,22 +128,21 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
                 return Err(too_many_axes("argument", parameter, shape.len()).into());
             }
             if !broadcast(self.arithmetic, leading, &shape[..rank])? {
-                return Err(self.unbroadcastable(parameter, &shape[..rank], at).into());
-            }
-            for (axis, length) in (rank..).zip(parameter.core) {
-                if let Length::Axis(name) = *length {
-                    self.axes[name].get_or_insert((at as u8, axis as u8));
-                }
+                return Err(self.unbroadcastable(parameter, &shape[..rank]).into());
             }
         }
         for condition @ Condition(a, comparison, b) in self.definition.conditions {
-            if !self.arithmetic.holds(&self.value(a)?, *comparison, &self.value(b)?)? {
+            if let Some((a, b)) = self.value(a)?.zip(self.value(b)?)
+                && !self.arithmetic.holds(&a, *comparison, &b)?
+            {
                 return Err(self.unmet(condition).into());
             }
         }
-        for (_, parameter, shape) in self.present() {
+        for (parameter, shape) in self.present() {
             for (length, got) in parameter.core.iter().rev().zip(shape.iter().rev()) {
-                if !self.arithmetic.holds(&self.value(length)?, Comparison::Equal, got)? {
+                if let Some(value) = self.value(length)?
+                    && !self.arithmetic.holds(&value, Comparison::Equal, got)?
+                {
                     return Err(self.misshapen(parameter, shape, Some(length)).into());
                 }
             }
@@ -166,8 +161,8 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
             return Err(too_many_axes("result", result, shape.len() + result.core.len()).into());
         }
         for length in result.core {
-            let value = self.value(length)?;
             let zero = self.arithmetic.literal(0);
+            let value = self.value(length)?.unwrap_or_else(|| zero.clone());
             let is_given = matches!(length, Length::Literal(_) | Length::Axis(_));
             if !is_given && !self.arithmetic.holds(&value, Comparison::AtLeast, &zero)? {
                 let name = result.name;
@@ -180,31 +175,46 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
         Ok(())
     }
 
-    fn value(&self, length: &Length) -> Result<A::Length, A::Error> {
-        let arithmetic = self.arithmetic;
+    /// The first tensor that has a named axis, and the length that the axis has there.
+    #[inline(always)]
+    fn axis(&self, name: usize) -> Option<(&'a TensorParameter, &'a A::Length)> {
+        self.present().find_map(|(parameter, shape)| {
+            let core = shape.get(shape.len().checked_sub(parameter.core.len())?..)?;
+            let is_named = |length: &Length| matches!(*length, Length::Axis(own) if own == name);
+            Some((parameter, &core[parameter.core.iter().position(is_named)?]))
+        })
+    }
+
+    /// `None` if the length depends on a tensor or a scalar that a backward function does not take.
+    #[inline(always)]
+    fn value(&self, length: &Length) -> Result<Option<A::Length>, A::Error> {
         match *length {
-            Length::Literal(value) => Ok(arithmetic.literal(value)),
-            Length::Scalar(index) => (self.scalar)(index),
-            Length::Axis(name) => {
-                let found = self.axes[name].and_then(|(input, axis)| {
-                    self.inputs[usize::from(input)]?.get(usize::from(axis))
-                });
-                Ok(found.cloned().unwrap_or_else(|| arithmetic.literal(0)))
+            Length::Literal(value) => Ok(Some(self.arithmetic.literal(value))),
+            Length::Axis(name) => Ok(self.axis(name).map(|(_, length)| length.clone())),
+            Length::Scalar(index) => {
+                let name = self.definition.forward.scalars[index].name;
+                let own = self.function.scalars.iter().position(|scalar| scalar.name == name);
+                own.map(self.scalar).transpose()
             }
-            Length::Computed(a, operation, divisor) => {
-                let a = self.value(a)?;
-                let b = self.value(divisor)?;
-                let zero = arithmetic.literal(0);
-                if operation == Operation::Divide
-                    && !arithmetic.holds(&b, Comparison::Greater, &zero)?
-                {
-                    return Err(self
-                        .unmet(&Condition(*divisor, Comparison::Greater, Length::Literal(0)))
-                        .into());
-                }
-                arithmetic.apply(&a, operation, &b)
-            }
+            Length::Computed(a, operation, b) => self.compute(a, operation, b),
         }
+    }
+
+    fn compute(
+        &self,
+        left: &Length,
+        operation: Operation,
+        right: &Length,
+    ) -> Result<Option<A::Length>, A::Error> {
+        let Some((a, b)) = self.value(left)?.zip(self.value(right)?) else { return Ok(None) };
+        let zero = self.arithmetic.literal(0);
+        if operation == Operation::Divide
+            && !self.arithmetic.holds(&b, Comparison::Greater, &zero)?
+        {
+            let condition = Condition(*right, Comparison::Greater, Length::Literal(0));
+            return Err(self.unmet(&condition).into());
+        }
+        self.arithmetic.apply(&a, operation, &b).map(Some)
     }
 }
 
@@ -267,26 +277,14 @@ impl<A: Arithmetic> Shapes<'_, A> {
 
     /// The value of each name in the lengths, and the argument that an axis has it from.
     fn values(&self, lengths: &[&Length]) -> String {
-        let mut pending = lengths.to_vec();
         let mut lines = Vec::new();
-        pending.reverse();
-        while let Some(length) = pending.pop() {
-            let (Length::Axis(_) | Length::Scalar(_), Ok(value)) = (length, self.value(length))
-            else {
-                if let Length::Computed(a, _, b) = length {
-                    pending.extend([b, a]);
-                }
-                continue;
-            };
-            let mut line = format!("{} is {}", self.text(length), self.arithmetic.show(&value));
-            if let Length::Axis(name) = *length
-                && let Some((input, _)) = self.axes[name]
+        for name in lengths.iter().flat_map(|length| length.names()) {
+            let Ok(Some(value)) = self.value(&name) else { continue };
+            let mut line = format!("{} is {}", self.text(&name), self.arithmetic.show(&value));
+            if let Length::Axis(axis) = name
+                && let Some((tensor, _)) = self.axis(axis)
             {
-                let _ = write!(
-                    line,
-                    " in '{}'",
-                    self.definition.forward.tensors[usize::from(input)].name
-                );
+                line = format!("{line} in '{}'", tensor.name);
             }
             if !lines.contains(&line) {
                 lines.push(line);
@@ -307,17 +305,12 @@ impl<A: Arithmetic> Shapes<'_, A> {
     }
 
     #[cold]
-    fn unbroadcastable(&self, input: &TensorParameter, own: &[A::Length], at: usize) -> Error {
-        let earlier = self.present().take_while(|(other, ..)| *other < at);
-        let earlier: Vec<_> = earlier
-            .map(|(_, other, shape)| {
-                format!(
-                    "{} of '{}'",
-                    self.list(&shape[..shape.len() - other.core.len()]),
-                    other.name
-                )
-            })
-            .collect();
+    fn unbroadcastable(&self, input: &TensorParameter, own: &[A::Length]) -> Error {
+        let mut earlier = Vec::new();
+        for (other, shape) in self.present().take_while(|(other, _)| other.name != input.name) {
+            let leading = self.list(other.leading(shape));
+            earlier.push(format!("{leading} of '{}'", other.name));
+        }
         error!(
             Shape,
             "argument '{}': its leading axes {} do not broadcast with {}; counting from the last, \

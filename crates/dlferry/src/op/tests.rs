@@ -137,12 +137,14 @@ fn check(Case { leading, core, arrangements, dtype, wanted, threads }: Case) {
     };
     let expected = expected.map(rounded);
 
-    let call = Call { inputs: &[Some(&x), Some(&y)], scalars: &[], launch: &|it| it.run(threads) };
-    let made = call.make(definition, DType::INT64, |z| {
+    let inputs = &[Some(&x), Some(&y)];
+    let function = &definition.forward;
+    let call = Call { definition, function, inputs, scalars: &[], launcher: &|work| work(threads) };
+    let made = call.make(DType::INT64, |z| {
         assert_eq!((z.shape(), values(&z)), (out.shape(), expected[2].clone()));
         crate::Result::<()>::Ok(())
     });
-    made.and_then(|()| call.write(definition, &[&out])).unwrap();
+    made.and_then(|()| call.write(&[&out])).unwrap();
     assert_eq!(values(&out), expected[2]);
 
     let gradients = [&grad_x, &grad_y];
@@ -151,13 +153,13 @@ fn check(Case { leading, core, arrangements, dtype, wanted, threads }: Case) {
         false => Destination::Unwanted(gradients[at].shape()),
     });
     let inputs = &[Some(&x), Some(&y), Some(&grad_z)];
-    Call { inputs, ..call }.write_gradients(backward, &places).unwrap();
+    Call { function: backward, inputs, ..call }.write_gradients(&places).unwrap();
     for at in (0..2).filter(|&at| wanted[at]) {
         assert_eq!(values(gradients[at]), expected[at], "gradient {at}");
     }
 
     if x.shape() == out.shape() {
-        call.write(definition, &[&x]).unwrap();
+        call.write(&[&x]).unwrap();
         assert_eq!(values(&x), expected[2]);
     }
 }

@@ -214,14 +214,53 @@ pub(super) fn borrow_converted<'py, T: Element, R: Rank>(
     Ok(claimed.owned_by(Source { storage, object: object.clone() }))
 }
 
-/// Borrows a NumPy array or a PyTorch tensor that is small and plain. `None` at any obstacle.
+/// An array that an operator was given, described once for all the steps of the call.
 #[cfg(feature = "op")]
-#[inline(always)]
-pub(super) fn borrow_if_small<'a>(
-    object: Borrowed<'a, '_, PyAny>,
-) -> Option<crate::op::small::Small<'a>> {
-    // SAFETY: the description is copied at once, and the object is enough to keep it true.
-    unsafe { crate::op::small::Small::new(&describe_array(&object, false).ok()??.0) }
+pub(super) struct Argument<'py> {
+    pub object: Object<'py>,
+    pub tensor: Tensor,
+    /// Whether the tensor holds only the object, as it does for an input of NumPy or PyTorch.
+    is_lent: bool,
+}
+
+#[cfg(feature = "op")]
+impl<'py> Argument<'py> {
+    /// An input's values: its own memory if that has them, and otherwise a copy.
+    #[inline(always)]
+    pub(super) fn input(object: &Object<'py>) -> PyResult<Self> {
+        // SAFETY: the description is copied at once.
+        if let Some((descriptor, None)) = unsafe { describe_array(object, false) }?
+            // SAFETY: the storage holds the array. As for any borrow, Python must not resize it
+            // while the call runs, and the tensor is not kept beyond the call.
+            && let Ok(tensor) = unsafe { descriptor.with_storage_inlined(owners::of_object(object.clone())) }
+        {
+            return Ok(Self { object: object.clone(), tensor, is_lent: true });
+        }
+        Self::imported(object)
+    }
+
+    #[inline(never)]
+    fn imported(object: &Object<'py>) -> PyResult<Self> {
+        let tensor = with_tensor(object, Ok, |import| import.into_values(object.py()))?;
+        Ok(Self { object: object.clone(), tensor, is_lent: false })
+    }
+
+    /// An array that is to be written. It is never a copy, and its framework hears of the write.
+    pub(super) fn output(object: &Object<'py>) -> PyResult<Self> {
+        Ok(Self { object: object.clone(), tensor: share(object)?, is_lent: false })
+    }
+
+    /// A tensor that keeps the memory even if the array is resized, unless this one does already.
+    pub(super) fn hold(&self) -> Option<Tensor> {
+        self.is_lent.then(|| share(&self.object).ok())?
+    }
+
+    /// What a launch needs to find the array's stream, and to hold the array.
+    #[cfg(feature = "cudarc")]
+    pub(super) fn source(&self) -> Source<'py> {
+        let storage = (!self.is_lent).then(|| self.tensor.storage().clone());
+        Source { storage, object: self.object.clone() }
+    }
 }
 
 #[cfg(feature = "cudarc")]
@@ -235,8 +274,6 @@ mod on_cuda {
     use crate::python::protocol::exchange::Exchange;
     use crate::tensor::mismatch_on;
     use crate::{DType, Device, DeviceType};
-
-    type Axes<'a> = (&'a mut [usize], &'a mut [isize]);
 
     /// A borrowed CUDA array, whose elements the host never reads.
     pub(crate) struct CudaClaim<'py, R: Rank> {
@@ -256,34 +293,16 @@ mod on_cuda {
             object: &Bound<'py, PyAny>,
             access: Access,
         ) -> PyResult<Self> {
-            Self::with(object, Some(checked_dtype::<T>()), |given, axes| {
-                given.claim_as::<T>(axes, access)
-            })
-        }
-
-        /// For any dtype, at any address.
-        #[cfg(feature = "op")]
-        #[inline(always)]
-        pub(crate) fn untyped(object: &Bound<'py, PyAny>, access: Access) -> PyResult<Self> {
-            Self::with(object, None, |given, axes| given.claim(axes, 1, access))
-        }
-
-        #[inline(always)]
-        fn with(
-            object: &Bound<'py, PyAny>,
-            dtype: Option<DType>,
-            claim: impl Fn(&Descriptor<'_>, Axes<'_>) -> crate::Result<(*mut u8, Extent, Claim)>,
-        ) -> PyResult<Self> {
             release_pending(object.py());
             let claim = |given: &Descriptor<'_>| {
                 let ndim = given.shape.len();
                 let has_rank = R::NDIM.is_none_or(|wanted| wanted == ndim);
-                let has_dtype = dtype.is_none_or(|wanted| wanted == given.dtype);
-                if !has_dtype || !has_rank || !given.device.is_cuda_memory() {
-                    return Err(mismatch_on(DeviceType::CUDA, dtype, R::NDIM, given));
+                let dtype = checked_dtype::<T>();
+                if given.dtype != dtype || !has_rank || !given.device.is_cuda_memory() {
+                    return Err(mismatch_on(DeviceType::CUDA, Some(dtype), R::NDIM, given));
                 }
                 let mut axes = R::blank(ndim)?;
-                let (data, extent, claim) = claim(given, R::parts_mut(&mut axes))?;
+                let (data, extent, claim) = given.claim_as::<T>(R::parts_mut(&mut axes), access)?;
                 let device = Device::cuda(given.device.id());
                 Ok((claim, axes, data.addr() as u64, extent, given.dtype, device))
             };

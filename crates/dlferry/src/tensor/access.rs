@@ -41,7 +41,7 @@ impl Writability {
     }
 }
 
-/// An untyped borrow of a tensor's host memory.
+/// An untyped borrow of a tensor's memory.
 pub(crate) struct Borrow<'a> {
     claim: Option<Claim>,
     tensor: &'a Tensor,
@@ -94,6 +94,13 @@ impl Tensor {
     #[inline]
     pub(crate) fn borrow(&self, access: Access) -> Result<Borrow<'_>> {
         expect_host(&self.descriptor())?;
+        self.claim(access)
+    }
+
+    /// Borrows the elements on any device. The host and a GPU share one address space, so the one
+    /// registry of borrows serves both.
+    #[inline(always)]
+    pub(crate) fn claim(&self, access: Access) -> Result<Borrow<'_>> {
         self.writability.permit(access)?;
         let axes = (self.shape(), self.strides());
         let claim =

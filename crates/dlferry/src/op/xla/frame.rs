@@ -7,8 +7,9 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::slice;
 
+use crate::engine::batch::Duty;
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::op::dense::Dense as Buffer;
+use crate::op::host::Operand;
 use crate::xla_abi::*;
 use crate::{DType, MAX_RANK};
 
@@ -20,7 +21,7 @@ pub(super) struct Frame<'a>(&'a XLA_FFI_CallFrame);
 /// Unless `len` is 0, `first` must point to that many values that stay as they are for `'a`.
 #[inline]
 unsafe fn list<'a, T>(first: *const T, len: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: a list that is not empty has `len` values that last for `'a`, as the caller promises.
     if len == 0 { &[] } else { unsafe { slice::from_raw_parts(first, len) } }
 }
 
@@ -35,15 +36,24 @@ impl<'a> Frame<'a> {
     /// The frame must be XLA's, and stay valid for `'a`.
     #[inline]
     pub unsafe fn new(frame: *const XLA_FFI_CallFrame) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises a frame that is valid for `'a`.
         Self(unsafe { &*frame })
     }
 
     /// Says whether XLA only asks what the handler is, and if so tells it.
     #[inline]
     pub fn answer_query(self) -> bool {
-        // SAFETY: the frame is XLA's.
+        // SAFETY: `new` was given XLA's frame, in a call that has not returned.
         unsafe { self.0.answer_query() }
+    }
+
+    /// Fails unless XLA has called the handler to run it, with a frame that has all the known fields.
+    #[inline]
+    pub fn expect_execution(self) -> Result<()> {
+        if self.0.struct_size < size_of::<XLA_FFI_CallFrame>() || self.0.stage != STAGE_EXECUTE {
+            bail!(Unsupported, "XLA called the handler in a way that it does not know");
+        }
+        Ok(())
     }
 
     /// The index of the GPU that the call is for, and its stream there.
@@ -57,22 +67,14 @@ impl<'a> Frame<'a> {
         found.ok_or_else(|| error!(Unsupported, "XLA did not tell the call's GPU and stream"))
     }
 
-    #[inline]
-    pub fn expect_execution(self) -> Result<()> {
-        if self.0.struct_size < size_of::<XLA_FFI_CallFrame>() || self.0.stage != STAGE_EXECUTE {
-            bail!(Unsupported, "XLA called the handler in a way that it does not know");
-        }
-        Ok(())
+    #[inline(always)]
+    pub fn operands(self) -> impl ExactSizeIterator<Item = Result<Operand<'a>>> {
+        self.buffers(&self.0.args, ARG_BUFFER, Duty::Read)
     }
 
     #[inline(always)]
-    pub fn operands(self) -> impl ExactSizeIterator<Item = Result<Buffer<'a>>> {
-        self.buffers(&self.0.args, ARG_BUFFER)
-    }
-
-    #[inline(always)]
-    pub fn results(self) -> impl ExactSizeIterator<Item = Result<Buffer<'a>>> {
-        self.buffers(&self.0.rets, RET_BUFFER)
+    pub fn results(self) -> impl ExactSizeIterator<Item = Result<Operand<'a>>> {
+        self.buffers(&self.0.rets, RET_BUFFER, Duty::Write)
     }
 
     #[inline(always)]
@@ -80,7 +82,8 @@ impl<'a> Frame<'a> {
         self,
         own: &'a XLA_FFI_Args,
         kind: c_int,
-    ) -> impl ExactSizeIterator<Item = Result<Buffer<'a>>> {
+        duty: Duty,
+    ) -> impl ExactSizeIterator<Item = Result<Operand<'a>>> {
         let len = own.size as usize;
         // SAFETY: one of the frame's two lists, which has that many entries.
         let (types, entries) = unsafe { (list(own.types, len), list(own.args, len)) };
@@ -96,7 +99,8 @@ impl<'a> Frame<'a> {
             if shape.len() > MAX_RANK {
                 bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {}", shape.len());
             }
-            Ok(Buffer { data: buffer.data.cast(), dtype: dtype_of(buffer.dtype)?, shape })
+            let dtype = dtype_of(buffer.dtype)?;
+            Ok(Operand { data: buffer.data.cast(), dtype, shape, strides: None, duty })
         })
     }
 

@@ -88,24 +88,6 @@ impl<'py, T: Element, R: Rank> CudaRef<'py, T, R> {
     }
 }
 
-/// For operators, which learn the dtype at run time.
-#[cfg(feature = "op")]
-impl<'py> CudaRef<'py, ()> {
-    #[inline]
-    pub(in crate::python) fn untyped(object: &Bound<'py, PyAny>, access: Access) -> PyResult<Self> {
-        Ok(Self { claim: CudaClaim::untyped(object, access)?, elements: PhantomData })
-    }
-}
-
-#[cfg(feature = "op")]
-impl<'py> CudaMut<'py, ()> {
-    #[inline]
-    pub(in crate::python) fn untyped(object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let inner = CudaRef::untyped(object, Access::Write)?;
-        Ok(Self { inner, role: Role::Argument { is_written: false } })
-    }
-}
-
 impl<T: Element, R: Rank> CudaRef<'_, T, R> {
     fn debug_as(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(name)

@@ -75,8 +75,13 @@ impl<'py> Launch<'py> {
     /// If there is no driver, or it has no such device.
     #[inline]
     pub fn on<T, R: Rank>(argument: &CudaRef<'py, T, R>) -> PyResult<Self> {
-        let device = argument.claim.device;
-        let source = &argument.claim.source;
+        Self::on_source(&argument.claim.source, argument.claim.device)
+    }
+
+    #[inline]
+    pub(in crate::python) fn on_source(source: &Source<'py>, device: Device) -> PyResult<Self> {
+        // Managed memory belongs to the CUDA device of its index.
+        let device = Device::cuda(device.id());
         let gpu = Gpu::enter(device)?;
         let handle = gpu.stream_for_work(stream_of(source, device)?)?;
         let stream = gpu.borrow_stream(handle)?;
@@ -129,7 +134,8 @@ impl<'py> Launch<'py> {
     /// A contiguous argument's elements, for work on the stream to write.
     ///
     /// # Errors
-    /// As for [`read`](Self::read).
+    /// If it is on another device or is not contiguous, or if the stream is capturing a graph and
+    /// would have to wait for one that is not.
     #[inline]
     pub fn write<'a, T: Element, R: Rank>(
         &'a self,
@@ -137,36 +143,27 @@ impl<'py> Launch<'py> {
     ) -> PyResult<DeviceViewMut<'a, T>> {
         expect_contiguous(argument)?;
         let address = self.write_strided(argument)?;
-        // SAFETY: as in `read`; the argument is claimed for writing, and borrowed exclusively.
+        // SAFETY: the argument is contiguous and is now ordered with the stream. It is claimed for
+        // writing and borrowed exclusively, so nothing else reaches it.
         Ok(unsafe { DeviceView::new(address, argument.claim.shape(), &self.stream).into_mut() })
     }
 
     /// The address of element `[0, 0, ...]`, for a kernel that follows the argument's strides.
     ///
     /// # Errors
-    /// As for [`read`](Self::read), but any layout will do.
+    /// If it is on another device, or if the stream is capturing a graph and would have to wait for
+    /// one that is not.
     #[inline]
     pub fn read_strided<T, R: Rank>(&self, argument: &CudaRef<'py, T, R>) -> PyResult<CUdeviceptr> {
         let argument = &argument.claim;
-        if argument.device != self.device() {
-            bail!(
-                Device,
-                "expected every tensor on {}, got one on {}; move them to one device",
-                self.device(),
-                argument.device
-            );
-        }
-        let is_on_our_stream = self.table.is_some() && self.table == argument.source.table();
-        if !is_on_our_stream && argument.extent.len > 0 {
-            self.admit(&argument.source)?;
-        }
+        self.admit(&argument.source, argument.device, argument.extent.len == 0)?;
         Ok(argument.address)
     }
 
-    /// [`read_strided`](Self::read_strided) for a kernel that writes.
+    /// The address of element `[0, 0, ...]`, for a kernel that writes by the argument's strides.
     ///
     /// # Errors
-    /// As there.
+    /// In the same cases as [`read_strided`](Self::read_strided).
     #[inline]
     pub fn write_strided<T, R: Rank>(
         &self,
@@ -179,15 +176,32 @@ impl<'py> Launch<'py> {
         Ok(address)
     }
 
-    fn admit(&self, source: &Source<'py>) -> PyResult<()> {
-        let gpu = Gpu::enter(self.device())?;
+    /// Orders the launch's stream with that of an array in CUDA memory, and arranges to hold the array
+    /// for as long as the work needs it.
+    #[inline]
+    pub(in crate::python) fn admit(
+        &self,
+        source: &Source<'py>,
+        device: Device,
+        is_empty: bool,
+    ) -> PyResult<()> {
+        if device.id() != self.device().id() {
+            bail!(
+                Device,
+                "expected every tensor on {}, got one on {device}; move them to one device",
+                self.device()
+            );
+        }
+        if is_empty || self.table.is_some() && self.table == source.table() {
+            return Ok(());
+        }
         let stream = stream_of(source, self.device())?;
         let spec = type_info(source.object())?.spec;
         let frees_in_stream_order = spec.is_some_and(|spec| spec.frees_in_stream_order);
         if self.handle.follows(stream) && frees_in_stream_order {
             return Ok(());
         }
-        gpu.order(stream, self.handle)?;
+        Gpu::enter(self.device())?.order(stream, self.handle)?;
         self.admitted.borrow_mut().push(Admitted {
             // Even after a read, a later write on its own stream must not overtake the work. An
             // immutable array is written only after its release, which `release_after` orders.

@@ -21,17 +21,30 @@ impl<'py> Launch<'py> {
     /// # Errors
     /// If the shape is impossible, memory runs out or the framework lacks the dtype.
     pub fn empty<T: Element>(&self, shape: impl AsRef<[usize]>) -> PyResult<CudaMut<'py, T>> {
-        self.empty_as(shape.as_ref(), checked_dtype::<T>(), |array| array.extract())
+        let shape = shape.as_ref();
+        let (array, is_callers_kind) = self.allocate(shape, checked_dtype::<T>())?;
+        let mut output: CudaMut<'py, T> = array.extract()?;
+        if output.claim.shape() != shape {
+            let got = output.claim.shape();
+            bail!(
+                Malformed,
+                "asked for {}{shape:?}, the allocator gave {}{got:?}",
+                T::DTYPE,
+                T::DTYPE
+            );
+        }
+        output.role =
+            if is_callers_kind { Role::Output } else { Role::OutputLike(self.example.clone()) };
+        Ok(output)
     }
 
-    /// The same for any dtype, with the way to borrow the new array.
+    /// A new array, and whether it is of the caller's kind. If it is not, it is a `Tensor`.
     #[inline]
-    pub(in crate::python) fn empty_as<T>(
+    pub(in crate::python) fn allocate(
         &self,
         shape: &[usize],
         dtype: DType,
-        borrow: fn(&Bound<'py, PyAny>) -> PyResult<CudaMut<'py, T>>,
-    ) -> PyResult<CudaMut<'py, T>> {
+    ) -> PyResult<(Bound<'py, PyAny>, bool)> {
         let py = self.example.py();
         let info = type_info(&self.example)?;
         measure(shape, dtype, Packing::Padded)?;
@@ -41,21 +54,10 @@ impl<'py> Launch<'py> {
             (None, Route::Table(table)) => table.allocate(py, shape, dtype, self.device())?,
             _ => None,
         };
-        let (array, role) = match own {
-            Some(array) => (array, Role::Output),
-            None => {
-                let ready = (self.handle, self.stream_owner.clone());
-                let tensor = gpu.allocate(shape, (dtype, Packing::Padded), ready)?;
-                (tensor.into_pyobject(py)?, Role::OutputLike(self.example.clone()))
-            }
-        };
-        let mut output = borrow(&array)?;
-        let claim = &output.claim;
-        if !claim.shape().iter().eq(shape) || claim.dtype != dtype {
-            let got = format_args!("{}{:?}", claim.dtype, claim.shape());
-            bail!(Malformed, "asked for {dtype}{shape:?}, the allocator gave {got}");
+        if let Some(array) = own {
+            return Ok((array, true));
         }
-        output.role = role;
-        Ok(output)
+        let ready = (self.handle, self.stream_owner.clone());
+        Ok((gpu.allocate(shape, (dtype, Packing::Padded), ready)?.into_pyobject(py)?, false))
     }
 }

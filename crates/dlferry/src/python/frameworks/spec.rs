@@ -73,10 +73,11 @@ pub(crate) type CheckConstant = fn(&Object<'_>) -> PyResult<()>;
 
 #[cfg(feature = "op")]
 pub(crate) struct Operators {
-    /// The source of a Python module with a class `Adapter`, whose methods serve the other ways.
+    /// The source of a Python module with a class `Adapter`, whose methods serve the calls that the
+    /// framework has to see.
     pub glue: &'static str,
-    /// The way for a call, given its inputs that are present, all its arguments, and `out`.
-    pub way: ChooseWay,
+    /// How much of a call it has to see, given the inputs that are present, all the arguments, and `out`.
+    pub dispatch: ChooseDispatch,
     /// Whether it would now cast the inputs of a call that it sees.
     pub is_casting: fn(Python<'_>) -> PyResult<bool>,
     /// The limit that its user has set, if there is one.
@@ -92,7 +93,6 @@ pub(crate) struct Operators {
 #[cfg(feature = "op")]
 #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
 pub(crate) struct GpuCopies {
-    pub is_on_gpu: fn(&Object<'_>) -> PyResult<bool>,
     /// A row-major copy, broadcast to a shape.
     pub expand: for<'py> fn(&Object<'py>, &[usize]) -> PyResult<Object<'py>>,
     /// Writes the second array to the first, summed over the axes along which that is broadcast.
@@ -100,13 +100,13 @@ pub(crate) struct GpuCopies {
 }
 
 #[cfg(feature = "op")]
-type ChooseWay =
-    fn(&[Borrowed<'_, '_, PyAny>], &Bound<'_, PyTuple>, Option<&Object<'_>>) -> PyResult<Way>;
+type ChooseDispatch =
+    fn(&[Borrowed<'_, '_, PyAny>], &Bound<'_, PyTuple>, Option<&Object<'_>>) -> PyResult<Dispatch>;
 
 /// How much of an operator's call a framework has to see.
 #[cfg(feature = "op")]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum Dispatch {
     /// Nothing.
     Direct,
     /// Only its autograd: the adapter's `record`.

@@ -1,303 +1,177 @@
-//! Runs an operator on arrays that have memory.
+//! Runs an operator on arrays that have memory: describes each argument once, and then runs the
+//! function on the device where the arguments are.
 
 use arrayvec::ArrayVec;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
+use pyo3::types::PyTuple;
 
-use super::native::{Arguments, about_argument, is_same, mixed, spec_of};
+use super::arguments::{Arguments, about_argument, number};
 use crate::error::bail;
-use crate::op::call::{Call, Destination, Done, PerTensor, Work};
-use crate::op::definition::{Definition, MAX_SCALARS, Number, NumberKind, ScalarParameter};
-use crate::op::small;
-use crate::python::direct::{borrow_if_small, share};
-use crate::python::frameworks::numpy;
+use crate::op::call::{Call, Destination};
+use crate::op::definition::{Definition, MAX_SCALARS};
+use crate::op::host::PerTensor;
+use crate::python::direct::Argument;
 use crate::python::frameworks::spec::{Object, Spec};
-use crate::python::import;
 use crate::python::interp::release::release_pending;
-use crate::python::interp::values::{qualified_name, shape_of};
-use crate::python::route::type_info;
-use crate::{DType, Operator, Tensor, num_threads};
+use crate::python::interp::values::shape_of;
+use crate::{DType, num_threads};
 
-/// A scalar argument, whose range is checked later.
+/// A call whose arguments have been described.
+#[derive(Clone, Copy)]
+pub(super) struct Described<'a, 'py> {
+    pub call: Call<'a>,
+    pub spec: Option<&'static Spec>,
+    pub inputs: &'a [Option<Argument<'py>>],
+    /// The first input that is present. The results are its kind of array, and on its device.
+    pub example: &'a Argument<'py>,
+}
+
+/// Where one result of a call is to be written.
+pub(super) enum Target<'py> {
+    Given(Argument<'py>),
+    /// The caller has no array for it, and this is its shape.
+    Shape(Vec<usize>),
+}
+
+/// Describes the arguments, and gives them to `work`.
 #[inline(always)]
-pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<Number> {
-    let extract = |value: &Object<'_>| {
-        Ok(match parameter.kind {
-            NumberKind::Float => Number::Float(value.extract()?),
-            NumberKind::Integer { .. } => Number::Integer(value.extract::<i64>()?.into()),
-            NumberKind::Bool => Number::Bool(value.extract()?),
-        })
-    };
-    let is_plain = value.is_exact_instance_of::<PyFloat>() || value.is_exact_instance_of::<PyInt>();
-    let number = if is_plain {
-        extract(value)
-    } else {
-        lossless(value, parameter.kind).and_then(|it| extract(&it))
-    };
-    number.map_err(|error| about_argument(value.py(), parameter.name, error))
-}
-
-/// What to read a number from. Refuses what would lose something on becoming a plain number.
-fn lossless<'py>(value: &Object<'py>, kind: NumberKind) -> PyResult<Object<'py>> {
-    static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    static COMPLEX: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let py = value.py();
-    let got = || qualified_name(&value.get_type());
-    let spec = spec_of(value)?;
-    if let Some(hooks) = spec.and_then(|it| it.operators.as_ref()) {
-        if !hooks.has_scalar_arrays {
-            let got = got();
-            bail!(
-                DType,
-                "expected a number, got {got}, whose gradient would be lost; pass its item()"
-            );
-        }
-        // Python takes no array for a bool, and only some for an integer, yet a traced call does.
-        // A float must not come this way, since a tracer's `item` would drop its gradient.
-        let rank = value.getattr_opt(intern!(py, "ndim"))?;
-        if kind != NumberKind::Float && rank.map_or(Ok(false), |rank| rank.eq(0))? {
-            return value.call_method0(intern!(py, "item"));
-        }
-    }
-    if let Some(check) = spec.and_then(|it| it.check_constant) {
-        check(value)?;
-    }
-    // Reading a subclass of `ndarray` refuses a mask or units, which `float` would drop.
-    if spec.is_some_and(|it| it.name == numpy::SPEC.name)
-        && type_info(value)?.is_array
-        && numpy::Array::exact(value).is_none()
-    {
-        import::read(value)?;
-    }
-    // NumPy's complex scalars give their real part, with only a warning.
-    if !value.is_instance(REAL.import(py, "numbers", "Real")?)?
-        && value.is_instance(COMPLEX.import(py, "numbers", "Complex")?)?
-    {
-        bail!(DType, "expected a real number, got {}; pass its real part", got());
-    }
-    Ok(value.clone())
-}
-
-/// An input's values: its own memory if that has them, and otherwise a copy.
-#[inline]
-fn values_of(object: &Object<'_>) -> PyResult<Tensor> {
-    match share(object) {
-        Err(error) if error.is_instance_of::<pyo3::exceptions::PyBufferError>(object.py()) => {
-            // A capsule is spent by now, so the first error is the one to tell.
-            import::read(object).and_then(|it| it.into_values(object.py())).map_err(|_| error)
-        }
-        shared => shared,
-    }
-}
-
-pub(super) type Scalars = ArrayVec<Number, MAX_SCALARS>;
-
-#[inline(always)]
-pub(super) fn read_scalars(
-    Arguments { function, values }: Arguments<'_, '_>,
-    scalars: &mut Scalars,
-) -> PyResult<()> {
+fn describe<'py, R>(
+    definition: &Definition,
+    arguments: Arguments<'_, 'py>,
+    spec: Option<&'static Spec>,
+    work: impl FnOnce(Described<'_, 'py>) -> PyResult<R>,
+) -> PyResult<R> {
+    let Arguments { function, values } = arguments;
+    let py = values.py();
+    release_pending(py);
+    // The scalars come first, since reading one can run Python code that resizes an array.
+    let mut scalars = ArrayVec::<_, MAX_SCALARS>::new();
     for parameter in function.scalars {
         scalars.push(number(parameter, &*values.get_borrowed_item(parameter.position)?)?);
     }
-    Ok(())
-}
-
-/// Gives `work` the arguments as tensors and numbers.
-#[inline(never)]
-fn with_call(
-    arguments: Arguments<'_, '_>,
-    spec: Option<&Spec>,
-    work: &mut dyn FnMut(Call<'_>) -> PyResult<()>,
-) -> PyResult<()> {
-    let py = arguments.values.py();
-    let function = arguments.function;
-    let mut scalars = Scalars::new();
-    read_scalars(arguments, &mut scalars)?;
+    let mut inputs = PerTensor::new();
+    for (at, parameter) in function.inputs().iter().enumerate() {
+        inputs.push(match arguments.input(at)? {
+            Some(input) => Some(
+                Argument::input(&input)
+                    .map_err(|error| about_argument(py, parameter.name, error))?,
+            ),
+            None => None,
+        });
+    }
     let mut tensors = PerTensor::new();
-    for (input, parameter) in arguments.inputs().zip(function.inputs()) {
-        let tensor = input?.map(|input| values_of(&input)).transpose();
-        tensors.push(tensor.map_err(|error| about_argument(py, parameter.name, error))?);
+    for input in &inputs {
+        tensors.push(input.as_ref().map(|input| &input.tensor));
     }
-    let mut inputs = PerTensor::new();
-    inputs.extend(tensors.iter().map(Option::as_ref));
-    work(Call { inputs: &inputs, scalars: &scalars, launch: &|work| launch(py, spec, work) })
+    let Some(example) = inputs.iter().flatten().next() else {
+        bail!(NotATensor, "expected at least one tensor")
+    };
+    let launcher = &|work: &mut (dyn FnMut(usize) + Send)| {
+        // Without the GIL another thread could resize an input, so their memory is held as well.
+        let _held: Vec<_> = inputs.iter().flatten().map(Argument::hold).collect();
+        let limit = spec.and_then(|spec| (spec.operators.as_ref()?.most_threads)(py));
+        let threads = num_threads().min(limit.unwrap_or(usize::MAX)).max(1);
+        py.detach(|| work(threads));
+    };
+    let call = Call { definition, function, inputs: &tensors, scalars: &scalars, launcher };
+    work(Described { call, spec, inputs: &inputs, example })
 }
 
-fn launch<'a>(py: Python<'_>, spec: Option<&Spec>, work: Work<'a>) -> crate::Result<Done<'a>> {
-    let limit = spec.and_then(|spec| (spec.operators.as_ref()?.most_threads)(py));
-    let threads = num_threads().min(limit.unwrap_or(usize::MAX)).max(1);
-    py.detach(|| work.run(threads))
-}
-
-/// The first input that is always there, whose kind of array the results are.
+/// The forward function's results: one array, or a tuple of them.
 #[inline(always)]
-fn example<'a, 'py>(
-    Arguments { function, values }: Arguments<'a, 'py>,
-) -> PyResult<(Borrowed<'a, 'py, PyAny>, &'static str)> {
-    let input =
-        &function.tensors[(0..function.reads).find(|&at| !function.is_optional(at)).unwrap_or(0)];
-    Ok((values.get_borrowed_item(input.position)?, input.name))
-}
-
-/// The results as they are made.
-struct Results<'a, 'py> {
-    arguments: Arguments<'a, 'py>,
-    made: PerTensor<Object<'py>>,
-}
-
-impl<'py> Results<'_, 'py> {
-    #[inline(always)]
-    fn keep(&mut self, result: Tensor) -> PyResult<()> {
-        let (example, _) = example(self.arguments)?;
-        self.made.push(result.into_like(&*example)?);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn finish(&mut self) -> PyResult<Object<'py>> {
-        one_or_tuple(self.arguments.values.py(), &mut self.made)
-    }
-}
-
-/// An operator's results as its caller gets them.
-#[inline(always)]
-pub(super) fn one_or_tuple<'py>(
-    py: Python<'py>,
-    arrays: &mut PerTensor<Object<'py>>,
-) -> PyResult<Object<'py>> {
-    match arrays.len() {
-        1 => Ok(arrays.swap_remove(0)),
-        _ => Ok(PyTuple::new(py, arrays.drain(..))?.into_any()),
-    }
-}
-
-pub(super) type RunSmall = for<'py> fn(&Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>>;
-
-/// The results, if the inputs are all small and plain. Each operator has its own copy of this, in
-/// which its definition is a constant and most checks fold away.
-pub(super) fn run_small<'py, O: Operator>(
-    values: &Bound<'py, PyTuple>,
-) -> PyResult<Option<Object<'py>>> {
-    let arguments = Arguments { function: &O::DEFINITION.forward, values };
-    let mut inputs = PerTensor::new();
-    let mut scalars = Scalars::new();
-    release_pending(values.py());
-    // First, since it can run Python code.
-    read_scalars(arguments, &mut scalars)?;
-    for input in arguments.inputs() {
-        match input?.map(borrow_if_small) {
-            Some(None) => return Ok(None),
-            small => inputs.push(small.flatten()),
-        }
-    }
-    let mut results = Results { arguments, made: PerTensor::new() };
-    let is_done = small::make(
-        O::DEFINITION,
-        &inputs,
-        &scalars,
-        #[inline(always)]
-        |it| results.keep(it),
-    )?;
-    is_done.then(|| results.finish()).transpose()
-}
-
-/// The forward function's results, for any arrays.
-#[inline(never)]
 pub(super) fn run<'py>(
-    definition: &Definition,
-    arguments: Arguments<'_, 'py>,
-    spec: Option<&Spec>,
+    definition: &'static Definition,
+    values: &Bound<'py, PyTuple>,
+    spec: Option<&'static Spec>,
     out: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
-    #[cfg(feature = "cudarc")]
-    if super::cuda::is_chosen(definition, arguments, spec)? {
-        let (example, name) = example(arguments)?;
-        let out = out.map(|out| arrays_of_out(arguments, (&example, name), out)).transpose()?;
-        return super::cuda::run(definition, arguments, spec, out.as_deref());
+    let arguments = Arguments { function: &definition.forward, values };
+    // Importing `out` can run Python code, so that too comes before the inputs are described.
+    let out = out.map(|out| outputs(arguments, out)).transpose()?;
+    let mut results = PerTensor::new();
+    describe(
+        definition,
+        arguments,
+        spec,
+        #[inline(always)]
+        |described| {
+            let Described { call, example, .. } = described;
+            #[cfg(feature = "cudarc")]
+            if described.is_on_gpu() {
+                results.extend(super::cuda::run(described, super::cuda::targets(call, out)?)?);
+                return Ok(());
+            }
+            if let Some(out) = out {
+                call.write(&out.iter().map(|out| &out.tensor).collect::<Vec<_>>())?;
+                results.extend(out.into_iter().map(|out| out.object));
+                return Ok(());
+            }
+            call.make(
+                described.index_dtype()?,
+                #[inline(always)]
+                |result| result.into_like(&example.object).map(|array| results.push(array)),
+            )
+        },
+    )?;
+    match results.len() {
+        1 => Ok(results.swap_remove(0)),
+        _ => Ok(PyTuple::new(values.py(), results)?.into_any()),
     }
-    if let Some(out) = out {
-        let (example, name) = example(arguments)?;
-        return run_into(definition, arguments, (&example, name), out);
-    }
-    let mut results = Results { arguments, made: PerTensor::new() };
-    let index = index_dtype(arguments, spec)?;
-    with_call(arguments, spec, &mut |call| call.make(definition, index, |it| results.keep(it)))?;
-    results.finish()
 }
 
-/// The widest dtype that the framework now has for indices, which must be known before the call so
-/// that a core which is too long for it can be refused.
-#[inline]
-fn index_dtype(arguments: Arguments<'_, '_>, spec: Option<&Spec>) -> PyResult<DType> {
-    let Arguments { function, values } = arguments;
-    let results = &function.instances[0].forms[function.reads..];
-    let is_narrow = match spec.and_then(|spec| spec.missing_64_bit_setting) {
-        Some(missing) if results.iter().any(|it| it.holds_indices) => {
-            missing(values.py())?.is_some()
-        }
-        _ => false,
-    };
-    Ok(if is_narrow { DType::INT32 } else { DType::INT64 })
-}
-
-/// One array for each result, of the example's framework.
-fn arrays_of_out<'py>(
-    arguments: Arguments<'_, 'py>,
-    example: (&Object<'py>, &str),
-    out: &Object<'py>,
-) -> PyResult<Vec<Object<'py>>> {
-    let count = arguments.function.outputs().len();
-    let spec = spec_of(example.0)?;
-    let is_listed = out.is_instance_of::<PyTuple>() || out.is_exact_instance_of::<PyList>();
-    let arrays = if is_listed { out.extract()? } else { vec![out.clone()] };
-    if arrays.len() != count {
-        bail!(Argument, "argument 'out': expected a tuple of {count} arrays, got {}", arrays.len());
-    }
-    for array in &arrays {
-        if !is_same(spec_of(array)?, spec) {
-            return Err(mixed(example, (array, "out")));
-        }
-    }
-    Ok(arrays)
-}
-
-#[inline(never)]
-fn run_into<'py>(
-    definition: &Definition,
-    arguments: Arguments<'_, 'py>,
-    example: (&Object<'py>, &str),
-    out: &Object<'py>,
-) -> PyResult<Object<'py>> {
-    let py = out.py();
-    let spec = spec_of(example.0)?;
-    let arrays = arrays_of_out(arguments, example, out)?;
-    let mut tensors = Vec::new();
-    for array in &arrays {
-        tensors.push(share(array).map_err(|error| about_argument(py, "out", error))?);
-    }
-    let tensors: Vec<_> = tensors.iter().collect();
-    with_call(arguments, spec, &mut |call| Ok(call.write(definition, &tensors)?))?;
-    one_or_tuple(py, &mut arrays.into_iter().collect())
-}
-
+/// Each of `gradients` is an array to write, or else the shape of a gradient that is not wanted.
 pub(super) fn run_backward<'py>(
+    definition: &'static Definition,
     arguments: Arguments<'_, 'py>,
-    spec: Option<&Spec>,
-    gradients: &[Object<'py>],
+    gradients: Vec<Object<'py>>,
 ) -> PyResult<()> {
-    let place = |gradient: &Object<'_>| match gradient.is_instance_of::<PyTuple>() {
-        true => shape_of(gradient).map(Err),
-        false => share(gradient).map(Ok),
+    if gradients.len() != arguments.function.outputs().len() {
+        bail!(Argument, "expected a place for each gradient, got {}", gradients.len());
+    }
+    let target = |gradient: &Object<'py>| match gradient.is_instance_of::<PyTuple>() {
+        true => shape_of(gradient).map(Target::Shape),
+        false => Argument::output(gradient).map(Target::Given),
     };
-    let places = gradients.iter().map(place).collect::<PyResult<Vec<_>>>()?;
-    let out: Vec<_> = (places.iter())
-        .map(|place| match place {
-            Ok(tensor) => Destination::Tensor(tensor),
-            Err(shape) => Destination::Unwanted(shape),
-        })
-        .collect();
-    with_call(arguments, spec, &mut |call| Ok(call.write_gradients(arguments.function, &out)?))
+    let targets = gradients.iter().map(target).collect::<PyResult<Vec<_>>>()?;
+    describe(definition, arguments, arguments.framework()?, |described| {
+        #[cfg(feature = "cudarc")]
+        if described.is_on_gpu() {
+            return super::cuda::run(described, targets).map(drop);
+        }
+        let destinations = targets.iter().map(|target| match target {
+            Target::Given(array) => Destination::Tensor(&array.tensor),
+            Target::Shape(shape) => Destination::Unwanted(shape),
+        });
+        Ok(described.call.write_gradients(&destinations.collect::<PerTensor<_>>())?)
+    })
+}
+
+fn outputs<'py>(arguments: Arguments<'_, 'py>, out: &Object<'py>) -> PyResult<Vec<Argument<'py>>> {
+    let outputs: PyResult<_> = arguments.out(out)?.iter().map(Argument::output).collect();
+    outputs.map_err(|error| about_argument(out.py(), "out", error))
+}
+
+impl Described<'_, '_> {
+    /// Whether the call is for a CUDA body.
+    #[cfg(feature = "cudarc")]
+    #[inline(always)]
+    fn is_on_gpu(self) -> bool {
+        !self.call.definition.forward.cuda.is_empty()
+            && self.example.tensor.device().is_cuda_memory()
+    }
+
+    /// The widest dtype that the framework now has for indices. It must be known before the call, so
+    /// that a core which is too long for it can be refused.
+    #[inline(always)]
+    fn index_dtype(self) -> PyResult<DType> {
+        let function = self.call.function;
+        let results = &function.instances[0].forms[function.reads..];
+        if results.iter().any(|form| form.holds_indices)
+            && let Some(missing) = self.spec.and_then(|spec| spec.missing_64_bit_setting)
+            && missing(self.example.object.py())?.is_some()
+        {
+            return Ok(DType::INT32);
+        }
+        Ok(DType::INT64)
+    }
 }

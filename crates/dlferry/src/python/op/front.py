@@ -5,8 +5,8 @@ Each extension runs its own copy of this file, and of the frameworks' glue.
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -26,6 +26,7 @@ class Tensor(NamedTuple):
     origin: int
     """Which of the forward function's inputs and then outputs it is, or is the gradient of."""
     is_gradient: bool
+    holds_indices: bool
 
 
 class Scalar(NamedTuple):
@@ -52,11 +53,12 @@ class Definition:
     def __init__(self, module: str, native: Any) -> None:
         fields = native.describe()
         self.native = native
+        self.adapters: dict[str, Any] = native.adapters
         self.name: str = fields["name"]
         # maturin puts the module `name` in a package `name`.
         package, _, last = module.rpartition(".")
         self.home = package if package.rpartition(".")[2] == last else module
-        self.dtypes: list[str] = fields["dtypes"]
+        self.dtypes: list[str] = [dtype for dtype, _ in fields["instances"] if dtype]
         self.is_differentiable: bool = fields["is_differentiable"]
         self.has_cuda_body: bool = fields["has_cuda_body"]
         self.forward = Function(*fields["forward"])
@@ -65,20 +67,20 @@ class Definition:
             it.origin >= len(self.forward.inputs) and not it.is_gradient and it.dtype is None
             for it in self.backward.inputs
         )
-        self.lossy_dtypes: list[str] = fields["widened_dtypes"] if reads_a_result else []
+        generic = next((it.origin for it in self.forward.inputs if it.dtype is None), 0)
+        self.lossy_dtypes: list[str] = [
+            dtype
+            for dtype, seen in fields["instances"]
+            if reads_a_result and seen[generic] != dtype
+        ]
         """The dtypes of `T` that would round a result before the backward function reads it."""
         lines = [line.removeprefix(" ") for line in fields["doc"].splitlines()]
         self.doc = "\n".join([*lines, "", f"Core shapes: {fields['signature']}"]).strip()
-        self.defaults = tuple(
-            argument.default if isinstance(argument, Scalar) else None
-            for argument in self.forward.arguments
-            if (
-                argument.default is not None
-                if isinstance(argument, Scalar)
-                else argument.is_optional
-            )
-        )
-        self.adapters: dict[str, Any] = {}
+        defaults = {
+            it.position: it.default for it in self.forward.scalars if it.default is not None
+        }
+        defaults |= {it.position: None for it in self.forward.inputs if it.is_optional}
+        self.defaults = tuple(defaults[position] for position in sorted(defaults))
 
     def contract(self) -> str:
         """All that a traced graph depends on: everything but the docs and the functions' code."""
@@ -108,11 +110,20 @@ class Definition:
         )
 
 
+class Adapters(dict[str, Any]):
+    """What each framework's glue has made of one operator, by the name of the framework's module."""
+
+    def __missing__(self, framework: str) -> Any:
+        register(framework)
+        return self.get(framework)
+
+
 DEFINITIONS: list[Definition] = []
 # The source of each framework's glue, by the name of the framework's module.
 SOURCES: dict[str, str] = {}
 GLUE: dict[str, ModuleType] = {}
 LOCK = threading.RLock()
+private_parts_of_torch: Callable[[], dict[str, Any]]
 
 # Dynamo cannot trace a native function, so a Python one stands in front. CPython 3.12 calls one
 # that has keyword-only parameters 100 ns slower, so that form only shows the signature, and refuses
@@ -137,10 +148,20 @@ def make(__call):
 """
 
 
-def start(sources: dict[str, str]) -> None:
+def start(own_source: str, sources: dict[str, str], private: Any, constant_mark: str) -> None:
+    """`private` and `constant_mark` come from the table of PyTorch's private names."""
+    global private_parts_of_torch
+    private_parts_of_torch = private
+    show_in_tracebacks(start.__code__.co_filename, own_source)
     SOURCES.update(sources)
+    # Dynamo runs a function that has this mark, and does not trace it.
+    setattr(register_while_tracing, constant_mark, True)
     if "torch" not in sys.modules:
         sys.meta_path.insert(0, ImportWatcher())
+
+
+def show_in_tracebacks(file: str, source: str) -> None:
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
 
 
 def add(module: str, native: Any) -> Callable[..., Any]:
@@ -154,7 +175,8 @@ def add(module: str, native: Any) -> Callable[..., Any]:
     declared, function = scope["make"](native.call)
     declared.__defaults__ = definition.defaults
     function.__defaults__ = (*definition.defaults, None, None)
-    declared.__doc__, declared.__module__ = definition.doc, module
+    declared.__doc__ = definition.doc
+    declared.__module__ = module
     declared.__qualname__ = definition.name
     functools.update_wrapper(function, declared)
     if sys.modules.get("torch") is not None:
@@ -167,16 +189,15 @@ def register(framework: str) -> None:
     with LOCK:
         if framework not in GLUE:
             glue = sys.modules[f"{__name__}_{framework}"] = ModuleType(f"{__name__}_{framework}")
-            exec(compile(SOURCES[framework], f"<dlferry for {framework}>", "exec"), vars(glue))
+            if framework == "torch":
+                vars(glue)["PRIVATE"] = private_parts_of_torch()
+            file = f"{__name__}/{framework}_glue.py"
+            show_in_tracebacks(file, SOURCES[framework])
+            exec(compile(SOURCES[framework], file, "exec"), vars(glue))
             GLUE[framework] = glue
         for definition in DEFINITIONS:
             if framework not in definition.adapters:
                 definition.adapters[framework] = GLUE[framework].Adapter(definition)
-
-
-def adapter(native: Any, framework: str) -> Any:
-    register(framework)
-    return next(known.adapters[framework] for known in DEFINITIONS if known.native is native)
 
 
 # What follows is for PyTorch, and is needed before its glue can be loaded.
@@ -185,9 +206,16 @@ def adapter(native: Any, framework: str) -> Any:
 def introduce_to_torch() -> None:
     """Registers ahead of any call, so that a saved graph can be loaded. This must not break an
     import: the first call that needs it tries again, and raises."""
-    with contextlib.suppress(Exception):
+    try:
         register("torch")
         globals()["__is_compiling"] = sys.modules["torch"].compiler.is_dynamo_compiling
+    except Exception:
+        # PyTorch has imported this module already, and an extension need not pay for it otherwise.
+        import logging
+
+        logging.getLogger("dlferry").warning(
+            "cannot register operators with PyTorch", exc_info=True
+        )
 
 
 class ImportWatcher:
@@ -217,10 +245,6 @@ def __is_compiling() -> bool:
 
 def register_while_tracing() -> None:
     register("torch")
-
-
-# What `torch.compiler.assume_constant_result` does: Dynamo runs the function and does not trace it.
-register_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def __in_graph(number: int, arguments: tuple[Any, ...], out: Any) -> Any:

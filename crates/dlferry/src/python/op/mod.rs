@@ -4,13 +4,15 @@
 //! |---|---|
 //! | `front.py` | make the function that users call, and tell each framework of it |
 //! | `native` | the object behind that function: it chooses the way for each call |
-//! | `eager` | run on arrays that have memory |
-//! | `cuda` | the same on a GPU |
+//! | `arguments` | find a call's framework, and read its scalars |
+//! | `eager` | describe arrays that have memory, and run the function on the host |
+//! | `cuda` | queue the function's CUDA body instead, if the arrays are on a GPU |
 //! | `export`, `stub` | let `#[pymodule_export]` take it, and declare it to PyO3's stub generator |
 //! | `traced` | what a framework's glue asks of an operator: its parameters and its shapes |
 //!
 //! A framework's glue is a Python file beside its `Spec`.
 
+mod arguments;
 #[cfg(feature = "cudarc")]
 mod cuda;
 mod eager;
@@ -19,6 +21,8 @@ mod native;
 #[cfg(feature = "experimental-inspect")]
 pub(crate) mod stub;
 mod traced;
+
+use std::ffi::CString;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -54,37 +58,37 @@ use native::Native;
 /// # Errors
 /// If Python cannot make the function, or add it.
 pub fn add_operator<O: Operator>(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    add(module, Native::of::<O>())
+    prepare(module.py())?;
+    let front = front(module)?;
+    let native = Native::of::<O>(front.call_method0("Adapters")?.unbind());
+    module.add(O::DEFINITION.forward.name, front.call_method1("add", (module.name()?, native))?)
 }
-
-fn add(module: &Bound<'_, PyModule>, native: Native) -> PyResult<()> {
-    let py = module.py();
-    let name = native.definition.forward.name;
-    prepare(py)?;
-    module.add(name, front(module)?.call_method1("add", (module.name()?, native))?)
-}
-
-static FRONT: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
 
 /// This extension's copy of `front.py`. Dynamo imports a function's module by name, so each copy
 /// is in `sys.modules`, under a name of its own.
 fn front<'py>(first: &Bound<'py, PyModule>) -> PyResult<&'py Bound<'py, PyModule>> {
+    static FRONT: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    const SOURCE: &str = include_str!("front.py");
     let py = first.py();
     let load = || {
         let mut name = format!("_operators_of_{}", first.name()?.to_cow()?.replace('.', "_"));
         while loaded_module(py, &name)?.is_some() {
             name.push('_');
         }
-        let source = std::ffi::CString::new(include_str!("front.py"))?;
-        let name = std::ffi::CString::new(name)?;
-        let module = PyModule::from_code(py, &source, c"<dlferry operators>", &name)?;
+        let module = PyModule::from_code(
+            py,
+            &CString::new(SOURCE)?,
+            c"dlferry/front.py",
+            &CString::new(name)?,
+        )?;
         let glue = PyDict::new(py);
         for (_, spec) in frameworks::ALL {
             if let Some(operators) = &spec.operators {
                 glue.set_item(spec.module.path, operators.glue)?;
             }
         }
-        module.call_method1("start", (glue,))?;
+        let private = wrap_pyfunction!(frameworks::torch::private_for_glue, py)?;
+        module.call_method1("start", (SOURCE, glue, private, frameworks::torch::CONSTANT_MARK))?;
         PyResult::Ok(module.unbind())
     };
     Ok(FRONT.get_or_try_init(py, load)?.bind(py))

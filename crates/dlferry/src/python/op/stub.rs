@@ -62,7 +62,8 @@ const fn docstring<const N: usize>(json: &mut Json<N>, text: &str) {
             ..b' ' => json.byte(b' '),
             byte => json.byte(byte),
         }
-        (bytes, starts_line) = (rest, *byte == b'\n');
+        bytes = rest;
+        starts_line = *byte == b'\n';
     }
 }
 

@@ -1,19 +1,18 @@
 //! What a framework's glue asks of an operator while it traces.
 
 use pyo3::basic::CompareOp;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyList, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
 
-use super::eager::number;
-use super::native::about_argument;
+use super::arguments::{about_argument, number};
 use crate::DType;
 use crate::error::bail;
 use crate::op::definition::{
     Comparison, Definition, Function, Gradient, Instance, Length, Number, NumberKind, Operation,
-    ScalarParameter,
+    ScalarParameter, TensorParameter,
 };
-use crate::op::shapes::{Arithmetic, Lengths, Shapes};
+use crate::op::shapes::{Arithmetic, Shapes};
 use crate::python::frameworks::spec::Object;
 
 /// The fields of `Definition` in `front.py`.
@@ -21,47 +20,27 @@ pub(super) fn describe<'py>(
     py: Python<'py>,
     definition: &Definition,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let fields = PyDict::new(py);
     let forward = &definition.forward;
-    let dtypes: Vec<_> = forward.instances.iter().filter_map(|instance| instance.dtype).collect();
-    let backward = match &definition.gradient {
-        Gradient::Backward(backward) => Some(describe_function(py, definition, backward)?),
-        _ => None,
-    };
+    let backward = definition.function(true).ok().map(|it| describe_function(py, definition, it));
+    // For each dtype of `T`, the dtype that the function sees in each tensor.
+    let seen =
+        |instance: &Instance| instance.forms.iter().map(|form| form.dtype).collect::<Vec<_>>();
+    let instances: Vec<_> = forward.instances.iter().map(|it| (it.dtype, seen(it))).collect();
+    let fields = PyDict::new(py);
     fields.set_item("name", forward.name)?;
     fields.set_item("doc", definition.doc)?;
     fields.set_item("signature", definition.signature)?;
-    fields.set_item("dtypes", dtypes)?;
-    fields.set_item("widened_dtypes", widened_dtypes(forward))?;
+    fields.set_item("instances", instances)?;
     fields.set_item("has_cuda_body", !forward.cuda.is_empty())?;
     fields.set_item(
         "is_differentiable",
         !matches!(definition.gradient, Gradient::NotDifferentiable),
     )?;
     fields.set_item("forward", describe_function(py, definition, forward)?)?;
-    fields.set_item("backward", backward)?;
-    // The glue reads neither of these, but a traced graph depends on both.
-    fields.set_item("tensor_dtypes", tensor_dtypes(forward))?;
+    fields.set_item("backward", backward.transpose()?)?;
+    // The glue does not read this, but a traced graph depends on it.
     fields.set_item("dlferry_version", env!("CARGO_PKG_VERSION"))?;
     Ok(fields)
-}
-
-/// The dtypes of `T` that the function sees as `f32`, although they are narrower.
-fn widened_dtypes(function: &Function) -> Vec<DType> {
-    let generic = function.tensors.iter().position(|tensor| tensor.is_generic);
-    let widened = |instance: &Instance| {
-        let seen = instance.forms[generic?].dtype;
-        instance.dtype.filter(|&held| held != seen)
-    };
-    function.instances.iter().filter_map(widened).collect()
-}
-
-/// The dtype of every tensor, for each dtype of `T` in turn.
-fn tensor_dtypes(function: &Function) -> Vec<DType> {
-    let of = |instance| {
-        (0..function.tensors.len()).map(move |at| function.dtype(instance, at, DType::INT64))
-    };
-    function.instances.iter().flat_map(of).collect()
 }
 
 /// The inputs, the outputs and the scalars, each as the fields of its class in `front.py`.
@@ -71,20 +50,25 @@ fn describe_function<'py>(
     function: &Function,
 ) -> PyResult<[Bound<'py, PyList>; 3]> {
     let [inputs, outputs, scalars] = [(); 3].map(|()| PyList::empty(py));
-    for (at, (tensor, form)) in function.tensors.iter().zip(function.instances[0].forms).enumerate()
-    {
-        let fixed = Some(form.dtype).filter(|_| !tensor.is_generic);
-        let name = tensor.name;
-        let position = tensor.position;
-        let rank = tensor.core.len();
-        let fields =
-            (name, position, rank, form.is_optional, fixed, tensor.origin, tensor.is_gradient);
-        if at < function.reads { &inputs } else { &outputs }.append(fields)?;
+    for (tensor, form) in function.tensors.iter().zip(function.instances[0].forms) {
+        let TensorParameter { name, position, core, is_generic, origin, is_gradient } = *tensor;
+        let dtype = Some(form.dtype).filter(|_| !is_generic);
+        let fields = (
+            name,
+            position,
+            core.len(),
+            form.is_optional,
+            dtype,
+            origin,
+            is_gradient,
+            form.holds_indices,
+        );
+        if form.is_written { &outputs } else { &inputs }.append(fields)?;
     }
     let forward = &definition.forward;
-    let conditions =
-        definition.conditions.iter().flat_map(|condition| [&condition.0, &condition.2]);
-    let lengths: Vec<_> = forward.tensors.iter().flat_map(|it| it.core).chain(conditions).collect();
+    let conditions = definition.conditions.iter().flat_map(|it| [&it.0, &it.2]);
+    let lengths = forward.tensors.iter().flat_map(|it| it.core).chain(conditions);
+    let names: Vec<_> = lengths.flat_map(|length| length.names()).collect();
     for ScalarParameter { name, position, kind, default } in function.scalars {
         let origin = forward.scalars.iter().position(|own| own.name == *name).unwrap_or(0);
         let kind = match kind {
@@ -93,32 +77,14 @@ fn describe_function<'py>(
             NumberKind::Bool => "bool",
         };
         let default = default.map(|number| match number {
-            Number::Float(value) => pyo3::types::PyFloat::new(py, value).into_any(),
-            Number::Integer(value) => PyInt::new(py, value as i64).into_any(),
-            Number::Bool(value) => pyo3::types::PyBool::new(py, value).to_owned().into_any(),
+            Number::Float(value) => value.into_bound_py_any(py),
+            Number::Integer(value) => (value as i64).into_bound_py_any(py),
+            Number::Bool(value) => value.into_bound_py_any(py),
         });
-        let is_length = lengths.iter().any(|length| names_scalar(length, origin));
-        scalars.append((name, position, kind, default, origin, is_length))?;
+        let is_length = names.iter().any(|it| matches!(*it, Length::Scalar(own) if own == origin));
+        scalars.append((name, position, kind, default.transpose()?, origin, is_length))?;
     }
     Ok([inputs, outputs, scalars])
-}
-
-fn names_scalar(length: &Length, scalar: usize) -> bool {
-    match *length {
-        Length::Scalar(index) => index == scalar,
-        Length::Computed(a, _, b) => names_scalar(a, scalar) || names_scalar(b, scalar),
-        _ => false,
-    }
-}
-
-pub(super) fn scalar_bits(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<i64> {
-    let number = number(parameter, value)?;
-    parameter.check(number)?;
-    Ok(if let Number::Float(value) = number {
-        value.to_bits() as i64
-    } else {
-        number.integer() as i64
-    })
 }
 
 /// A framework's lengths. The object has what Python's operators cannot do with them.
@@ -166,6 +132,10 @@ impl<'py> Arithmetic for Symbolic<'py> {
         self.0.call_method1(intern!(length.py(), "is_known"), (condition,))?.is_truthy()
     }
 
+    fn known(&self, length: &Object<'py>) -> usize {
+        length.cast::<PyInt>().ok().and_then(|length| length.extract().ok()).unwrap_or(1)
+    }
+
     fn show(&self, length: &Object<'py>) -> String {
         length.to_string()
     }
@@ -187,32 +157,25 @@ pub(super) fn results<'py>(
         let dtype = input.as_ref().map(|(_, dtype)| dtype.extract::<DType>()).transpose();
         dtype.map_err(|error| about_argument(py, parameter.name, error))
     });
-    let instance = function.instance(dtypes.collect::<PyResult<Vec<_>>>()?.into_iter())?;
+    let dtypes = dtypes.collect::<PyResult<Vec<_>>>()?;
     for parameter in function.scalars {
         let value = values.get_item(parameter.position)?;
         if value.is_instance_of::<PyInt>() && matches!(parameter.kind, NumberKind::Integer { .. }) {
-            scalar_bits(parameter, &value)?;
+            number(parameter, &value)?;
         }
     }
     let given: Vec<_> = inputs.iter().map(|input| Some(&input.as_ref()?.0[..])).collect();
-    let scalar = |index: usize| values.get_item(function.scalars[index].position);
-    let arithmetic = Symbolic(arithmetic);
-    let mut shapes = Shapes::new((definition, &arithmetic), &given, &scalar);
-    let mut leading = Lengths::new();
-    shapes.check(&mut leading)?;
-    let known: Vec<_> = given.iter().map(|shape| shape.map(known_lengths)).collect();
-    let outline = |(at, result)| {
-        let dtype = function.dtype(instance, at, index);
-        function.check_room_for_indices(at, dtype, known.iter().map(Option::as_deref))?;
-        let mut shape = leading.clone();
-        shapes.append_core(result, &mut shape)?;
-        Ok((PyTuple::new(py, shape)?, dtype))
-    };
-    (function.reads..).zip(function.outputs()).map(outline).collect()
-}
-
-/// The lengths, with 1 for each that is symbolic. Asking for such a length's value would fix it.
-fn known_lengths(shape: &[Object<'_>]) -> Vec<usize> {
-    let known = |length: &Object<'_>| length.cast::<PyInt>().ok()?.extract().ok();
-    shape.iter().map(|length| known(length).unwrap_or(1)).collect()
+    let scalar = &|index: usize| values.get_item(function.scalars[index].position);
+    let arithmetic = &Symbolic(arithmetic);
+    let mut results = Vec::new();
+    let shapes = Shapes { definition, function, arithmetic, given: &given, scalar };
+    shapes.plan(
+        dtypes.into_iter(),
+        |_| index,
+        |_, dtype, shape| {
+            results.push((PyTuple::new(py, shape)?, dtype));
+            Ok(())
+        },
+    )?;
+    Ok(results)
 }

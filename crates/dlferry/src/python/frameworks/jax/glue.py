@@ -31,7 +31,8 @@ class Arithmetic:
     """For lengths that are ints, or symbolic under `jax.export`."""
 
     is_known = holds = staticmethod(bool)
-    min, max = staticmethod(jax.core.min_dim), staticmethod(jax.core.max_dim)
+    min = staticmethod(jax.core.min_dim)
+    max = staticmethod(jax.core.max_dim)
 
 
 class Call(NamedTuple):
@@ -76,14 +77,16 @@ def partitioning(function: Function, tensors: list[Any], rank: int) -> tuple[Any
     """
     is_traced = any(isinstance(tensor, jax.core.Tracer) for tensor in tensors)
     partitions: list[Any] = [None] * rank
-    mesh, used = None, set[Any]()
+    mesh = None
+    used = set[Any]()
     for parameter, tensor in zip(function.inputs, tensors, strict=True):
         sharding = (
             None if tensor is None else (jax.typeof(tensor) if is_traced else tensor).sharding
         )
         if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
             continue
-        mesh, own = mesh or sharding.mesh, tensor.ndim - parameter.core_rank
+        mesh = mesh or sharding.mesh
+        own = tensor.ndim - parameter.core_rank
         for axis, names in enumerate(tuple(sharding.spec)[:own], rank - own):
             names = (names,) if isinstance(names, str) else names
             if (
@@ -99,7 +102,9 @@ def partitioning(function: Function, tensors: list[Any], rank: int) -> tuple[Any
 
 class Adapter:
     def __init__(self, definition: Definition) -> None:
-        self.definition, self.native, self.name = definition, definition.native, definition.name
+        self.definition = definition
+        self.native = definition.native
+        self.name = definition.name
         self.target = self.register(is_backward=False)
         self.backward_target = self.register(is_backward=True) if definition.backward else ""
         # So that eager calls, and those under an eager `grad`, are traced once.
@@ -112,14 +117,16 @@ class Adapter:
         while target in taken:
             target += "_"
         taken.add(target)
-        jax.ffi.register_ffi_target(target, self.native.handler(is_backward), platform="cpu")
+        jax.ffi.register_ffi_target(target, self.native.handler(False, is_backward), platform="cpu")
         if self.definition.has_cuda_body:
-            handler = self.native.cuda_handler(is_backward)
-            jax.ffi.register_ffi_target(target, handler, platform="CUDA")
+            jax.ffi.register_ffi_target(
+                target, self.native.handler(True, is_backward), platform="CUDA"
+            )
         return target
 
     def dispatch(self, arguments: Arguments, out: Any) -> Any:
-        forward, values = self.definition.forward, list(arguments)
+        forward = self.definition.forward
+        values = list(arguments)
         if out is not None:
             raise TypeError(
                 f"{self.name}(): argument 'out': JAX arrays are immutable; use the result"
@@ -130,7 +137,8 @@ class Adapter:
                     f"{self.name}(): argument '{argument.name}': it is unreduced, so each shard "
                     "holds only part of each value; sum it first, with psum or reshard"
                 )
-        bits, traced = [], []
+        bits = []
+        traced = []
         for index, scalar in enumerate(forward.scalars):
             traced.append(self.traced(scalar, values[scalar.position]))
             bits.append(
@@ -170,7 +178,8 @@ class Adapter:
 
     def apply(self, call: Call, tensors: list[Any], traced: list[Any]) -> list[Any]:
         # With equal ranks, an axis that `vmap` puts in front of each lines up with the others.
-        rank, forward = len(call.partitions), self.definition.forward
+        rank = len(call.partitions)
+        forward = self.definition.forward
         tensors = [
             None if it is None else jnp.expand_dims(it, range(rank + parameter.core_rank - it.ndim))
             for parameter, it in zip(forward.inputs, tensors, strict=True)
@@ -182,7 +191,8 @@ class Adapter:
             pairs = zip(call.partitions, tensor.shape, strict=False)
             return PartitionSpec(*[None if length == 1 else names for names, length in pairs])
 
-        specs, mesh = jax.tree.map(spec, tensors), call.mesh
+        specs = jax.tree.map(spec, tensors)
+        mesh = call.mesh
         if mesh.explicit_axes:
             tensors = jax.tree.map(
                 lambda it: jax.reshard(it, NamedSharding(mesh, spec(it))), tensors
@@ -196,7 +206,8 @@ class Adapter:
         )(tensors, traced)
 
     def on_each_device(self, call: Call, tensors: list[Any], traced: list[Any]) -> list[Any]:
-        definition, rank = self.definition, len(call.partitions)
+        definition = self.definition
+        rank = len(call.partitions)
         leading = jnp.broadcast_shapes(*[it.shape[:rank] for it in tensors if it is not None])
         results = [((*leading, *shape[rank:]), dtype) for shape, dtype in call.results]
         # Out here, so that JAX sums the gradient of an input that all shards share.
@@ -241,7 +252,8 @@ class Adapter:
     def backward(
         self, call: Call, outlines: list[Any], residuals: Any, given: list[Any]
     ) -> Arguments:
-        definition, backward = self.definition, self.definition.backward
+        definition = self.definition
+        backward = self.definition.backward
         saved, traced, masks = residuals
         wanted = [bool(masks.shape[1] >> at & 1) for at in range(len(definition.forward.inputs))]
         gradients: list[Any] = [None] * len(wanted)
@@ -295,7 +307,8 @@ class Adapter:
         unwanted: int = 0,
     ) -> list[Any]:
         """One call of a function, on whichever platform it is compiled for."""
-        definition, target = self.definition, self.backward_target if is_backward else self.target
+        definition = self.definition
+        target = self.backward_target if is_backward else self.target
         function = definition.backward if is_backward else definition.forward
         assert function is not None
         on_cpu: Launch = functools.partial(launch, target, bits, unwanted=unwanted)

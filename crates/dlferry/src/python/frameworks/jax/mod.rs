@@ -371,12 +371,12 @@ mod operators {
     use pyo3::types::PyTuple;
 
     use super::*;
-    use crate::python::frameworks::spec::{Operators, Way};
+    use crate::python::frameworks::spec::{Dispatch, Operators};
     use crate::python::interp::capi::derives_from;
 
     pub(super) const OPERATORS: Operators = Operators {
         glue: include_str!("glue.py"),
-        way,
+        dispatch,
         is_casting: |_| Ok(false),
         most_threads: |_| None,
         has_scalar_arrays: true,
@@ -385,18 +385,18 @@ mod operators {
 
     /// Arrays that are whole on one device are used where they are, which costs less than XLA's
     /// dispatch.
-    fn way(
+    fn dispatch(
         inputs: &[Borrowed<'_, '_, PyAny>],
         arguments: &Bound<'_, PyTuple>,
         out: Option<&Object<'_>>,
-    ) -> PyResult<Way> {
+    ) -> PyResult<Dispatch> {
         static TYPES: [PyOnceLock<Py<PyAny>>; 2] = [const { PyOnceLock::new() }; 2];
         let py = arguments.py();
         let tracer = TYPES[0].import(py, "jax.core", "Tracer")?;
         let single = TYPES[1].import(py, "jax.sharding", "SingleDeviceSharding")?;
         for argument in arguments.iter_borrowed() {
             if derives_from(&argument.get_type(), tracer.as_ptr()) {
-                return Ok(Way::Traced);
+                return Ok(Dispatch::Traced);
             }
         }
         let mut first = None;
@@ -406,9 +406,9 @@ mod operators {
             if !sharding.is_exact_instance(single)
                 || !(sharding.is(&*first) || sharding.eq(&*first)?)
             {
-                return Ok(Way::Traced);
+                return Ok(Dispatch::Traced);
             }
         }
-        Ok(if out.is_some() { Way::Traced } else { Way::Direct })
+        Ok(if out.is_some() { Dispatch::Traced } else { Dispatch::Direct })
     }
 }

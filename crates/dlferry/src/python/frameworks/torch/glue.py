@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 if TYPE_CHECKING:
     from front import Definition, Function
+
+# The private parts of PyTorch that `private.rs` lists for this file, by the names that it gives
+# them. The loader sets this. It is empty unless all of them can be used.
+PRIVATE: dict[str, Any]
 
 Arguments = tuple[Any, ...]
 Compute = Callable[[Arguments], Any]
@@ -24,30 +27,33 @@ NUMBERS = (float, int, torch.SymFloat, torch.SymInt, torch.SymBool)
 KINDS = {"float": float, "int": int, "bool": bool}
 # What each kind of scalar takes as it is. The dispatcher converts more than an eager call does.
 TAKEN = {"float": NUMBERS, "int": (int, torch.SymInt, torch.SymBool), "bool": (bool, torch.SymBool)}
+AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
 class Arithmetic:
     """For lengths that are ints or SymInts, which may depend on data."""
 
-    min, max = staticmethod(torch.sym_min), staticmethod(torch.sym_max)
+    min = staticmethod(torch.sym_min)
+    max = staticmethod(torch.sym_max)
 
     @staticmethod
     def is_known(condition: Any) -> bool:
-        if isinstance(condition, bool):
-            return condition
-        # Not at the top, since it imports SymPy.
-        from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-        return guard_or_false(condition)
+        return condition if isinstance(condition, bool) else symbolic().guard_or_false(condition)  # type: ignore[no-any-return]
 
     @staticmethod
     def holds(condition: Any) -> bool:
         if isinstance(condition, bool):
             return condition
-        if Arithmetic.is_known(torch.sym_not(condition)):
-            return False
-        torch._check(condition)
-        return True
+        # A condition that depends on data is assumed here, and checked when the graph runs.
+        is_false = Arithmetic.is_known(torch.sym_not(condition))
+        return not is_false and symbolic().expect_true(condition)
+
+
+def symbolic() -> Any:
+    """PyTorch's module for symbolic lengths. It imports SymPy, which is slow, so it comes late."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes
 
 
 class CacheTag:
@@ -57,9 +63,8 @@ class CacheTag:
     dtypes and its backward pass. A rebuild can change all of those.
     """
 
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-        self.text = ""
+    digest = hashlib.sha256()
+    text = ""
 
     def include(self, contract: str) -> None:
         config = torch.compiler.config
@@ -69,8 +74,8 @@ class CacheTag:
         self.apply()
 
     def apply(self) -> None:
-        """Each trace calls this too, since a program can replace the setting, and newer releases
-        keep one for each thread."""
+        """Adds the tag to PyTorch's setting. Each trace calls this too, since a program can replace
+        the setting, and newer releases keep a setting for each thread."""
         if self.text not in torch.compiler.config.cache_key_tag:
             torch.compiler.config.cache_key_tag += self.text
 
@@ -90,8 +95,11 @@ def detached(arguments: Arguments) -> Arguments:
     return tuple(it.detach() if isinstance(it, torch.Tensor) else it for it in arguments)
 
 
-def tensors_in(function: Function, arguments: Arguments) -> list[Any]:
-    return [arguments[tensor.position] for tensor in function.inputs]
+def tensors_in(function: Function, arguments: Sequence[Any]) -> dict[Any, Any]:
+    """The inputs that are present, by their parameters."""
+    return {
+        it: arguments[it.position] for it in function.inputs if arguments[it.position] is not None
+    }
 
 
 def schema_of(function: Function) -> list[str]:
@@ -100,25 +108,17 @@ def schema_of(function: Function) -> list[str]:
     return [f"{kinds[argument.position]} {argument.name}" for argument in function.arguments]
 
 
-def can_be_spelled(default: Any) -> bool:
-    """A schema's parser takes no float that is infinite, NaN or subnormal."""
-    return not default or sys.float_info.min <= abs(default) <= sys.float_info.max
-
-
-def returns(function: Function) -> str:
-    return f"({', '.join(['Tensor'] * len(function.outputs))})"
-
-
-def allocate(function: Function, inputs: list[Any], shape: Sequence[Any], dtype: Any) -> Any:
-    """Row-major, or on the CPU, for an elementwise function, as the first input of its shape."""
-    present = [tensor for tensor in inputs if tensor is not None]
+def allocate(function: Function, arguments: Arguments, shape: Sequence[Any], dtype: Any) -> Any:
+    """A result, which is row-major. On the CPU, the result of an elementwise function is laid out
+    as the first input of its shape is."""
+    inputs = list(tensors_in(function, arguments).values())
     has_cores = any(tensor.core_rank for tensor in function.inputs + function.outputs)
-    if not has_cores and not present[0].is_cuda:
-        for model in present:
+    if not has_cores and not inputs[0].is_cuda:
+        for model in inputs:
             pairs = zip(model.shape, shape, strict=False)
             if model.dim() == len(shape) and all(Arithmetic.is_known(a == b) for a, b in pairs):
                 return torch.empty_like(model, dtype=dtype)
-    return torch.empty(shape, dtype=dtype, device=present[0].device)
+    return torch.empty(shape, dtype=dtype, device=inputs[0].device)
 
 
 def may_overlap_itself(tensor: Any) -> bool:
@@ -133,70 +133,128 @@ def may_overlap_itself(tensor: Any) -> bool:
     return False
 
 
+class CustomOperator:
+    """A forward or a backward function, as PyTorch's dispatcher knows it."""
+
+    def __init__(
+        self,
+        library: Any,
+        name: str,
+        parameters: list[str],
+        function: Function,
+        apply: Any,
+        *kernels: Any,
+    ) -> None:
+        """`apply` records a call for autograd, or is None if the results are constants. `kernels`
+        are the real one, the one for fake tensors, and the rule for `vmap`."""
+        kernel, fake, batched = kernels
+        self.apply = apply
+        namespace = getattr(torch.ops, library.ns)
+        # Another copy of this extension may have taken the name.
+        others = (f"{name}_{count}" for count in itertools.count(2))
+        chosen = next(it for it in itertools.chain([name], others) if not hasattr(namespace, it))
+        returns = ", ".join(["Tensor"] * len(function.outputs))
+        schema = f"{chosen}({', '.join(parameters)}) -> ({returns})"
+        library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        self.op = getattr(namespace, chosen).default
+
+        def tagged_fake(*arguments: Any) -> Any:
+            CACHE_TAG.apply()
+            return fake(*arguments)
+
+        library.impl(self.op, kernel, "CompositeExplicitAutograd")
+        # `torch.library.register_autograd` would fail under `torch.func.grad`, and drop tangents.
+        library.impl(self.op, self.autograd_kernel, "Autograd", with_keyset=True)
+        torch.library.register_fake(self.op, tagged_fake, lib=library)
+        torch.library.register_vmap(self.op, batched, lib=library)
+
+    def call(self, arguments: Arguments) -> Any:
+        # `torch.func` can follow a public autograd function only from outside the dispatcher.
+        if PRIVATE or torch.compiler.is_dynamo_compiling():
+            return self.op(*arguments)
+        return self.differentiated(lambda it: self.op(*it), arguments)
+
+    def autograd_kernel(self, keys: Any, *arguments: Any) -> Any:
+        if not PRIVATE:
+            below = keys.remove(keys.highestPriorityTypeId())
+            return self.differentiated(lambda it: self.op.redispatch(below, *it), arguments)
+        is_reverse = torch.is_grad_enabled()
+        is_forward = PRIVATE["is_forward_mode"]()
+
+        def compute(arguments: Arguments) -> Any:
+            # `apply` turns both modes off, and an outer transform would then miss the call.
+            with (
+                torch.set_grad_enabled(is_reverse),
+                PRIVATE["forward_mode"](is_forward),
+                PRIVATE["below_autograd"](),
+            ):
+                return self.op(*arguments)
+
+        with PRIVATE["allow_function"]():
+            return self.differentiated(compute, arguments)
+
+    def differentiated(self, compute: Compute, arguments: Arguments) -> Any:
+        """Computes the results, and records the call if autograd follows any of its tensors."""
+        is_followed = self.apply and any(
+            (it.requires_grad and torch.is_grad_enabled())
+            or forward_ad.unpack_dual(it).tangent is not None
+            for it in arguments
+            if isinstance(it, torch.Tensor)
+        )
+        return self.apply(compute, *arguments) if is_followed else compute(arguments)
+
+
 class Adapter:
     def __init__(self, definition: Definition) -> None:
-        self.definition, self.native, self.name = definition, definition.native, definition.name
-        forward, backward = definition.forward, definition.backward
-        self.inputs = tuple((it.name, it.position) for it in forward.inputs)
+        forward = definition.forward
+        backward = definition.backward
+        self.definition = definition
+        self.native = definition.native
+        self.name = definition.name
+        self.positions = tuple(it.position for it in forward.inputs)
         self.scalars = tuple((it.name, it.position, TAKEN[it.kind]) for it in forward.scalars)
-        self.kinds = {it.position: KINDS[it.kind] for it in forward.scalars}
         self.lossy_dtypes = [getattr(torch, name) for name in definition.lossy_dtypes]
         self.apply = first_derivative(self) if definition.is_differentiable else None
         if self.lossy_dtypes:
             self.apply = functools.partial(self.apply_unrounded, self.apply)
         CACHE_TAG.include(definition.contract())
-        self.library = torch.library.Library(re.sub(r"\W", "_", definition.home), "FRAGMENT")
+        library = self.library = torch.library.Library(
+            re.sub(r"\W", "_", definition.home), "FRAGMENT"
+        )
 
         schema = schema_of(forward)
         for at, default in enumerate(definition.defaults, len(schema) - len(definition.defaults)):
-            if can_be_spelled(default):
+            # A schema's parser takes no float that is infinite, NaN or subnormal.
+            if not default or sys.float_info.min <= abs(default) <= sys.float_info.max:
                 schema[at] += f"={default!r}"
             else:
                 schema = [parameter.partition("=")[0] for parameter in schema]
-        self.op = self.define(self.name, f"({', '.join(schema)}) -> {returns(forward)}")
-        kernel, fake = self.with_defaults(self.kernel), self.with_defaults(self.fake)
-        self.implement(self.op, self.apply, kernel, fake, self.batched)
-        for key in ("AutocastCPU", "AutocastCUDA"):
-            self.library.impl(self.op, functools.partial(self.autocast, key), key)
+        self.forward = CustomOperator(
+            library, self.name, schema, forward, self.apply, self.kernel, self.fake, self.batched
+        )
+        for device, key in AUTOCAST_KEYS.items():
+            library.impl(self.forward.op, functools.partial(self.autocast, device), key)
 
         if backward is not None:
             # A gradient that is not wanted has no dtype, and comes back empty.
             outlines = [
                 f"SymInt[] {it.name}_shape, ScalarType? {it.name}_dtype" for it in backward.outputs
             ]
-            parameters = ", ".join(schema_of(backward) + outlines)
-            self.backward_op = self.define(
-                f"{self.name}_backward", f"({parameters}) -> {returns(backward)}"
+            self.backward = CustomOperator(
+                library,
+                f"{self.name}_backward",
+                schema_of(backward) + outlines,
+                backward,
+                no_derivative(self),
+                self.backward_kernel,
+                self.backward_fake,
+                self.backward_batched,
             )
-            kernels = self.backward_kernel, self.backward_fake, self.backward_batched
-            self.implement(self.backward_op, no_derivative(definition), *kernels)
-
-    def define(self, name: str, schema: str) -> Any:
-        """Another copy of this extension may have taken the name."""
-        namespace, chosen, count = getattr(torch.ops, self.library.ns), name, 1
-        while hasattr(namespace, chosen):
-            count += 1
-            chosen = f"{name}_{count}"
-        self.library.define(chosen + schema, tags=[torch.Tag.pt2_compliant_tag])
-        return getattr(namespace, chosen).default
-
-    def implement(self, op: Any, apply: Any, kernel: Any, fake: Any, batched: Any) -> None:
-        def tagged_fake(*arguments: Any) -> Any:
-            CACHE_TAG.apply()
-            return fake(*arguments)
-
-        self.library.impl(op, kernel, "CompositeExplicitAutograd")
-        self.library.impl(op, functools.partial(autograd_kernel, op, apply), "Autograd")
-        torch.library.register_fake(op, tagged_fake, lib=self.library)
-        torch.library.register_vmap(op, batched, lib=self.library)
 
     def completed(self, arguments: Arguments) -> Arguments:
-        """The dispatcher leaves out the last arguments if they have their defaults."""
+        """Adds the last arguments, which the dispatcher leaves out if they have their defaults."""
         missing = len(self.definition.forward.arguments) - len(arguments)
         return arguments + self.definition.defaults[-missing:] if missing else arguments
-
-    def with_defaults(self, kernel: Compute) -> Callable[..., Any]:
-        return lambda *arguments: kernel(self.completed(arguments))
 
     # The ways in.
 
@@ -207,20 +265,18 @@ class Adapter:
         return self.apply(self.native.run, *arguments)
 
     def apply_unrounded(self, apply: Any, compute: Compute, *arguments: Any) -> Any:
-        """Records a call on 16-bit floats as one on float32, so that autograd saves its results
+        """Records a call on 16-bit floats as a call on float32, so that autograd saves its results
         before they are rounded. The function sees float32 either way, so the values are the same.
         """
         forward = self.definition.forward
         values = list(self.completed(arguments))
-        present = [it for it in forward.inputs if values[it.position] is not None]
-        generic = [it.position for it in present if it.dtype is None]
+        generic = [it.position for it in tensors_in(forward, values) if it.dtype is None]
         model = values[generic[0]]
         if (
             model.dtype not in self.lossy_dtypes
             # A CUDA body widens nothing, and may not take float32.
             or model.is_cuda
             or any(values[at].dtype != model.dtype for at in generic)
-            or not any(values[it.position].requires_grad for it in present)
         ):
             return apply(compute, *arguments)
         for at in generic:
@@ -230,16 +286,19 @@ class Adapter:
 
     def trace(self, arguments: Arguments, out: Any) -> Any:
         """A call under Dynamo, which takes NumPy arrays too."""
-        if not any(isinstance(arguments[position], torch.Tensor) for _, position in self.inputs):
+        if not any(isinstance(arguments[at], torch.Tensor) for at in self.positions):
             return self.native.call(arguments, out)
         numbers = list(arguments)
         for _, at, _ in self.scalars:
             # Dynamo would make a tensor of a NumPy scalar.
-            if not isinstance(numbers[at], (*NUMBERS, torch.Tensor)):
-                numbers[at] = numbers[at].item() if hasattr(numbers[at], "item") else numbers[at]
+            if not isinstance(numbers[at], (*NUMBERS, torch.Tensor)) and hasattr(
+                numbers[at], "item"
+            ):
+                numbers[at] = numbers[at].item()
         return self.dispatch(tuple(numbers), out)
 
     def dispatch(self, arguments: Arguments, out: Any) -> Any:
+        """A call that goes through the dispatcher."""
         for index, (name, position, taken) in enumerate(self.scalars):
             if isinstance(arguments[position], torch.Tensor):
                 raise TypeError(
@@ -249,7 +308,7 @@ class Adapter:
             if not isinstance(arguments[position], taken):
                 # Only a check. PyTorch would take the real part of a complex NumPy scalar.
                 self.native.scalar_bits(index, arguments[position])
-        results = self.op(*arguments)
+        results = self.forward.call(arguments)
         return results if out is None else self.copy_out(as_tuple(results), as_tuple(out))
 
     def copy_out(self, results: Arguments, out: Arguments) -> Any:
@@ -285,75 +344,76 @@ class Adapter:
 
     # The forward operator's kernels.
 
-    def outlines(self, shapes: list[Any], arguments: Arguments) -> list[tuple[Any, str]]:
-        tensors = tensors_in(self.definition.forward, arguments)
-        inputs = [
-            None if it is None else (shape, it.dtype)
-            for it, shape in zip(tensors, shapes, strict=True)
-        ]
-        return self.native.results(Arithmetic, inputs, arguments, "int64")  # type: ignore[no-any-return]
+    def outlines(self, arguments: Arguments, dims: Arguments) -> Any:
+        """Checks a call, and gives each result's shape and dtype. `dims` has the axis to leave out
+        of each argument, or None."""
+        inputs = {
+            it.position: (unmapped(tensor, dims[it.position]), tensor.dtype)
+            for it, tensor in tensors_in(self.definition.forward, arguments).items()
+        }
+        return self.native.results(
+            Arithmetic, [*map(inputs.get, self.positions)], arguments, "int64"
+        )
 
-    def fake(self, arguments: Arguments) -> Any:
+    def fake(self, *arguments: Any) -> Any:
         forward = self.definition.forward
-        tensors = tensors_in(forward, arguments)
-        devices = [
-            (name, it.device)
-            for (name, _), it in zip(self.inputs, tensors, strict=True)
-            if it is not None
-        ]
+        arguments = self.completed(arguments)
         served = ("cpu", "meta", "cuda") if self.definition.has_cuda_body else ("cpu", "meta")
-        for name, device in devices:
-            if device.type not in served or device != devices[0][1]:
-                expected = "cpu" if name == devices[0][0] else devices[0][1]
+        first = None
+        for parameter, tensor in tensors_in(forward, arguments).items():
+            if tensor.device.type not in served or tensor.device != (first or tensor.device):
                 raise TypeError(
-                    f"{self.name}(): argument '{name}': expected a tensor on {expected}, got one "
-                    f"on {device}; move it there first"
+                    f"{self.name}(): argument '{parameter.name}': expected a tensor on "
+                    f"{first or 'cpu'}, got one on {tensor.device}; move it there first"
                 )
-        outlines = self.outlines([None if it is None else it.shape for it in tensors], arguments)
-        results = [
-            allocate(forward, tensors, shape, getattr(torch, dtype)) for shape, dtype in outlines
-        ]
-        return as_returned(results)
+            first = tensor.device
+        outlines = self.outlines(arguments, (None,) * len(arguments))
+        return as_returned(
+            [
+                allocate(forward, arguments, shape, getattr(torch, dtype))
+                for shape, dtype in outlines
+            ]
+        )
 
-    def kernel(self, arguments: Arguments) -> Any:
-        arguments = detached(arguments)
-        tensors = tensors_in(self.definition.forward, arguments)
-        if all(it is None or (it.layout != torch.strided or it.is_contiguous()) for it in tensors):
+    def kernel(self, *arguments: Any) -> Any:
+        arguments = detached(self.completed(arguments))
+        tensors = tensors_in(self.definition.forward, arguments).values()
+        if all(it.layout != torch.strided or it.is_contiguous() for it in tensors):
             return self.native.run(arguments)
         # A compiled graph counts on the very strides that the fake kernel gave.
-        return self.native.run(arguments, self.fake(arguments))
+        return self.native.run(arguments, self.fake(*arguments))
 
-    def batched(self, info: Any, dims: Arguments, *arguments: Any) -> tuple[Any, Any]:
-        arguments, forward = self.completed(arguments), self.definition.forward
+    def batched(self, _: Any, dims: Arguments, *arguments: Any) -> tuple[Any, Any]:
+        arguments = self.completed(arguments)
         dims += (None,) * (len(arguments) - len(dims))
         # The dispatcher comes here before it comes to autocast.
-        if torch._C._is_any_autocast_enabled():
+        if any(map(torch.is_autocast_enabled, AUTOCAST_KEYS)):
             arguments = self.widened(arguments)
-        # Checked without the mapped axis, which must not be taken for part of a core.
-        pairs = zip(tensors_in(forward, arguments), tensors_in(forward, dims), strict=True)
-        self.outlines([None if it is None else unmapped(it, dim) for it, dim in pairs], arguments)
-        results = self.op(*mapped_first(forward, dims, arguments)[0])
+        # The call is checked without the mapped axis, which must not be taken for part of a core.
+        self.outlines(arguments, dims)
+        results = self.forward.call(mapped_first(self.definition.forward, dims, arguments)[0])
         return results, (0,) * len(results) if isinstance(results, tuple) else 0
 
-    def autocast(self, key: str, *arguments: Any) -> Any:
+    def autocast(self, device: str, *arguments: Any) -> Any:
         cast = self.widened(self.completed(arguments))
-        with torch._C._ExcludeDispatchKeyGuard(
-            torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-        ):
-            return self.op(*cast)
+        torch.set_autocast_enabled(device, False)
+        try:
+            return self.forward.op(*cast)
+        finally:
+            torch.set_autocast_enabled(device, True)
 
     def widened(self, arguments: Arguments) -> Arguments:
         """Autocast mixes widths, so 16-bit floats are widened to what the operator takes."""
-        cast, definition = list(arguments), self.definition
-        inputs = [it for it in definition.forward.inputs if cast[it.position] is not None]
+        cast = list(arguments)
+        inputs = tensors_in(self.definition.forward, arguments).items()
         generic = {
-            str(cast[it.position].dtype).removeprefix("torch.") for it in inputs if not it.dtype
+            str(tensor.dtype).removeprefix("torch.") for it, tensor in inputs if not it.dtype
         }
-        is_served = len(generic) == 1 and generic <= set(definition.dtypes)
-        for tensor in inputs:
-            needs_float32 = tensor.dtype == "float32" if tensor.dtype else not is_served
-            if needs_float32 and cast[tensor.position].dtype in (torch.float16, torch.bfloat16):
-                cast[tensor.position] = cast[tensor.position].float()
+        is_served = len(generic) == 1 and generic <= set(self.definition.dtypes)
+        for parameter, tensor in inputs:
+            needs_float32 = parameter.dtype == "float32" if parameter.dtype else not is_served
+            if needs_float32 and tensor.dtype in (torch.float16, torch.bfloat16):
+                cast[parameter.position] = tensor.float()
         return tuple(cast)
 
     # The backward operator's kernels.
@@ -362,18 +422,20 @@ class Adapter:
         """The backward function, its own arguments, and each gradient's shape and dtype."""
         backward = self.definition.backward
         assert backward is not None
-        own, rest = arguments[: len(backward.arguments)], arguments[len(backward.arguments) :]
-        return backward, own, list(zip(rest[::2], rest[1::2], strict=True))
+        count = len(backward.arguments)
+        outlines = zip(arguments[count::2], arguments[count + 1 :: 2], strict=True)
+        return backward, arguments[:count], list(outlines)
 
     def backward_fake(self, *arguments: Any) -> Any:
         backward, own, outlines = self.split(arguments)
-        inputs = tensors_in(backward, own)
-        gradients = [allocate(backward, inputs, shape if it else [0], it) for shape, it in outlines]
-        return as_returned(gradients)
+        return as_returned(
+            [allocate(backward, own, shape if it else [0], it) for shape, it in outlines]
+        )
 
     def backward_kernel(self, *arguments: Any) -> Any:
         arguments = detached(arguments)
-        (_, own, outlines), gradients = self.split(arguments), self.backward_fake(*arguments)
+        _, own, outlines = self.split(arguments)
+        gradients = self.backward_fake(*arguments)
         pairs = zip(as_tuple(gradients), outlines, strict=True)
         self.native.run_backward(
             own, [it if dtype else tuple(shape) for it, (shape, dtype) in pairs]
@@ -385,8 +447,8 @@ class Adapter:
         moved, rank = mapped_first(backward, dims, own)
         for tensor, (shape, dtype) in zip(backward.outputs, outlines, strict=True):
             padding = [1] * (rank + tensor.core_rank - len(shape))
-            moved += [[info.batch_size, *padding, *shape], dtype]
-        pairs = zip(as_tuple(self.backward_op(*moved)), outlines, strict=True)
+            moved += ([info.batch_size, *padding, *shape], dtype)
+        pairs = zip(as_tuple(self.backward.call(moved)), outlines, strict=True)
         gradients = [
             it.reshape(info.batch_size, *shape) if dtype else it for it, (shape, dtype) in pairs
         ]
@@ -399,78 +461,71 @@ def unmapped(tensor: Any, dim: int | None) -> list[Any]:
 
 def mapped_first(
     function: Function, dims: Arguments, arguments: Arguments
-) -> tuple[list[Any], int]:
+) -> tuple[Arguments, int]:
     """The arguments with the mapped axis in front of all leading axes, and how many those are."""
     moved = list(arguments)
     ranks = {
-        it.position: len(unmapped(moved[it.position], dims[it.position])) - it.core_rank
-        for it in function.inputs
-        if moved[it.position] is not None
+        it.position: len(unmapped(tensor, dims[it.position])) - it.core_rank
+        for it, tensor in tensors_in(function, arguments).items()
     }
     rank = max(ranks.values())
     for at, own in ranks.items():
         if dims[at] is not None:
             moved[at] = moved[at].movedim(dims[at], 0)[(slice(None),) + (None,) * (rank - own)]
-    return moved, rank
+    return tuple(moved), rank
 
 
-def autograd_kernel(op: Any, apply: Any, *arguments: Any) -> Any:
-    """`torch.library.register_autograd` of PyTorch 2.16 fails under `torch.func.grad`."""
-    is_reverse, is_forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+def autograd_function(definition: Definition, save: Any, backward: Any, batched: Any) -> Any:
+    """The `apply` of a new autograd function. It takes a function that computes the results, and
+    then that function's arguments. `save` is given the context, the arguments and the results."""
 
-    def compute(arguments: Arguments) -> Any:
-        # `apply` turns both modes off, and an outer transform would then miss the call.
-        with (
-            torch.set_grad_enabled(is_reverse),
-            forward_ad._set_fwd_grad_enabled(is_forward),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            return op(*arguments)
-
-    if apply is None or not (is_reverse or forward_ad._current_level >= 0):
-        return compute(arguments)
-    with enable_single_level_autograd_function():
-        return apply(compute, *arguments)
-
-
-def autograd_function(definition: Definition, forward: Any, backward: Any) -> Any:
-    """The `apply` of a new function of autograd."""
+    def forward(ctx: Any, compute: Compute, *arguments: Any) -> Any:
+        results = compute(arguments)
+        save(ctx, arguments, results)
+        return results
 
     def jvp(*_: Any) -> None:
         raise definition.refusal("forward-mode")
 
-    methods = {"forward": forward, "backward": backward, "jvp": jvp}
-    methods["_compiled_autograd_key"] = torch.autograd.Function._compiled_autograd_key
+    methods = {"backward": backward, "jvp": jvp}
+    if PRIVATE:
+        methods |= {"forward": forward, PRIVATE["graph_key"].__name__: PRIVATE["graph_key"]}
+    else:
+        methods |= {
+            "forward": lambda compute, *arguments: compute(arguments),
+            "setup_context": lambda ctx, inputs, results: save(ctx, inputs[1:], results),
+            "vmap": lambda info, dims, _, *arguments: batched(info, dims[1:], *arguments),
+        }
+    base = PRIVATE.get("Function", torch.autograd.Function)
     members = {name: staticmethod(method) for name, method in methods.items()}
-    function: Any = type(definition.name, (_SingleLevelFunction,), members)
+    function: Any = type(definition.name, (base,), members)
     return function.apply
 
 
-def no_derivative(definition: Definition) -> Any:
-    def forward(_: Any, compute: Compute, *arguments: Any) -> Any:
-        return compute(arguments)
-
+def no_derivative(adapter: Adapter) -> Any:
     def backward(*_: Any) -> None:
-        raise definition.refusal("second")
+        raise adapter.definition.refusal("second")
 
-    return autograd_function(definition, forward, backward)
+    return autograd_function(
+        adapter.definition, lambda *_: None, backward, adapter.backward_batched
+    )
 
 
 def first_derivative(adapter: Adapter) -> Any:
     definition = adapter.definition
-    own, other = definition.forward, definition.backward
-    count, reads, has_several = len(own.arguments), len(own.inputs), len(own.outputs) > 1
+    own = definition.forward
+    other = definition.backward
+    count = len(own.arguments)
+    has_several = len(own.outputs) > 1
     # Where each of the operator's tensors is, in its arguments followed by its results.
     places = [it.position for it in own.inputs] + [count + it.position for it in own.outputs]
     listed = other.inputs + other.outputs if other else []
     saved = [places[it.origin] for it in listed if not it.is_gradient]
-    outlined = [
-        places[it.origin] for it in listed if it.is_gradient and (it.origin < reads or has_several)
-    ]
-    scalars = [own.scalars[it.origin].position for it in other.scalars] if other else []
+    gradients_at = [places[it.origin] for it in listed if it.is_gradient]
+    outlined = [at for at in gradients_at if at < count or has_several]
+    scalars = [(own.scalars[it.origin].position, it) for it in other.scalars] if other else []
 
-    def forward(ctx: Any, compute: Compute, *arguments: Any) -> Any:
-        results = compute(arguments)
+    def save(ctx: Any, arguments: Arguments, results: Any) -> None:
         if len(arguments) < count:
             arguments = adapter.completed(arguments)
         values = arguments + (results if has_several else (results,))
@@ -479,14 +534,13 @@ def first_derivative(adapter: Adapter) -> Any:
         if has_several:
             ctx.set_materialize_grads(False)
         ctx.kept = kept = {}
-        for at in scalars:
+        for at, scalar in scalars:
             # A NumPy array of one number could change before the backward pass.
             value = values[at]
-            kept[at] = value if isinstance(value, NUMBERS) else adapter.kinds[at](value)
+            kept[at] = value if isinstance(value, NUMBERS) else KINDS[scalar.kind](value)
         for at in outlined:
             value = values[at]
             kept[at] = ((), None) if value is None else (value.shape, value.dtype)
-        return results
 
     def backward(ctx: Any, *given: Any) -> Arguments:
         needs = ctx.needs_input_grad[1:]
@@ -499,7 +553,7 @@ def first_derivative(adapter: Adapter) -> Any:
         assert other is not None
         known = ctx.kept | dict(zip(saved, ctx.saved_tensors, strict=True))
         arguments: list[Any] = [None] * len(other.arguments)
-        for scalar, at in zip(other.scalars, scalars, strict=True):
+        for at, scalar in scalars:
             arguments[scalar.position] = known[at]
         for tensor in other.inputs:
             at = places[tensor.origin]
@@ -512,10 +566,13 @@ def first_derivative(adapter: Adapter) -> Any:
         for tensor in other.outputs:
             shape, dtype = ctx.kept[places[tensor.origin]]
             arguments += [shape, dtype if wanted[tensor.origin] else None]
-        computed = (adapter.backward_kernel if is_direct else adapter.backward_op)(*arguments)
+        if is_direct:
+            computed = adapter.backward_kernel(*arguments)
+        else:
+            computed = adapter.backward.call(tuple(arguments))
         for tensor, gradient in zip(other.outputs, as_tuple(computed), strict=True):
             if wanted[tensor.origin]:
                 gradients[places[tensor.origin]] = gradient
         return None, *gradients
 
-    return autograd_function(definition, forward, backward)
+    return autograd_function(definition, save, backward, adapter.batched)

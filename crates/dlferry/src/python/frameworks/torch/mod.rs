@@ -24,6 +24,8 @@ use crate::{DType, Tensor};
 pub(crate) use checks::ignoring_autograd;
 pub(crate) use export::export;
 use private::Shortcuts;
+#[cfg(feature = "op")]
+pub(crate) use private::{CONSTANT_MARK, private_for_glue};
 pub(crate) use table::ExactTensor;
 pub(crate) use version::bump_version;
 

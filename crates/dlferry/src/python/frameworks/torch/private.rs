@@ -20,6 +20,9 @@ use objects::Layout;
 use thread_keys::ThreadKeys;
 
 const TESTED: RangeInclusive<Release> = (2, 6)..=(2, 16);
+const FOR_OPERATORS: RangeInclusive<Release> = (2, 11)..=(2, 16);
+const THROUGH_DISPATCHER: &str = "send every call of an operator through the dispatcher";
+const PUBLIC_FUNCTION: &str = "record operators with a `torch.autograd.Function`";
 
 pub(super) static NAMES: PrivateNames = PrivateNames {
     framework: &super::SPEC,
@@ -33,6 +36,16 @@ pub(super) static NAMES: PrivateNames = PrivateNames {
         (THREAD_KEYS, TESTED, "ask `get_proxy_mode` and `torch.jit.is_tracing`"),
         (NATIVE_LIBRARY, TESTED, "ask `get_proxy_mode` and `torch.jit.is_tracing`"),
         (FORWARD_AD_LEVEL, TESTED, "call `unpack_dual` on each tensor"),
+        (HAS_FUNCTION_MODE, FOR_OPERATORS, THROUGH_DISPATCHER),
+        (DISPATCH_MODES, FOR_OPERATORS, THROUGH_DISPATCHER),
+        (HAS_TRANSFORMS, FOR_OPERATORS, THROUGH_DISPATCHER),
+        (HAS_AUTOCAST, FOR_OPERATORS, THROUGH_DISPATCHER),
+        (FOR_GLUE[0].1, FOR_OPERATORS, PUBLIC_FUNCTION),
+        (FOR_GLUE[1].1, FOR_OPERATORS, PUBLIC_FUNCTION),
+        (FOR_GLUE[2].1, FOR_OPERATORS, PUBLIC_FUNCTION),
+        (FOR_GLUE[3].1, FOR_OPERATORS, PUBLIC_FUNCTION),
+        (FOR_GLUE[4].1, FOR_OPERATORS, PUBLIC_FUNCTION),
+        (FOR_GLUE[5].1, FOR_OPERATORS, PUBLIC_FUNCTION),
     ],
 };
 
@@ -48,6 +61,34 @@ const VERSION_COUNTER: &str = "c10::VariableVersion::VersionCounter";
 const THREAD_KEYS: &str = "_ZN3c104impl26raw_local_dispatch_key_setE";
 const NATIVE_LIBRARY: &str = "torch._C.__file__";
 const FORWARD_AD_LEVEL: &str = "torch.autograd.forward_ad._current_level";
+const HAS_FUNCTION_MODE: &str = "torch._C._is_torch_function_mode_enabled";
+const DISPATCH_MODES: &str = "torch._C._len_torch_dispatch_stack";
+const HAS_TRANSFORMS: &str = "torch._C._are_functorch_transforms_active";
+const HAS_AUTOCAST: &str = "torch._C._is_any_autocast_enabled";
+/// What `glue.py` records operators with, each beside the glue's own name for it.
+const FOR_GLUE: [(&str, &str); 6] = [
+    ("Function", "torch.autograd.function._SingleLevelFunction"),
+    ("allow_function", "torch._functorch.utils.enable_single_level_autograd_function"),
+    ("graph_key", "torch.autograd.Function._compiled_autograd_key"),
+    ("below_autograd", "torch._C._AutoDispatchBelowAutograd"),
+    ("is_forward_mode", "torch._C._is_fwd_grad_enabled"),
+    ("forward_mode", "torch.autograd.forward_ad._set_fwd_grad_enabled"),
+];
+/// The attribute that `torch.compiler.assume_constant_result` sets, in releases 2.11 to 2.16. It is
+/// set on a function of our own before PyTorch is imported, and so whatever the switch says. A release
+/// that ignores it breaks the graph once, and only if the import hook has been removed.
+#[cfg(feature = "op")]
+pub(crate) const CONSTANT_MARK: &str = "_dynamo_marked_constant";
+
+/// The glue's `PRIVATE`: all of [`FOR_GLUE`], or nothing.
+#[cfg(feature = "op")]
+#[pyfunction]
+pub(crate) fn private_for_glue(
+    py: Python<'_>,
+) -> std::collections::BTreeMap<&'static str, Object<'_>> {
+    let found = FOR_GLUE.iter().map(|&(alias, name)| Some((alias, lookup(py, name)?)));
+    found.collect::<Option<_>>().unwrap_or_default()
+}
 
 /// The object of a dotted name in the table. `None` if the switch is off, the release is untested
 /// or the name is missing.
@@ -62,6 +103,10 @@ pub(super) struct Shortcuts {
     thread_keys: Option<ThreadKeys>,
     /// The globals of `torch.autograd.forward_ad`, and their level while no `dual_level` is open.
     forward_ad: Option<(Py<PyDict>, Py<PyAny>)>,
+    /// Functions that tell whether the thread has autocast, a mode for `__torch_function__`, a mode
+    /// for `__torch_dispatch__`, a transform of `torch.func`, or `torch.jit.trace`, in that order.
+    #[cfg(feature = "op")]
+    questions: Option<Vec<Py<PyAny>>>,
 }
 
 impl Shortcuts {
@@ -76,7 +121,34 @@ impl Shortcuts {
             layout: Layout::find(torch).ok(),
             thread_keys: ThreadKeys::find(torch).ok().flatten(),
             forward_ad,
+            #[cfg(feature = "op")]
+            questions: [HAS_AUTOCAST, HAS_FUNCTION_MODE, DISPATCH_MODES, HAS_TRANSFORMS]
+                .map(|name| lookup(py, name))
+                .into_iter()
+                .chain([torch.getattr("jit").and_then(|jit| jit.getattr("is_tracing")).ok()])
+                .map(|question| question.map(Bound::unbind))
+                .collect(),
         }
+    }
+
+    /// Whether autocast may be on, for any device.
+    #[cfg(feature = "op")]
+    pub(super) fn may_autocast(&self, py: Python<'_>) -> PyResult<bool> {
+        self.questions.as_ref().map_or(Ok(true), |all| all[0].bind(py).call0()?.is_truthy())
+    }
+
+    /// Whether something on this thread may intercept operations on plain tensors.
+    #[cfg(feature = "op")]
+    pub(super) fn may_intercept(&self, py: Python<'_>) -> PyResult<bool> {
+        let Some(all) = &self.questions else { return Ok(true) };
+        // All but the first of these switch a dispatch key on.
+        let questions = if self.rule_out_tracing() { &all[1..2] } else { &all[1..] };
+        for question in questions {
+            if question.bind(py).call0()?.is_truthy()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The C++ side of an object, if it is a tensor of any class and its layout is known.

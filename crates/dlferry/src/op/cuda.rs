@@ -8,24 +8,17 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::block::panicked;
-use super::definition::{Function, Length, MAX_AXES, Number, ScalarParameter};
-use super::shapes::{Arithmetic, Plain};
+use super::definition::{Definition, Function, Number};
+use super::host::{Operand, PerTensor};
+use super::shapes::{Lengths, Plain, Shapes};
+use crate::Element;
 use crate::cuda::{DeviceView, DeviceViewMut};
 use crate::element::checked_dtype;
 use crate::error::{Error, Result, bail, error};
-use crate::{DType, Element};
-
-/// A dense, row-major array on the stream's device.
-#[derive(Clone, Copy)]
-pub(crate) struct DeviceArray<'a> {
-    pub address: u64,
-    pub dtype: DType,
-    pub shape: &'a [usize],
-}
 
 /// The arguments of one call, whose shapes have been checked.
 pub struct DeviceCall<'a> {
-    arrays: &'a [Option<DeviceArray<'a>>],
+    arrays: &'a [Option<Operand<'a>>],
     reads: usize,
     scalars: &'a [Number],
     stream: &'a Arc<CudaStream>,
@@ -44,13 +37,14 @@ impl<'a> DeviceCall<'a> {
         self.scalars[index]
     }
 
-    /// `None` unless the array is there, has elements of `T`, and is written or not as said.
+    /// `None` if the array is absent, has another dtype, or differs in whether it is written.
     #[inline]
     fn view<T: Element>(&self, at: usize, is_written: bool) -> Option<DeviceView<'a, T>> {
-        let DeviceArray { address, dtype, shape } = self.arrays[at]?;
+        let Operand { data, dtype, shape, .. } = self.arrays[at]?;
         let suits = dtype == checked_dtype::<T>() && is_written == (at >= self.reads);
-        // SAFETY: the promise of `run`'s caller.
-        suits.then(|| unsafe { DeviceView::new(address, shape, self.stream) })
+        // SAFETY: only `run` makes a call. Its caller promises that work on the stream can read the
+        // array, and it has checked that the array is row-major.
+        suits.then(|| unsafe { DeviceView::new(data.addr() as u64, shape, self.stream) })
     }
 }
 
@@ -83,7 +77,8 @@ impl<'a, T: Element> DeviceParameter<'a> for DeviceViewMut<'a, T> {
 
     #[inline]
     fn lend(call: &DeviceCall<'a>, at: usize) -> Option<Self> {
-        // SAFETY: it is a result, for which `run`'s caller has promised that.
+        // SAFETY: the array is a result, and the caller of `run` promises that work on the stream can
+        // write a result, and that nothing else reaches it.
         call.view(at, true).map(|view| unsafe { view.into_mut() })
     }
 }
@@ -114,30 +109,20 @@ pub fn lend<'a, P: DeviceParameter<'a>, const IS_WRITTEN: bool, const IS_OPTIONA
     P::lend(call, at)
 }
 
-/// Queues the work of the first body that takes these dtypes. `lengths` are the scalars that the
-/// lengths of cores refer to, which are the forward function's.
+/// Queues the work of the first body that takes these dtypes.
 ///
 /// # Safety
 /// Work that is queued on `stream` must be able to read each array, and to write each result,
 /// which nothing else may reach. The stream's device must be current.
 #[inline]
 pub(crate) unsafe fn run(
-    (function, lengths): (&Function, &[ScalarParameter]),
-    arrays: &[Option<DeviceArray<'_>>],
+    definition: &Definition,
+    function: &Function,
+    arrays: &[Option<Operand<'_>>],
     scalars: &[Number],
     stream: &Arc<CudaStream>,
 ) -> Result<()> {
-    function.check_scalars(scalars)?;
-    let scalar = |index: usize| {
-        let own = function.scalars.iter().position(|it| it.name == lengths[index].name)?;
-        Some(scalars[own].integer() as usize)
-    };
-    check(function, arrays, &scalar)?;
-    let shapes = arrays.iter().map(|array| array.map(|it| it.shape));
-    for (at, array) in arrays.iter().enumerate().skip(function.reads) {
-        let Some(result) = array else { continue };
-        function.check_room_for_indices(at, result.dtype, shapes.clone())?;
-    }
+    check(definition, function, arrays, scalars)?;
     // A launch of no blocks would be an error.
     if arrays[function.reads..].iter().flatten().all(|result| result.shape.contains(&0)) {
         return Ok(());
@@ -152,66 +137,41 @@ pub(crate) unsafe fn run(
     Err(no_body(function, arrays))
 }
 
-/// A kernel trusts the signature, and the frameworks let anyone call a function with any shapes.
+/// Checks all that a kernel takes on trust. The frameworks let anyone call a function with any
+/// shapes, and a subclass or a mode can replace their copies and their allocators.
 #[inline]
 fn check(
+    definition: &Definition,
     function: &Function,
-    arrays: &[Option<DeviceArray<'_>>],
-    scalar: &dyn Fn(usize) -> Option<usize>,
+    arrays: &[Option<Operand<'_>>],
+    scalars: &[Number],
 ) -> Result<()> {
+    let given: PerTensor<_> = arrays.iter().map(|array| array.map(|it| it.shape)).collect();
+    let scalar = &|index: usize| Ok(scalars[index].integer() as usize);
+    let shapes = Shapes { definition, function, arithmetic: &Plain, given: &given, scalar };
     let mut leading = None;
-    let mut axes = [None; MAX_AXES];
-    let present =
-        || function.tensors.iter().zip(arrays).filter_map(|(it, array)| Some((it, (*array)?)));
-    let misfit = |name: &str, array: DeviceArray<'_>| {
-        error!(Shape, "'{name}' cannot be {}{:?} in this call", array.dtype, array.shape)
-    };
-    for (tensor, array) in present() {
-        let rank = array.shape.len().checked_sub(tensor.core.len());
-        let (own, core) = array.shape.split_at(rank.ok_or_else(|| misfit(tensor.name, array))?);
+    for (at, (tensor, array)) in function.tensors.iter().zip(arrays).enumerate() {
+        let Some(Operand { data, dtype, shape, strides, .. }) = *array else { continue };
+        let own = tensor.leading(shape);
         if !leading.get_or_insert(own).iter().eq(own) {
-            return Err(misfit(tensor.name, array));
+            bail!(Shape, "'{}' cannot be {dtype}{shape:?} in this call", tensor.name);
         }
-        if !array.shape.contains(&0) && array.address % array.dtype.itemsize() as u64 != 0 {
-            bail!(Layout, "'{}' is misaligned for {}; pass a copy", tensor.name, array.dtype);
+        if strides.is_some() {
+            bail!(
+                Malformed,
+                "asked for a contiguous {dtype}{shape:?}, the framework gave a strided one"
+            );
         }
-        for (length, &len) in tensor.core.iter().zip(core) {
-            if let Length::Axis(name) = *length {
-                axes[name].get_or_insert(len);
-            }
+        if !shape.contains(&0) && data.addr() % dtype.itemsize() != 0 {
+            bail!(Layout, "'{}' is misaligned for {dtype}; pass a copy", tensor.name);
         }
+        shapes.check_room_for_indices(at, dtype)?;
     }
-    for (tensor, array) in present() {
-        for (length, &len) in tensor.core.iter().rev().zip(array.shape.iter().rev()) {
-            if value(length, &axes, scalar).is_some_and(|expected| expected != len) {
-                return Err(misfit(tensor.name, array));
-            }
-        }
-    }
-    Ok(())
-}
-
-/// `None` if it depends on something that the function does not take.
-fn value(
-    length: &Length,
-    axes: &[Option<usize>],
-    scalar: &dyn Fn(usize) -> Option<usize>,
-) -> Option<usize> {
-    match *length {
-        Length::Literal(len) => Some(len),
-        Length::Axis(name) => axes[name],
-        Length::Scalar(index) => scalar(index),
-        Length::Computed(a, operation, b) => {
-            let a = value(a, axes, scalar)?;
-            let b = value(b, axes, scalar)?;
-            // No axis is that long.
-            Some(Plain.apply(&a, operation, &b).unwrap_or(usize::MAX))
-        }
-    }
+    shapes.check(&mut Lengths::new())
 }
 
 #[cold]
-fn no_body(function: &Function, arrays: &[Option<DeviceArray<'_>>]) -> Error {
+fn no_body(function: &Function, arrays: &[Option<Operand<'_>>]) -> Error {
     if function.cuda.is_empty() {
         return error!(
             Unsupported,

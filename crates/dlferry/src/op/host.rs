@@ -1,0 +1,121 @@
+//! Runs a function over host memory that is given, results included.
+
+#![allow(unsafe_code)]
+
+use arrayvec::ArrayVec;
+
+use super::block::{self, Cores};
+use super::definition::{Function, Instance, Length, MAX_AXES, Number};
+use crate::DType;
+use crate::engine::batch::{Duty, MAX_MEMBERS, is_large};
+use crate::engine::{DefaultFloatMode, Level};
+use crate::error::Result;
+
+/// Something for each of a function's tensors.
+pub(crate) type PerTensor<T> = ArrayVec<T, MAX_MEMBERS>;
+
+/// Is given large work, and calls it with the most threads that it may use. Python's launcher
+/// releases the GIL around the call.
+pub(crate) type Launcher<'a> = &'a dyn Fn(&mut (dyn FnMut(usize) + Send));
+
+/// One tensor of a call, on the host or on a GPU. Its size in bytes fits in an `isize`.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand<'a> {
+    pub data: *mut u8,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    /// `None` if the elements are in row-major order, with no gaps.
+    pub strides: Option<&'a [isize]>,
+    pub duty: Duty,
+}
+
+/// Writes every result, or fails. `operands` has `None` for an optional tensor that is absent.
+///
+/// # Safety
+/// Each tensor must lie in one allocation, and a tensor that is read must be initialised. A tensor
+/// that is written must be writable, and share no byte with itself or another, except as its duty
+/// allows. No other code may write any of the tensors, or read one that is written.
+#[inline(always)]
+pub(super) unsafe fn run(
+    function: &Function,
+    instance: &Instance,
+    operands: &[Option<Operand<'_>>],
+    scalars: &[Number],
+    launcher: Launcher<'_>,
+) -> Result<()> {
+    let mut cores = PerTensor::new();
+    let Some(len) = as_one_block(function, instance, operands, &mut cores) else {
+        // SAFETY: the walk needs of the memory just what this function does.
+        return unsafe { super::job::run(function, instance, operands, scalars, launcher) };
+    };
+    let level = Level::current()?;
+    let _mode = DefaultFloatMode::enter();
+    // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. The caller
+    // promises that the inputs are initialised, and that nothing else touches the results.
+    unsafe { block::run(instance, (len, &cores), scalars, level) }
+}
+
+/// Lists each tensor's cores and gives the number of calls, if the work is small and the function
+/// can use every tensor as it lies. For such work, planning a walk would cost more than all the rest.
+#[inline(always)]
+fn as_one_block<'a>(
+    function: &Function,
+    instance: &Instance,
+    operands: &[Option<Operand<'a>>],
+    cores: &mut PerTensor<Option<Cores<'a>>>,
+) -> Option<usize> {
+    let operands = operands.get(..function.tensors.len())?;
+    let leading = function.outputs().first()?.leading(operands[function.reads]?.shape);
+    for (at, operand) in operands.iter().enumerate() {
+        let form = &instance.forms[at];
+        let Some(Operand { data, dtype, shape, strides, duty }) = *operand else {
+            cores.push(form.is_optional.then_some(None)?);
+            continue;
+        };
+        let (own, core) = shape.split_at(shape.len().checked_sub(function.tensors[at].core.len())?);
+        let is_written = at >= function.reads;
+        let size = dtype.itemsize();
+        let bytes = core.iter().product::<usize>() * size;
+        let is_whole = own.iter().eq(leading);
+        let repeats =
+            || !is_written && !function.is_elementwise() && own.iter().all(|&len| len == 1);
+        let is_usable = dtype == form.dtype
+            && strides.is_none()
+            && matches!(duty, Duty::Read | Duty::Write)
+            && !form.holds_indices
+            && data.addr() & (size.next_power_of_two() - 1) == 0;
+        if !is_usable || bytes == 0 || own.len() > leading.len() || !(is_whole || repeats()) {
+            return None;
+        }
+        let step = if is_whole { bytes as isize } else { 0 };
+        cores.push(Some(Cores { start: data, step, shape: core, dtype, is_written }));
+    }
+    let len: usize = leading.iter().product();
+    let work = work_of_a_call(function, cores.iter().map(|cores| cores.map(|it| it.shape)));
+    (len > 0 && !is_large(len.saturating_mul(work))).then_some(len)
+}
+
+/// Guesses the work of one call from the cores' shapes. The guess is the larger of visiting each value
+/// once and a loop over all the named axes, as in a matrix product.
+#[inline(always)]
+pub(super) fn work_of_a_call<'a>(
+    function: &Function,
+    cores: impl Iterator<Item = Option<&'a [usize]>>,
+) -> usize {
+    let mut values = 0_usize;
+    let mut nested = 1_usize;
+    let mut seen = 0_u32;
+    for (tensor, core) in function.tensors.iter().zip(cores) {
+        let Some(core) = core else { continue };
+        values = values.saturating_add(core.iter().product());
+        for (length, &len) in tensor.core.iter().zip(core) {
+            if let Length::Axis(name @ ..MAX_AXES) = *length
+                && seen >> name & 1 == 0
+            {
+                nested = nested.saturating_mul(len);
+                seen |= 1 << name;
+            }
+        }
+    }
+    values.max(nested)
+}

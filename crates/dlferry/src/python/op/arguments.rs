@@ -1,0 +1,174 @@
+//! Reads the arguments of an operator's call: its framework, its scalars and its arrays.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
+
+use crate::DType;
+use crate::error::bail;
+use crate::op::definition::{Function, Number, NumberKind, ScalarParameter};
+use crate::python::frameworks::numpy;
+use crate::python::frameworks::spec::{Object, Spec};
+use crate::python::import;
+use crate::python::interp::values::{prefixed, qualified_name};
+use crate::python::route::type_info;
+
+/// A function's arguments, in the order of its parameters.
+#[derive(Clone, Copy)]
+pub(super) struct Arguments<'a, 'py> {
+    pub function: &'static Function,
+    pub values: &'a Bound<'py, PyTuple>,
+}
+
+impl<'a, 'py> Arguments<'a, 'py> {
+    /// The input with that index, or `None` if it is optional and is left out.
+    #[inline(always)]
+    pub fn input(self, at: usize) -> PyResult<Option<Borrowed<'a, 'py, PyAny>>> {
+        let value = self.values.get_borrowed_item(self.function.tensors[at].position)?;
+        Ok(Some(value).filter(|value| !(value.is_none() && self.function.is_optional(at))))
+    }
+
+    /// The inputs that are present, each with its name.
+    #[inline(always)]
+    pub fn present(self) -> impl Iterator<Item = (Borrowed<'a, 'py, PyAny>, &'static str)> {
+        let parameters = self.function.inputs().iter().enumerate();
+        parameters.filter_map(move |(at, input)| Some((self.input(at).ok()??, input.name)))
+    }
+
+    /// The framework that all the inputs must be of.
+    #[inline(always)]
+    pub fn framework(self) -> PyResult<Option<&'static Spec>> {
+        let mut present = self.present();
+        let Some((first, first_name)) = present.next() else { return Ok(None) };
+        let spec = spec_of(&first)?;
+        for (input, name) in present {
+            if input.get_type_ptr() != first.get_type_ptr() {
+                expect_same_framework((&first, first_name), (&input, name))?;
+            }
+        }
+        Ok(spec)
+    }
+
+    /// Whether the function takes the inputs' dtypes as they are.
+    pub fn have_accepted_dtypes(self) -> bool {
+        let dtype = |at| self.input(at).ok()??.getattr("dtype").ok()?.extract::<DType>().ok();
+        let dtypes: Vec<_> = (0..self.function.reads).map(dtype).collect();
+        self.function.instance(dtypes.into_iter()).is_ok()
+    }
+
+    /// The arrays of `out=`: one for each result, and of the inputs' framework.
+    pub fn out(self, out: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
+        let count = self.function.outputs().len();
+        let is_listed = out.is_instance_of::<PyTuple>() || out.is_exact_instance_of::<PyList>();
+        let arrays = if is_listed { out.extract()? } else { vec![out.clone()] };
+        if arrays.len() != count {
+            bail!(
+                Argument,
+                "argument 'out': expected a tuple of {count} arrays, got {}",
+                arrays.len()
+            );
+        }
+        if let Some((first, name)) = self.present().next() {
+            for array in &arrays {
+                expect_same_framework((&first, name), (array, "out"))?;
+            }
+        }
+        Ok(arrays)
+    }
+}
+
+#[inline]
+fn spec_of(object: &Object<'_>) -> PyResult<Option<&'static Spec>> {
+    match numpy::Array::exact(object) {
+        Some(_) => Ok(Some(&numpy::SPEC)),
+        None => Ok(type_info(object)?.spec),
+    }
+}
+
+/// Fails unless two arguments, each given with its name, are of one framework.
+#[inline(never)]
+fn expect_same_framework(first: (&Object<'_>, &str), second: (&Object<'_>, &str)) -> PyResult<()> {
+    if spec_of(first.0)?.map(|spec| spec.name) == spec_of(second.0)?.map(|spec| spec.name) {
+        return Ok(());
+    }
+    for (object, name) in [first, second] {
+        if let (None, Err(error)) = (spec_of(object)?, import::read(object)) {
+            return Err(about_argument(object.py(), name, error));
+        }
+    }
+    let [expected, got] = [first.0, second.0].map(|object| qualified_name(&object.get_type()));
+    bail!(
+        NotATensor,
+        "argument '{}': expected the same kind of array as '{}', which is {expected}, got {got}; \
+         convert it first",
+        second.1,
+        first.1
+    )
+}
+
+#[cold]
+pub(super) fn about_argument(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+    prefixed(py, format_args!("argument '{name}'"), error)
+}
+
+/// A scalar argument, checked against its parameter's type.
+#[inline(always)]
+pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<Number> {
+    let extract = |value: &Object<'_>| {
+        Ok(match parameter.kind {
+            NumberKind::Float => Number::Float(value.extract()?),
+            NumberKind::Integer { .. } => Number::Integer(value.extract::<i64>()?.into()),
+            NumberKind::Bool => Number::Bool(value.extract()?),
+        })
+    };
+    let is_plain = value.is_exact_instance_of::<PyFloat>() || value.is_exact_instance_of::<PyInt>();
+    let number = if is_plain {
+        extract(value)
+    } else {
+        lossless(value, parameter.kind).and_then(|it| extract(&it))
+    };
+    Ok(parameter
+        .check(number.map_err(|error| about_argument(value.py(), parameter.name, error))?)?)
+}
+
+/// What to read a number from. Refuses what would lose something on becoming a plain number.
+fn lossless<'py>(value: &Object<'py>, kind: NumberKind) -> PyResult<Object<'py>> {
+    static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static COMPLEX: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let py = value.py();
+    let got = || qualified_name(&value.get_type());
+    let spec = spec_of(value)?;
+    if let Some(hooks) = spec.and_then(|it| it.operators.as_ref()) {
+        if !hooks.has_scalar_arrays {
+            let got = got();
+            bail!(
+                DType,
+                "expected a number, got {got}, whose gradient would be lost; pass its item()"
+            );
+        }
+        // Python takes no array for a bool, and only some for an integer, yet a traced call does.
+        // A float must not come this way, since a tracer's `item` would drop its gradient.
+        let rank = value.getattr_opt(intern!(py, "ndim"))?;
+        if kind != NumberKind::Float && rank.map_or(Ok(false), |rank| rank.eq(0))? {
+            return value.call_method0(intern!(py, "item"));
+        }
+    }
+    if let Some(check) = spec.and_then(|it| it.check_constant) {
+        check(value)?;
+    }
+    // Reading a subclass of `ndarray` refuses a mask or units, which `float` would drop.
+    if spec.is_some_and(|it| it.name == numpy::SPEC.name)
+        && type_info(value)?.is_array
+        && numpy::Array::exact(value).is_none()
+    {
+        import::read(value)?;
+    }
+    // NumPy's complex scalars give their real part, with only a warning.
+    if !value.is_instance(REAL.import(py, "numbers", "Real")?)?
+        && value.is_instance(COMPLEX.import(py, "numbers", "Complex")?)?
+    {
+        bail!(DType, "expected a real number, got {}; pass its real part", got());
+    }
+    Ok(value.clone())
+}
