@@ -34,9 +34,10 @@ def _address(array: Any) -> int | None:
 
 def _difference(target: Library, result: Any, dtype: str) -> str | None:
     values = target.read(result)
-    export = try_export(result)
-    own_name = getattr(getattr(result, "dtype", None), "name", dtype)
-    arrived = dtypes.name_of(export.dtype) if export else own_name
+    if export := try_export(result):
+        arrived = dtypes.name_of(export.dtype)
+    else:
+        arrived = getattr(getattr(result, "dtype", None), "name", dtype)
     if arrived != dtype:
         return f"{dtype} became {arrived}"
     if export and export.shape != SHAPE:
