@@ -1,7 +1,7 @@
 """Gives loaded state the classes of an example, which a file cannot safely name.
 
 The file decides every value. The example decides only the classes of the containers, the framework
-of the arrays, and those static fields and attributes that could not be stored.
+of the arrays, and the static fields and attributes that could not be stored.
 """
 
 import copy
@@ -19,7 +19,7 @@ from dlferry._nesting import STAND_INS, joined, quoted
 # Converts a named tensor for a framework or an example array.
 Deliver = Callable[[str, Tensor, object], object]
 
-# Loading rebuilds these exactly, so an example of one has nothing to add.
+# Loading rebuilds these exactly, so an example of such a class has nothing to add.
 _STORED_CLASSES = (dict, OrderedDict, Counter, list, tuple, deque, SimpleNamespace)
 _LOADED_CLASSES = (*_STORED_CLASSES, *STAND_INS.values())
 # Each member's name repeats the names around it, so long names would take quadratic time.
@@ -40,11 +40,13 @@ class Imitation:
         self._delivered: dict[tuple[int, object], object] = {}
 
     def visit(self, saved: Any, like: Any, name: str | None) -> object:
+        """Returns the `saved` value that is called `name`, with the classes of `like`."""
         if saved is None:
             if holds_array(like):
                 raise _mismatch(name, "holds an array, but the file has None")
             return None
         is_container = isinstance(saved, dict) or type(saved) in _LOADED_CLASSES
+        # `found` holds the members in the file, and `wanted` holds the members of the example.
         found = members_of(saved) if is_container else None
         wanted = None if _values.encode(like) else members_of(like)
         if _target_of(like) is not None and (found or not _can_stand_for(saved, like)):
@@ -161,6 +163,7 @@ def _is_setting(value: object) -> bool:
 
 
 def _rebuilt(like: Any, wanted: Members, members: dict[Any, object], name: str | None) -> object:
+    """Makes a container of the example's class with the file's members."""
     extra = [key for key in members if key not in wanted.values]
     if not extra and wanted.values.keys() - members.keys() <= set(wanted.static):
         return wanted.rebuild(members)

@@ -114,7 +114,7 @@ def _jax_children(x: object) -> list[Any] | None:
 
 
 def _name_in(key: object) -> object:
-    """JAX has a class of key for attributes, one for mappings, and two for positions."""
+    """The name in a key of JAX's tree. Each class of key has it under another attribute."""
     return next((getattr(key, it) for it in ("name", "key", "idx") if hasattr(key, it)), str(key))
 
 

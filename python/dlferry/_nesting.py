@@ -9,7 +9,7 @@ stand for themselves, and every other node is an object with one member:
 | `{"torch": name}`, and so on | an array of that framework; the tag is `"tensor"` for any other |
 | `{"stored": [name, how, ...]}` | a value that is stored as a tensor, such as bytes |
 | `{"dict": [[key, value], ...]}` | a dict, or a mapping or record of a class that is not stored |
-| `{"OrderedDict": [pairs, attributes]}`, and so on | the containers in `_Building.container` |
+| `{"OrderedDict": [pairs, attributes]}`, and so on | the containers in `_Building.build` |
 | `{"attributed": [sequence, attributes]}` | a subclass of a sequence that has attributes |
 | `{"range": [start, stop, step]}`, and so on | the values in `_values.DECODERS` |
 """
@@ -214,7 +214,7 @@ class Flattening:
             return value
         node = self._constant(value, name)
         try:
-            hash(_CONSTANTS.build(node))
+            hash(_CONSTANTS.build(Structure(json.dumps(node)).node))
         except TypeError:
             raise _refusal(value, name) from None
         return node
@@ -231,7 +231,7 @@ def joined(name: str | None, key: object) -> str:
 
 
 def _is_attribute_name(name: object) -> bool:
-    """An attribute from a file must not hide a method, or make its container pass for another."""
+    """Whether a name neither hides a method nor makes its container pass for another class."""
     is_special = not isinstance(name, str) or name.startswith("__") or name == "_fields"
     return not (is_special or hasattr(OrderedDict, str(name)))
 
@@ -247,23 +247,27 @@ class Structure:
         # The tag of the node that stands for each tensor, by the tensor's name.
         self.tags: dict[str, str] = {}
         try:
-            self._node = json.loads(text, object_hook=self._note)
+            self.node = json.loads(text, object_hook=self._note)
         except (ValueError, RecursionError):
             raise _mismatch("it is corrupt") from None
-        match self._node:
+        match self.node:
             case {"version": int(version)} if version > VERSION:
                 raise ValueError(
                     f"the state's structure is stored in format {version}, and this release of "
                     f"dlferry reads up to {VERSION}; upgrade dlferry, or load with nested=False"
                 )
             case {"version": 2, "state": node}:
-                self._node = node
+                self.node = node
 
-    def _note(self, node: dict[str, object]) -> object:
-        match list(node.items()):
-            case [(tag, str(name))] if tag in _ARRAY_TAGS:
+    def _note(self, members: dict[str, Any]) -> object:
+        """Turns a node's JSON object into the tuple `(tag, argument)`, and notes its tensor."""
+        if len(members) != 1 or "version" in members:
+            return members
+        [node] = members.items()
+        match node:
+            case tag, str(name) if tag in _ARRAY_TAGS:
                 self.tags[name] = tag
-            case [("stored", [str(name), *_])]:
+            case "stored", [str(name), *_]:
                 self.tags[name] = "stored"
         return node
 
@@ -278,7 +282,7 @@ class Structure:
                 f"there is no tensor {quoted(name)}, so this may be one shard of several"
             )
         try:
-            state = _Building(unused).build(self._node)
+            state = _Building(unused).build(self.node)
         except ImportError as error:
             error.add_note("the checkpoint holds its values; install it, or load with nested=False")
             raise
@@ -311,30 +315,22 @@ class _Building:
         self._stored: dict[tuple[object, ...], object] = {}
 
     def build(self, node: object) -> Any:
-        if isinstance(node, list):
-            # A comprehension would take another frame of the stack at each level.
-            return list(map(self.build, node))
-        if not isinstance(node, dict):
+        if type(node) in _values.PLAIN:
             return node
-        match list(node.items()):
-            case [(tag, str(name))] if tag in _ARRAY_TAGS:
+        match node:
+            case list():
+                # A comprehension would take another frame of the stack at each level.
+                return list(map(self.build, node))
+            case tag, str(name) if tag in _ARRAY_TAGS:
                 return self._unused.pop(name)
-            case [("stored", [str(name), *how])]:
+            case "dict", pairs:
+                return self._dict(pairs)
+            case "stored", list([str(name), *how]):
                 tensor = self._unused.pop(name)
                 if (key := (id(tensor), *how)) not in self._stored:
                     self._stored[key] = _values.from_tensor(tensor, how)
                 return self._stored[key]
-            case [(tag, list(arguments))] if tag in _values.DECODERS:
-                return _values.DECODERS[tag](*_CONSTANTS.build(arguments))
-            case [(tag, list(arguments))]:
-                return self.container(tag, arguments)
-        raise ValueError("an unknown kind of node")
-
-    def container(self, tag: str, arguments: list[Any]) -> object:
-        match tag, arguments:
-            case "dict", pairs:
-                return self._dict(pairs)
-            case "tuple", items:
+            case "tuple", list(items):
                 return tuple(map(self.build, items))
             case "deque", [list(items), bound]:
                 return deque(map(self.build, items), bound)
@@ -346,17 +342,24 @@ class _Building:
                 return defaultdict(factory and _FACTORIES[factory], self._dict(pairs))
             case "SimpleNamespace", [pairs]:
                 return SimpleNamespace(**self._dict(pairs))
-            case "attributed", [node, attributes]:
-                plain = self.build(node)
+            case "attributed", [sequence, attributes]:
+                plain = self.build(sequence)
                 bounds = [plain.maxlen] if isinstance(plain, deque) else []
                 return self._with_attributes(STAND_INS[type(plain)](plain, *bounds), attributes)
-        raise ValueError("an unknown kind of container")
+            case tag, list(arguments):
+                return _values.DECODERS[tag](*_CONSTANTS.build(arguments))
+        raise ValueError("an unknown kind of node")
 
-    def _dict(self, pairs: object) -> dict[Any, object]:
-        if not (isinstance(pairs, list) and all(type(it) is list for it in pairs)):
-            raise ValueError("no list of pairs")
-        keys = _values.checked_keys(_CONSTANTS.build([key for key, _ in pairs]))
-        return dict(zip(keys, map(self.build, [value for _, value in pairs]), strict=True))
+    def _dict(self, pairs: Any) -> dict[Any, object]:
+        keys = []
+        values = []
+        for pair in pairs:
+            if type(pair) is not list:
+                raise ValueError("no list of pairs")
+            key, value = pair
+            keys.append(key if type(key) is str else _CONSTANTS.build(key))
+            values.append(self.build(value))
+        return dict(zip(_values.checked_keys(keys), values, strict=True))
 
     def _with_attributes(self, container: object, pairs: object) -> object:
         attributes = self._dict(pairs)

@@ -45,7 +45,7 @@ def save(
 ) -> None:
     """Streams what `dumps` returns to a file, and replaces any old checkpoint atomically.
 
-    After a failure, a crash or Ctrl-C the old one is whole, and tensors loaded from it stay valid.
+    After a failure, a crash or Ctrl-C the old checkpoint is whole, and its tensors stay valid.
     In a folder it writes `model`, or its `variant`, such as "fp16", unless the checkpoint there has
     another name that libraries look for. A pipe, a device or a descriptor such as `/dev/fd/3` is
     written directly. A symbolic link is itself replaced, unless `follow_symlinks` is true.
@@ -199,6 +199,8 @@ def load(
 
 
 class _Conversion(NamedTuple):
+    """The arguments of `load` that say how to convert the tensors."""
+
     to: object = None
     dtype: object = None
     narrow: bool = False
@@ -213,7 +215,7 @@ class _Conversion(NamedTuple):
     def deliver(self, name: str, tensor: Tensor, to: object) -> object:
         """Hands a tensor that has been cast already to another framework."""
         narrow = self.narrow or _wire_native.is_spared(tensor, self.dtype)
-        # In a container its narrowing is checked, and an error has its name.
+        # Inside a container, narrowing is checked and an error names the tensor.
         converted: Any = convert({name: tensor}, to, narrow=narrow, saturate=self.saturate)
         return converted[name]
 
@@ -274,7 +276,7 @@ def _flattened(
 
 def _imported(arrays: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
     torch_tensor = _values.loaded_class("torch", "Tensor")
-    # An array that only a copy can give stays tied to itself.
+    # Each object is imported once, so that its names stay tied even if the import has to copy.
     known: dict[int, Tensor] = {}
     for name, array in arrays.items():
         if id(array) not in known:
@@ -304,7 +306,7 @@ def _text(metadata: Mapping[str, str] | None) -> Metadata:
 
 
 def _size_in_bytes(size: float | str) -> int:
-    """A kilobyte is 1000 bytes, as for Hugging Face, and a KiB 1024."""
+    """Parses `max_shard_size`. A kilobyte is 1000 bytes, as for Hugging Face, and a KiB 1024."""
     count = 0
     if not isinstance(size, str):
         count = int(min(size, sys.maxsize)) if size >= 1 else 0

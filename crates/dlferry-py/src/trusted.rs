@@ -50,25 +50,3 @@ pub(crate) fn to_bytes<'py>(py: Python<'py>, message: &Message) -> PyResult<Boun
     // SAFETY: `fill` sets every byte, or fails.
     unsafe { new_bytes(py, message.nbytes(), |fresh| message.fill(fresh)) }
 }
-
-/// Owns a buffer on behalf of the tensors that [`decode`] makes over it.
-pub(crate) struct Lent(Tensor);
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        if self.0.is_empty() {
-            return &[];
-        }
-        // SAFETY: the tensor is flat, and `decode` borrows it while slices are taken. Later it
-        // is reached only through the decoded tensors, which take borrows of their own.
-        unsafe { std::slice::from_raw_parts(self.0.data_ptr(), self.0.len()) }
-    }
-}
-
-/// Runs a decoder on contiguous bytes. They are borrowed only meanwhile, so that the buffer can be
-/// filled with the next message while the results are idle.
-pub(crate) fn decode<T>(bytes: Tensor, decoder: impl FnOnce(Lent) -> Result<T>) -> Result<T> {
-    let bytes = bytes.reinterpret([bytes.nbytes()], dlferry::DType::UINT8)?;
-    let _borrow = bytes.read::<u8>()?;
-    decoder(Lent(bytes))
-}

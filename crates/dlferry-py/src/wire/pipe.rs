@@ -25,11 +25,7 @@ impl Pipe {
     }
 
     pub(super) fn to_read(path: &Path, interrupt: Interrupt) -> io::Result<Self> {
-        let file = open(path, OFlags::RDONLY | FLAGS, Mode::empty())?.into();
-        let pipe = Self { file, interrupt };
-        // Until a writer has come, a read would report the end of the data.
-        pipe.wait_until(PollFlags::IN)?;
-        Ok(pipe)
+        Ok(Self { file: open(path, OFlags::RDONLY | FLAGS, Mode::empty())?.into(), interrupt })
     }
 
     pub(super) fn to_write(path: &Path, interrupt: Interrupt) -> io::Result<Self> {
@@ -44,28 +40,22 @@ impl Pipe {
         }
     }
 
-    /// Waits until the pipe is ready or its other end has closed. The next read or write tells which.
-    fn wait_until(&self, ready: PollFlags) -> io::Result<()> {
-        let timeout = Timespec::try_from(Interrupt::INTERVAL).map_err(io::Error::other)?;
-        loop {
-            match poll(&mut [PollFd::new(&self.file, ready)], Some(&timeout)) {
-                Ok(0) | Err(Errno::INTR) => self.interrupt.check()?,
-                result => return Ok(result.map(drop)?),
-            }
-        }
-    }
-
+    /// Makes one read or write, once the pipe is ready for it or its other end has closed. The wait
+    /// comes first, because a read would report the end of the data until a writer has come.
     fn transfer(
         &self,
         ready: PollFlags,
         mut attempt: impl FnMut(&File) -> io::Result<usize>,
     ) -> io::Result<usize> {
+        let timeout = Timespec::try_from(Interrupt::INTERVAL).map_err(io::Error::other)?;
         loop {
             self.interrupt.check_if_due()?;
+            match poll(&mut [PollFd::new(&self.file, ready)], Some(&timeout)) {
+                Ok(0) | Err(Errno::INTR) => continue,
+                result => result?,
+            };
             match attempt(&self.file) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.wait_until(ready)?
-                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 result => return result,
             }
         }

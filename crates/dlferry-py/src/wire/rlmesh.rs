@@ -2,7 +2,7 @@
 
 use dlferry::__private::{length_of, shape_of};
 use dlferry::__wire::Message;
-use dlferry::rlmesh::{self, Bytes, DataType, Numbering};
+use dlferry::rlmesh::{self, DataType, Numbering};
 use dlferry::{DType, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyTuple};
@@ -47,7 +47,7 @@ pub fn encode_value(py: Python<'_>, leaves: Vec<Tensor>) -> PyResult<Bound<'_, P
 /// Decodes one tensor, from exactly the bytes that `spec` needs.
 #[pyfunction]
 pub fn decode_leaf(leaf: &Bound<'_, PyAny>, spec: &Spec) -> PyResult<Tensor> {
-    buffers::decode(leaf, |leaf| rlmesh::decode_leaf(Bytes::from_owner(leaf), &spec.0))
+    Ok(spec.0.tensor_in(&buffers::flat(leaf)?, &[])?)
 }
 
 /// Decodes `count` members as one tensor with a new first axis.
@@ -57,20 +57,20 @@ pub fn decode_batch(
     spec: &Spec,
     count: &Bound<'_, PyAny>,
 ) -> PyResult<Tensor> {
-    let count = length_of(count)?;
-    buffers::decode(batch, |batch| rlmesh::decode_batch(Bytes::from_owner(batch), &spec.0, count))
+    Ok(spec.0.tensor_in(&buffers::flat(batch)?, &[length_of(count)?])?)
 }
 
 #[pyfunction]
 pub fn decode_value(message: &Bound<'_, PyAny>, specs: Vec<Bound<Spec>>) -> PyResult<Vec<Tensor>> {
     let specs: Vec<_> = specs.iter().map(|spec| spec.get().0.clone()).collect();
-    buffers::decode(message, |message| rlmesh::decode_value(Bytes::from_owner(message), &specs))
+    Ok(rlmesh::decode_value_in(&buffers::flat(message)?, &specs)?)
 }
 
 #[pyfunction]
 pub fn decode_spec(message: &Bound<'_, PyAny>, numbering: &str) -> PyResult<Spec> {
-    let numbering = named(numbering)?;
-    buffers::decode(message, |message| rlmesh::Spec::decode(message.as_ref(), numbering)).map(Spec)
+    let message = buffers::flat(message)?;
+    let bytes = message.read()?;
+    Ok(Spec(rlmesh::Spec::decode(bytes.as_slice().unwrap_or_default(), named(numbering)?)?))
 }
 
 /// A number as a bound. It is rounded for a float dtype, and must fit any other dtype exactly.

@@ -36,7 +36,7 @@ pub fn dumps(
 
 #[pyfunction]
 pub fn loads<'py>(buffer: &Bound<'py, PyAny>) -> PyResult<Dicts<'py>> {
-    dicts(buffer.py(), buffers::decode(buffer, safetensors::from_bytes)?, Ok)
+    dicts(buffer.py(), safetensors::from_tensor(&buffers::flat(buffer)?)?, Ok)
 }
 
 /// Saves named tensors. No cast applies to the tensors that `exact` names, because they stand for

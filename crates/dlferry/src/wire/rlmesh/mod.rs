@@ -33,10 +33,10 @@ pub use bytes::Bytes;
 pub use data_type::{DataType, Numbering};
 pub use spec::Spec;
 
-use super::message::{Message, typed};
+use super::message::Message;
 use crate::error::{Error, Result, bail, error};
 use crate::tensor::measure;
-use crate::{DType, Packing, Tensor};
+use crate::{Packing, Tensor};
 
 /// Encodes one tensor.
 pub fn encode_leaf(tensor: &Tensor) -> Result<Bytes> {
@@ -45,7 +45,7 @@ pub fn encode_leaf(tensor: &Tensor) -> Result<Bytes> {
 
 /// Decodes one tensor, from exactly the bytes that `spec` needs.
 pub fn decode_leaf(leaf: Bytes, spec: &Spec) -> Result<Tensor> {
-    decode(leaf, spec.shape(), spec.data_type().try_into()?)
+    spec.tensor_in(&leaf.into(), &[])
 }
 
 /// Encodes tensors of one dtype and shape, one after another. The result is the leaf of their
@@ -57,7 +57,7 @@ pub fn encode_batch(members: impl IntoIterator<Item = impl Borrow<Tensor>>) -> R
 /// Decodes `count` members as one tensor with a new first axis. [`Tensor::unstack`] gives a view
 /// of each.
 pub fn decode_batch(batch: Bytes, spec: &Spec, count: usize) -> Result<Tensor> {
-    decode(batch, &[&[count], spec.shape()].concat(), spec.data_type().try_into()?)
+    spec.tensor_in(&batch.into(), &[count])
 }
 
 /// Encodes a `SpaceValue` message with a leaf for each tensor.
@@ -68,20 +68,23 @@ pub fn encode_value(leaves: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Re
 /// Decodes a `SpaceValue` message that has a leaf for each spec. The spec of a batched leaf has
 /// the number of members as its first axis.
 pub fn decode_value(message: Bytes, specs: &[Spec]) -> Result<Vec<Tensor>> {
-    let (count, _) = proto::survey("SpaceValue", &message)?;
+    decode_value_in(&message.into(), specs)
+}
+
+/// [`decode_value`] for a flat tensor of bytes, which is how the Python package holds a buffer.
+#[doc(hidden)]
+pub fn decode_value_in(message: &Tensor, specs: &[Spec]) -> Result<Vec<Tensor>> {
+    let survey = message.with_bytes(|bytes| proto::survey(bytes, specs.len()))?;
+    let proto::Survey { count, strings: leaves, .. } =
+        survey.map_err(proto::corrupt("SpaceValue"))?;
     if count != specs.len() {
         bail!(Data, "expected a SpaceValue of {} leaves, got {count}", specs.len());
     }
-    let proto::SpaceValue { leaves } = proto::decode("SpaceValue", message)?;
-    let decode = |(index, (leaf, spec))| {
-        decode_leaf(leaf, spec)
+    let decode = |(index, (leaf, spec)): (_, (_, &Spec))| {
+        spec.tensor_in(&message.slice(0, leaf)?, &[])
             .map_err(|error| Error::new(error.kind(), format_args!("leaf {index}: {error}")))
     };
     leaves.into_iter().zip(specs).enumerate().map(decode).collect()
-}
-
-fn decode(bytes: Bytes, shape: &[usize], dtype: DType) -> Result<Tensor> {
-    typed(&bytes.into(), shape, dtype, Packing::Packed)
 }
 
 impl Message {

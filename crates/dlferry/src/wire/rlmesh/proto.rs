@@ -1,16 +1,12 @@
 //! The parts of rlmesh's protobuf messages that concern tensors.
 
-use bytes::{Buf, Bytes};
-use prost::encoding::{DecodeContext, decode_key, skip_field};
+use std::ops::Range;
+
+use bytes::Bytes;
+use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
 use prost::{DecodeError, Message, Oneof};
 
 use crate::error::{Error, Result, error};
-
-#[derive(Message)]
-pub(super) struct SpaceValue {
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    pub leaves: Vec<Bytes>,
-}
 
 #[derive(Message)]
 pub(super) struct SpaceSpec {
@@ -79,32 +75,44 @@ pub(super) struct Interval {
     pub high: Bytes,
 }
 
-pub(super) fn decode<M: Message + Default>(name: &str, bytes: impl Buf) -> Result<M> {
-    M::decode(bytes).map_err(|cause| corrupt(name, cause))
+/// What is known of field 1 before a message is decoded. It is the repeated field of both messages,
+/// and decoding all of it could take 16 times the memory of the input.
+#[derive(Default)]
+pub(super) struct Survey {
+    /// The bytes that the field takes, with its keys.
+    pub nbytes: usize,
+    /// How many strings of bytes the field has.
+    pub count: usize,
+    /// Where the first few of those strings lie in the message.
+    pub strings: Vec<Range<usize>>,
 }
 
-/// How often field 1 occurs, and the bytes that it takes. Field 1 is the repeated field of both
-/// messages. Once decoded it can take 16 times the memory of the input, so it is checked first.
-pub(super) fn survey(name: &str, mut bytes: &[u8]) -> Result<(usize, usize)> {
-    let mut count = 0;
-    let mut nbytes = 0;
-    while let before @ 1.. = bytes.len() {
-        let (tag, wire_type) = decode_key(&mut bytes).map_err(|cause| corrupt(name, cause))?;
-        skip_field(wire_type, tag, &mut bytes, DecodeContext::default())
-            .map_err(|cause| corrupt(name, cause))?;
+/// Surveys field 1 of a message, and keeps the places of at most `most` strings.
+pub(super) fn survey(message: &[u8], most: usize) -> Result<Survey, DecodeError> {
+    let mut survey = Survey::default();
+    let mut rest = message;
+    while let before @ 1.. = rest.len() {
+        let (tag, wire_type) = decode_key(&mut rest)?;
+        let value = rest;
+        skip_field(wire_type, tag, &mut rest, DecodeContext::default())?;
         if tag == 1 {
-            count += 1;
-            nbytes += before - bytes.len();
+            survey.nbytes += before - rest.len();
+            if wire_type == WireType::LengthDelimited {
+                let end = message.len() - rest.len();
+                let string = end - prost::decode_length_delimiter(value)?..end;
+                survey.strings.extend((survey.count < most).then_some(string));
+                survey.count += 1;
+            }
         }
     }
-    Ok((count, nbytes))
+    Ok(survey)
 }
 
-fn corrupt(name: &str, cause: DecodeError) -> Error {
-    error!(Data, "truncated or corrupt {name}: {cause}")
+pub(super) fn corrupt(name: &str) -> impl Fn(DecodeError) -> Error {
+    move |cause| error!(Data, "truncated or corrupt {name}: {cause}")
 }
 
-/// What precedes `len` bytes of [`SpaceValue::leaves`]. Encoding the message whole would copy
+/// What precedes a leaf of `len` bytes in a `SpaceValue`. Encoding the message whole would copy
 /// each leaf twice.
 pub(super) fn leaf_prefix(len: usize) -> Vec<u8> {
     const FIELD_1_WITH_LENGTH: u8 = 1 << 3 | 2;

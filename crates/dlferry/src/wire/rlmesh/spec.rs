@@ -4,9 +4,10 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::proto::{self, Bounds, BoxSpec, Interval, Space, SpaceSpec};
-use super::{DataType, Numbering, decode, encode_leaf};
+use super::{DataType, Numbering, encode_leaf};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::tensor::measure;
+use crate::wire::message::typed;
 use crate::{DType, MAX_RANK, Packing, Tensor};
 
 /// The `SpaceSpec` of a box: a tensor's shape and dtype, and the bounds of its values if it has
@@ -68,6 +69,13 @@ impl Spec {
         self.bounds.as_ref().map(|(low, high)| (low, high))
     }
 
+    /// The read-only tensor that is exactly the flat `bytes`, with `batch` before the box's axes.
+    #[doc(hidden)]
+    pub fn tensor_in(&self, bytes: &Tensor, batch: &[usize]) -> Result<Tensor> {
+        let shape = [batch, &self.shape].concat();
+        Ok(typed(bytes, &shape, self.data_type.try_into()?, Packing::Packed)?.into_read_only())
+    }
+
     /// Encodes the `SpaceSpec` message.
     ///
     /// # Errors
@@ -95,14 +103,15 @@ impl Spec {
     pub fn decode(message: &[u8], numbering: Numbering) -> Result<Self> {
         // No encoding of an axis takes more: a key, a length and a value of 10 bytes each.
         const AXIS_BYTES: usize = 30;
-        let (_, nbytes) = proto::survey("SpaceSpec", message)?;
+        let corrupt = proto::corrupt("SpaceSpec");
+        let nbytes = proto::survey(message, 0).map_err(&corrupt)?.nbytes;
         if nbytes > MAX_RANK * AXIS_BYTES {
             bail!(Data, "a tensor has at most {MAX_RANK} axes, got a shape of {nbytes} bytes");
         }
         // Given a slice, prost would copy the bounds itself, and abort if memory ran out.
         let mut copy = Tensor::reserve_bytes(message.len())?;
         copy.extend_from_slice(message);
-        let message = proto::decode("SpaceSpec", Bytes::from(copy))?;
+        let message = SpaceSpec::decode(Bytes::from(copy)).map_err(corrupt)?;
         Self::from_message(message, numbering).map_err(|error| match error.kind() {
             ErrorKind::OutOfMemory => error,
             _ => Error::new(ErrorKind::Data, format_args!("in a SpaceSpec: {error}")),
@@ -127,8 +136,8 @@ impl Spec {
             Some(Bounds::Elementwise(interval)) => (interval, &shape[..]),
         };
         let dtype = spec.data_type.try_into()?;
-        let bound = |bytes| {
-            decode(bytes, shape, dtype)
+        let bound = |bytes: Bytes| {
+            typed(&bytes.into(), shape, dtype, Packing::Packed)
                 .map_err(|error| Error::new(error.kind(), format_args!("a bound has the {error}")))
         };
         spec.with_bounds(bound(low)?, bound(high)?)

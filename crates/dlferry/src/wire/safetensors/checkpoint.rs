@@ -90,8 +90,8 @@ pub fn find_variant(folder: impl AsRef<Path>, variant: &str) -> Result<PathBuf> 
     retried(|| entry_point(folder::to_load(folder, Some(variant))?))
 }
 
-/// A look at a folder takes several steps, and a save can rename files between them. So a failure
-/// counts only if it repeats.
+/// Repeats a look at a folder that fails. A look takes several steps, and a save can rename files
+/// between them.
 fn retried<T>(look: impl Fn() -> Result<T>) -> Result<T> {
     const RETRIES: usize = 5;
     (0..RETRIES).fold(look(), |outcome, _| outcome.or_else(|_| look()))
@@ -183,7 +183,8 @@ fn read_shards(folder: &Path, index: Index, fetch: Fetch) -> Result<Contents> {
     Ok(whole)
 }
 
-/// Fails if the folder has a shard that the index leaves out, of a numbered series that it uses.
+/// Fails if the index uses a numbered series of shards, and leaves out a shard of that series that
+/// lies in the folder.
 fn expect_every_shard(folder: &Path, listed: BTreeSet<&str>) -> Result<()> {
     let mut series = HashMap::<_, usize>::new();
     for name in listed.iter().filter_map(|shard| ShardName::parse(shard)) {

@@ -17,7 +17,7 @@ const LIBRARY_NAMES: [&str; 6] = [
     "open_clip_model",
     "pytorch_lora_weights",
 ];
-/// The extensions of files with weights. Another may follow, as in an unfinished download.
+/// The extensions of files with weights. Another extension may follow, as in an unfinished download.
 const WEIGHT_EXTENSIONS: [&str; 9] =
     ["bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "npz", "safetensors"];
 
@@ -33,6 +33,7 @@ pub(super) fn to_load(folder: &Path, variant: Option<&str>) -> Result<Files> {
         return Err(io::Error::new(io::ErrorKind::IsADirectory, message).into());
     }
     let stem = listing.stem(variant);
+    // The name of the checkpoint that is meant, unless that is in doubt.
     let name = match (stem, variant) {
         (Some(stem), Some(variant)) => Some(format!("{stem}.{variant}")),
         // A folder's only checkpoint is taken even if it is a variant.
@@ -41,19 +42,18 @@ pub(super) fn to_load(folder: &Path, variant: Option<&str>) -> Result<Files> {
         }
         (stem, _) => stem.map(str::to_owned),
     };
-    if let Some(name) = &name
-        && listing.checkpoints.get(name) == Some(&true)
-    {
-        return Ok(Files::named(folder, name));
-    }
-    let is_meant = |other: &String| name.as_ref().is_none_or(|name| name == other);
-    if let Some((name, _)) = listing.checkpoints.iter().find(|it| is_meant(it.0) && !it.1) {
-        bail!(
-            Data,
-            "{shown} has shards of {} but no index of them, so they may be only part of a model; \
-             copy or download the index too, or give the path of one file",
-            Quoted(name)
-        );
+    for (other, is_complete) in &listing.checkpoints {
+        let is_meant = name.as_ref() == Some(other);
+        if is_meant && *is_complete {
+            return Ok(Files::named(folder, other));
+        } else if !is_complete && (is_meant || name.is_none()) {
+            bail!(
+                Data,
+                "{shown} has shards of {} but no index of them, so they may be only part of a \
+                 model; copy or download the index too, or give the path of one file",
+                Quoted(other)
+            );
+        }
     }
     let all: Vec<_> = listing.checkpoints.keys().chain(&listing.other_formats).collect();
     if let Some(variant) = variant.filter(|_| stem.is_some()) {
@@ -100,7 +100,7 @@ impl Listing {
         let shards = shards_in_use(folder, &[])?;
         let mut listing = Self::default();
         for file in names_in(folder)? {
-            // macOS leaves hidden files with the names of others.
+            // macOS leaves hidden files that are named after other files.
             if file.starts_with('.') || shards.contains(Path::new(&file)) {
                 continue;
             }
@@ -132,7 +132,7 @@ impl Listing {
         only.filter(|stem| self.other_formats.iter().all(|file| is_twin(file, *stem)))
     }
 
-    /// A dot alone does not mark a variant, since `llama-3.1` is none.
+    /// A checkpoint's name without its variant. A dot alone marks no variant, as `llama-3.1` shows.
     fn without_variant<'a>(&self, name: &'a str, variant: Option<&str>) -> &'a str {
         let mut splits = name.match_indices('.').map(|(dot, _)| (&name[..dot], &name[dot + 1..]));
         let split = splits.find(|(stem, rest)| {
@@ -148,7 +148,7 @@ fn is_library_name(name: &str) -> bool {
     MODEL_NAMES.contains(&name) || LIBRARY_NAMES.contains(&name)
 }
 
-/// Whether a file that is no safetensors checkpoint has the name of a model, or of part of one.
+/// Whether a file that is no safetensors checkpoint has the name of a model, or of a part of a model.
 fn is_other_model(file: &str) -> bool {
     let start = file.split(['.', '-']).next().unwrap_or(file);
     (is_library_name(start) || ["flax_model", "tf_model"].contains(&start))

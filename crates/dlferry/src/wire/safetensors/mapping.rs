@@ -45,7 +45,7 @@ pub(super) fn identity(file: &Metadata) -> Option<Identity> {
     Some((file.dev(), file.ino()))
 }
 
-/// Windows needs no identity, since it refuses to truncate a mapped file.
+/// Other systems give no identity. Windows itself refuses to truncate a mapped file.
 #[cfg(not(unix))]
 pub(super) fn identity(_file: &Metadata) -> Option<Identity> {
     None

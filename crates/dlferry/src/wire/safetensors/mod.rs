@@ -108,9 +108,14 @@ pub fn to_bytes(
 
 /// Decodes the bytes of any owner, such as a `Vec<u8>` or `Bytes`. The tensors share the bytes.
 pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Contents> {
-    let bytes = Tensor::from_owner([bytes.as_ref().len()], bytes)?;
-    let header = bytes.with_bytes(|mut message| Header::read(&mut message))??;
-    let data = bytes.slice(0, header.data_start..)?;
+    from_tensor(&Tensor::from_owner([bytes.as_ref().len()], bytes)?)
+}
+
+/// [`from_bytes`] for a flat tensor of bytes, which is how the Python package holds a buffer.
+#[doc(hidden)]
+pub fn from_tensor(message: &Tensor) -> Result<Contents> {
+    let header = message.with_bytes(|mut bytes| Header::read(&mut bytes))??;
+    let data = message.slice(0, header.data_start..)?;
     metadata::join([header.into_contents(&data)?])
 }
 

@@ -7,7 +7,7 @@
 use std::path::{Path, PathBuf};
 
 pub(super) const FILE_SUFFIX: &str = ".safetensors";
-/// What transformers and diffusers call the model of a folder. The first is the default.
+/// What transformers and diffusers call the model of a folder. The first name is the default.
 pub(super) const MODEL_NAMES: [&str; 2] = ["model", "diffusion_pytorch_model"];
 /// What follows the count in the second name of a shard that is being replaced.
 pub(super) const OLD_MARK: &str = ".old-";
@@ -24,8 +24,7 @@ pub(super) enum Role {
 pub(super) fn parse(file_name: &str) -> Option<(String, Role)> {
     if let Some(rest) = file_name.strip_suffix(".json") {
         let (stem, marks) = rest.rsplit_once(".safetensors.")?;
-        let variant = marks.strip_prefix("index.").or(marks.strip_suffix(".index"));
-        return match variant {
+        return match marks.strip_prefix("index.").or(marks.strip_suffix(".index")) {
             Some(variant) => Some((format!("{stem}.{variant}"), Role::Index)),
             None => (marks == "index").then(|| (stem.to_owned(), Role::Index)),
         };
@@ -51,7 +50,8 @@ pub(super) struct ShardName<'a> {
 }
 
 impl<'a> ShardName<'a> {
-    /// The shards of one checkpoint give equal results, since the number is left out.
+    /// Splits a file name. The shards of one checkpoint give equal results,
+    /// since the number is left out.
     pub(super) fn parse(file_name: &'a str) -> Option<Self> {
         let (start, end) = file_name.strip_suffix(FILE_SUFFIX)?.rsplit_once("-of-")?;
         let (stem, number) = start.rsplit_once(['-', '_', '.'])?;
@@ -98,7 +98,7 @@ impl Files {
         Self::named(folder, &format!("{stem}.{variant}")).preferring(&index)
     }
 
-    /// The checkpoint whose index or whole file is at `path`, and which of the two that is.
+    /// The checkpoint whose index or whole file is at `path`, and which of the two `path` is.
     pub(super) fn at(path: &Path) -> (Self, Role) {
         let folder = path.parent().unwrap_or(path);
         let file_name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
@@ -128,7 +128,7 @@ impl Files {
         self.spellings.first().map(PathBuf::as_path)
     }
 
-    /// The indices that exist. There is at most one, unless programs have spelled it differently.
+    /// The indices that exist. There is at most one, unless programs have spelled its name differently.
     pub(super) fn present_indices(&self) -> impl Iterator<Item = &Path> {
         self.spellings.iter().map(PathBuf::as_path).filter(|path| is_present(path))
     }

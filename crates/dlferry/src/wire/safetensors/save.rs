@@ -20,7 +20,7 @@ use crate::{DType, Tensor};
 /// reads there has another name that libraries look for, such as `adapter_model`.
 ///
 /// The bytes go to a hidden file in the same folder, which is synced to disk and then renamed. The
-/// old file's permissions are kept, and a write-protected one is refused. A symbolic link is itself
+/// old file's permissions are kept, and a write-protected file is refused. A symbolic link is itself
 /// replaced, so that the file that it leads to stays as it is.
 ///
 /// A device, a pipe or an open descriptor, such as `/dev/stdout` or `/dev/fd/3`, is written to
@@ -125,7 +125,7 @@ impl SaveOptions {
         Self { variant: Some(variant.into()), ..self }
     }
 
-    /// With `true`, a path that is a symbolic link stays one, and the file that it leads to is
+    /// With `true`, a symbolic link at the path stays, and the file that it leads to is
     /// replaced. By default the link itself is replaced, since it may lead into a shared cache.
     pub fn follow_symlinks(self, follows_symlinks: bool) -> Self {
         Self { follows_symlinks, ..self }

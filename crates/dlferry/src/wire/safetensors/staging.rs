@@ -109,7 +109,7 @@ fn own_prefix() -> String {
     format!("{PREFIX}{}-", id.get(..BOOT_CHARS).unwrap_or("00000000"))
 }
 
-/// The name of the lock file that a hidden file belongs to, if the file is one of ours.
+/// The name of the lock file that a hidden file belongs to, if dlferry made the file.
 fn owner_of(name: &str) -> Option<&str> {
     let (owner, rest) = name.split_at_checked(PREFIX.len() + BOOT_CHARS + 1 + RANDOM_CHARS)?;
     let (boot, _) = owner.strip_prefix(PREFIX)?.split_once('-')?;
@@ -119,8 +119,8 @@ fn owner_of(name: &str) -> Option<&str> {
     is_ours.then_some(owner)
 }
 
-/// Removes the files of saves that have gone. Only an interruption is an error,
-/// since a file that cannot be removed only takes room.
+/// Removes the files of saves that have gone. Only an interruption is an error, since a file that
+/// cannot be removed only takes room.
 fn remove_abandoned(folder: &Path, interrupt: &Interrupt) -> io::Result<()> {
     let names = names_to_sweep(folder);
     let mut saves = BTreeMap::<_, Vec<_>>::new();
@@ -139,6 +139,7 @@ fn remove_abandoned(folder: &Path, interrupt: &Interrupt) -> io::Result<()> {
         };
         if let Some(lock) = &mut lock {
             lock.stays = true;
+            // A free lock proves that the writer has gone only if it ran on this machine.
             let is_proof = lock.is_locked && owner.starts_with(&own_prefix());
             if !is_proof && !files.iter().all(|file| is_idle(file)) {
                 continue;
@@ -158,8 +159,8 @@ fn is_idle(file: &Path) -> bool {
     written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > IDLE_TIMEOUT))
 }
 
-/// The names in a folder, or none if it is crowded and this thread has just listed it. Listing a
-/// folder at every save would make filling it with small files take quadratic time.
+/// The names in a folder, or no names if the folder is crowded and this thread has just listed it.
+/// Listing a folder at every save would make filling it with small files take quadratic time.
 fn names_to_sweep(folder: &Path) -> Vec<String> {
     const CROWDED: usize = 256;
     const PAUSE_PER_NAME: Duration = Duration::from_micros(100);
