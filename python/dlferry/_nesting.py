@@ -314,7 +314,7 @@ class _Building:
         # Any number of names can be tied to one tensor, so each tensor is decoded only once.
         self._stored: dict[tuple[object, ...], object] = {}
 
-    def build(self, node: object) -> Any:
+    def build(self, node: Any) -> Any:
         if type(node) in _values.PLAIN:
             return node
         match node:

@@ -84,7 +84,8 @@ pub fn save(
     py.detach(save).map_err(|error| at_path(py, error, &path))
 }
 
-/// Loads the tensors and the metadata. `writable` is for tensors that are about to go to a framework.
+/// Loads the tensors and the metadata. `writable` is for tensors that are about to go to a
+/// framework.
 #[pyfunction]
 pub fn load<'py>(
     py: Python<'py>,
@@ -137,8 +138,8 @@ fn borrowed(metadata: &Named<String>) -> Vec<(&str, &str)> {
     metadata.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect()
 }
 
-/// The tensors and the metadata as dicts. Each tensor goes through `adjust`, and tied tensors become
-/// one object.
+/// The tensors and the metadata as dicts. Each tensor goes through `adjust`, and tied tensors
+/// become one object.
 fn dicts(
     py: Python<'_>,
     contents: Contents,

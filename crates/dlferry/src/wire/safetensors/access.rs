@@ -20,7 +20,8 @@ pub(super) fn expect_writable(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether writing is forbidden. Opening the file to find out would make an overlay file system copy all of it.
+/// Whether writing is forbidden. Opening the file to find out would make an overlay file system
+/// copy all of it.
 #[cfg(unix)]
 fn is_protected(path: &Path) -> bool {
     use rustix::fs::{Access, AtFlags, CWD, accessat};
@@ -57,7 +58,8 @@ impl Inheritance {
     pub(super) fn apply(&self, file: &File) -> io::Result<()> {
         let Self { status, is_behind_link } = self;
         if *is_behind_link {
-            // The file in a cache may be another user's, or read-only. The new file is the caller's.
+            // The file in a cache may be another user's, or read-only. The new file is the
+            // caller's.
             return file.set_permissions(fs::Permissions::from_mode(status.mode() & 0o666 | 0o600));
         }
         // Only root may give a file away, but any member may keep its group.

@@ -63,7 +63,8 @@ impl Stored {
         let shape = json!(shape);
         let end = start + self.nbytes();
         Ok(format!(
-            "{name}:{{\"dtype\":\"{dtype_name}\",\"shape\":{shape},\"data_offsets\":[{start},{end}]}}"
+            "{name}:{{\"dtype\":\"{dtype_name}\",\"shape\":{shape},\
+             \"data_offsets\":[{start},{end}]}}"
         ))
     }
 }

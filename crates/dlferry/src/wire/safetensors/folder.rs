@@ -17,7 +17,8 @@ const LIBRARY_NAMES: [&str; 6] = [
     "open_clip_model",
     "pytorch_lora_weights",
 ];
-/// The extensions of files with weights. Another extension may follow, as in an unfinished download.
+/// The extensions of files with weights. Another extension may follow, as in an unfinished
+/// download.
 const WEIGHT_EXTENSIONS: [&str; 9] =
     ["bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "npz", "safetensors"];
 
@@ -148,7 +149,8 @@ fn is_library_name(name: &str) -> bool {
     MODEL_NAMES.contains(&name) || LIBRARY_NAMES.contains(&name)
 }
 
-/// Whether a file that is no safetensors checkpoint has the name of a model, or of a part of a model.
+/// Whether a file that is no safetensors checkpoint has the name of a model, or of a part of a
+/// model.
 fn is_other_model(file: &str) -> bool {
     let start = file.split(['.', '-']).next().unwrap_or(file);
     (is_library_name(start) || ["flax_model", "tf_model"].contains(&start))

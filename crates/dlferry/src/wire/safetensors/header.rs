@@ -64,7 +64,8 @@ impl Header {
     }
 }
 
-/// The length of the header, given the first [`PREFIX`] bytes of the input, or all of a shorter one.
+/// The length of the header, given the first [`PREFIX`] bytes of the input, or all of a shorter
+/// one.
 pub(super) fn declared_len(start: &[u8]) -> Result<usize> {
     let len = start.first_chunk().copied().map(usize::from_le_bytes);
     if let Some(len @ ..=MAX_HEADER) = len {

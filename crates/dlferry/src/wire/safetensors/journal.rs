@@ -77,7 +77,8 @@ fn find(folder: &Path, (name, expected): &Entry) -> Option<PathBuf> {
     (is_same && lies_in(folder, name)).then_some(path)
 }
 
-/// False if the relative path `name` leaves `folder`, as it does through a link to a cache's folder.
+/// False if the relative path `name` leaves `folder`, as it does through a link to a cache's
+/// folder.
 pub(super) fn lies_in(folder: &Path, name: &Path) -> bool {
     let real = || folder.canonicalize().ok().zip(folder_of(&folder.join(name)).canonicalize().ok());
     name.file_name() == Some(name.as_os_str())

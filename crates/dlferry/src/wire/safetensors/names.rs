@@ -91,7 +91,8 @@ impl Files {
         Self { whole: folder.join(format!("{name}{FILE_SUFFIX}")), spellings }
     }
 
-    /// The checkpoint called `stem`, or a variant of it in the spelling that `from_pretrained` reads.
+    /// The checkpoint called `stem`, or a variant of it in the spelling that `from_pretrained`
+    /// reads.
     pub(super) fn of_variant(folder: &Path, stem: &str, variant: Option<&str>) -> Self {
         let Some(variant) = variant else { return Self::named(folder, stem) };
         let index = folder.join(index_of_variant(stem, variant));
@@ -128,7 +129,8 @@ impl Files {
         self.spellings.first().map(PathBuf::as_path)
     }
 
-    /// The indices that exist. There is at most one, unless programs have spelled its name differently.
+    /// The indices that exist. There is at most one, unless programs have spelled its name
+    /// differently.
     pub(super) fn present_indices(&self) -> impl Iterator<Item = &Path> {
         self.spellings.iter().map(PathBuf::as_path).filter(|path| is_present(path))
     }

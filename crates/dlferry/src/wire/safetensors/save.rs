@@ -15,16 +15,18 @@ use crate::error::{Result, bail};
 use crate::{DType, Tensor};
 
 /// Writes a file as [`write`](super::write()) does, and replaces any old checkpoint of that name,
-/// sharded or not. After a failure or a crash the old checkpoint is whole, and tensors that map it keep
-/// their values. In a folder it writes `model`, unless the checkpoint that [`load`](super::load)
-/// reads there has another name that libraries look for, such as `adapter_model`.
+/// sharded or not. After a failure or a crash the old checkpoint is whole, and tensors that map it
+/// keep their values. In a folder it writes `model`, unless the checkpoint that
+/// [`load`](super::load) reads there has another name that libraries look for, such as
+/// `adapter_model`.
 ///
 /// The bytes go to a hidden file in the same folder, which is synced to disk and then renamed. The
-/// old file's permissions are kept, and a write-protected file is refused. A symbolic link is itself
-/// replaced, so that the file that it leads to stays as it is.
+/// old file's permissions are kept, and a write-protected file is refused. A symbolic link is
+/// itself replaced, so that the file that it leads to stays as it is.
 ///
 /// A device, a pipe or an open descriptor, such as `/dev/stdout` or `/dev/fd/3`, is written to
-/// directly, as by [`File::create`]. That is refused for a file that [`map`](super::map) has mapped.
+/// directly, as by [`File::create`]. That is refused for a file that [`map`](super::map) has
+/// mapped.
 ///
 /// [`SaveOptions`] adds casts, shards and variants.
 pub fn save(
@@ -131,7 +133,8 @@ impl SaveOptions {
         Self { follows_symlinks, ..self }
     }
 
-    /// Writes the checkpoint. After a failure or a crash the old checkpoint is whole, sharded or not.
+    /// Writes the checkpoint. After a failure or a crash the old checkpoint is whole, sharded or
+    /// not.
     pub fn save(
         &self,
         path: impl AsRef<Path>,

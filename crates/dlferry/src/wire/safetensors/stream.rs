@@ -84,7 +84,8 @@ impl Encoded {
         sink(&self.header)?;
         let mut scratch = None;
         self.tensors.iter().try_for_each(|stored| {
-            // The borrow lasts across the pieces, so that they all come from one state of the tensor.
+            // The borrow lasts across the pieces, so that they all come from one state of the
+            // tensor.
             let _borrow = stored.tensor.borrow(Access::Read)?;
             write_part(sink, stored, &stored.tensor, &mut scratch)
         })
