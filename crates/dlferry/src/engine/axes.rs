@@ -1,222 +1,251 @@
-//! The index space of a copy or a loop: axes that step through all its operands at once.
+//! The index space of a copy or a walk: axes that step through all of its operands at once.
+//!
+//! This module is arithmetic on lengths and strides. It knows no pointers.
 
+use std::array::from_fn;
 use std::ops::{Add, Deref, DerefMut};
 
-use crate::layout::sort_axes;
 use arrayvec::ArrayVec;
 
-/// An axis and its two strides, in bytes, or in bits on a side whose lanes are packed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Axis {
+use crate::layout::sort_axes;
+
+/// The place of a copy's source among its two operands.
+pub const SRC: usize = 0;
+/// The place of a copy's destination.
+pub const DST: usize = 1;
+
+/// An axis, and its stride in each of `N` operands. Strides count bytes, except that they count
+/// bits in an operand whose values are packed.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Axis<const N: usize = 2> {
     pub len: usize,
-    pub src: isize,
-    pub dst: isize,
+    pub strides: [isize; N],
 }
 
-impl Axis {
-    /// An axis of one item.
-    pub const UNIT: Self = Self { len: 1, src: 0, dst: 0 };
+/// A position in each of `N` operands.
+#[derive(Clone, Copy)]
+pub struct Offset<const N: usize = 2>(pub [isize; N]);
 
-    /// The distance that `steps` along this axis cover.
-    pub fn offset(self, steps: usize) -> Offset {
-        Offset { src: self.src * steps as isize, dst: self.dst * steps as isize }
-    }
-
-    /// The same axis of a copy that goes the other way.
-    pub fn backwards(self) -> Self {
-        Self { len: self.len, src: self.dst, dst: self.src }
-    }
-
-    /// Sorts axes by their stride in the source, with broadcast axes (stride 0) last.
-    pub fn source_key(self) -> usize {
-        self.src.unsigned_abs().wrapping_sub(1)
-    }
+impl<const N: usize> Offset<N> {
+    pub const ZERO: Self = Self([0; N]);
 }
 
-/// A position on both sides.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Offset {
-    pub src: isize,
-    pub dst: isize,
-}
-
-impl Add for Offset {
+impl<const N: usize> Add for Offset<N> {
     type Output = Self;
 
+    #[inline]
     fn add(self, other: Self) -> Self {
-        Self { src: self.src + other.src, dst: self.dst + other.dst }
+        Self(from_fn(|at| self.0[at] + other.0[at]))
     }
 }
 
-/// An axis with a stride for each operand: two for a copy, and several for a loop.
-pub(super) trait Stepping: Copy {
-    /// A position in every operand.
-    type Offset: Copy + Default + Add<Output = Self::Offset>;
-
-    fn len(self) -> usize;
-    fn with_len(self, len: usize) -> Self;
-    /// The distance that `steps` along this axis cover.
-    fn distance(self, steps: usize) -> Self::Offset;
-    /// The same axis, walked from its other end.
-    fn reversed(self) -> Self;
-    /// Whether `outer` carries on where this axis ends, in every operand.
-    fn leads_into(self, outer: Self) -> bool;
-}
-
-impl Stepping for Axis {
-    type Offset = Offset;
+impl<const N: usize> Axis<N> {
+    /// An axis of one item.
+    pub const UNIT: Self = Self { len: 1, strides: [0; N] };
 
     #[inline]
-    fn len(self) -> usize {
-        self.len
-    }
-
-    #[inline]
-    fn with_len(self, len: usize) -> Self {
+    pub fn with_len(self, len: usize) -> Self {
         Self { len, ..self }
     }
 
+    /// The distance that `steps` along this axis cover.
     #[inline]
-    fn distance(self, steps: usize) -> Offset {
-        self.offset(steps)
+    pub fn offset(self, steps: usize) -> Offset<N> {
+        Offset(from_fn(|at| self.strides[at] * steps as isize))
     }
 
+    /// Turns the axis round, and returns the offset of its new first item.
     #[inline]
-    fn reversed(self) -> Self {
-        Self { len: self.len, src: -self.src, dst: -self.dst }
+    pub fn reverse(&mut self) -> Offset<N> {
+        let last = self.offset(self.len - 1);
+        self.strides = self.strides.map(|stride| -stride);
+        last
+    }
+}
+
+impl Axis {
+    /// An axis of a copy.
+    pub fn new(len: usize, src: isize, dst: isize) -> Self {
+        Self { len, strides: [src, dst] }
     }
 
-    #[inline]
-    fn leads_into(self, outer: Self) -> bool {
-        let end = |stride: isize| stride.checked_mul(self.len as isize);
-        end(self.src) == Some(outer.src) && end(self.dst) == Some(outer.dst)
+    /// An axis whose items, of these sizes, have no gaps on either side.
+    pub fn run(len: usize, src_size: usize, dst_size: usize) -> Self {
+        Self::new(len, src_size as isize, dst_size as isize)
     }
+
+    pub fn src(self) -> isize {
+        self.strides[SRC]
+    }
+
+    pub fn dst(self) -> isize {
+        self.strides[DST]
+    }
+
+    /// This axis in the copy that goes the other way.
+    pub fn backwards(self) -> Self {
+        Self::new(self.len, self.dst(), self.src())
+    }
+
+    /// A key that sorts axes by their stride in the source, with broadcast axes (stride 0) last.
+    pub fn source_key(self) -> usize {
+        self.src().unsigned_abs().wrapping_sub(1)
+    }
+}
+
+/// Part `index` of some work that is cut into `count` parts.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Share {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
 }
 
 /// Axes longer than 1, innermost first, on the stack. 64 of them would hold 2^64 items.
-pub(super) struct Axes<A = Axis>(ArrayVec<A, 64>);
+pub struct Axes<const N: usize = 2>(ArrayVec<Axis<N>, 64>);
 
-impl Axes {
-    /// Sorts the axes by the destination's strides, and joins those that are one run on both
-    /// sides. Returns where the walk now starts.
-    #[inline]
-    pub fn simplify(&mut self) -> Offset {
-        let start = self.sort_along(|axis| axis.dst);
-        self.join();
-        start
-    }
-}
-
-impl<A: Stepping> Axes<A> {
+impl<const N: usize> Axes<N> {
     #[inline(always)]
     pub fn new() -> Self {
         Self(ArrayVec::new())
     }
 
     #[inline]
-    pub fn push(&mut self, axis: A) {
-        if axis.len() != 1 {
+    pub fn push(&mut self, axis: Axis<N>) {
+        if axis.len != 1 {
             self.0.push(axis);
         }
     }
 
-    /// Makes one operand's strides positive and ascending, with its broadcast axes last.
-    /// Returns where the walk now starts.
+    /// Makes the strides of operand `leader` positive and ascending, with its broadcast axes last,
+    /// and then joins the axes. Returns the offset of the new first item.
     #[inline]
-    pub fn sort_along(&mut self, stride: impl Fn(&A) -> isize) -> A::Offset {
-        let mut start = A::Offset::default();
-        for axis in self.iter_mut().filter(|axis| stride(axis) < 0) {
-            start = start + axis.distance(axis.len() - 1);
-            *axis = axis.reversed();
+    pub fn simplify(&mut self, leader: usize) -> Offset<N> {
+        let mut start = Offset::ZERO;
+        for axis in self.iter_mut().filter(|axis| axis.strides[leader] < 0) {
+            start = start + axis.reverse();
         }
-        sort_axes(self, |axis| (stride(axis) as usize).wrapping_sub(1));
+        sort_axes(self, |axis| (axis.strides[leader] as usize).wrapping_sub(1));
+        self.join();
         start
     }
 
-    /// Joins the neighbours that are one run in every operand.
+    /// Joins each axis to the one before, if every operand carries on where that one ends.
     #[inline]
     pub fn join(&mut self) {
-        let mut kept = self.0.len().min(1);
-        for index in 1..self.0.len() {
-            let inner = self[kept - 1];
-            let axis = self[index];
-            if inner.leads_into(axis) {
-                self[kept - 1] = inner.with_len(inner.len() * axis.len());
+        let mut kept = self.len().min(1);
+        for index in 1..self.len() {
+            let Axis { len, strides } = &self[kept - 1];
+            let mut pairs = strides.iter().zip(&self[index].strides);
+            if pairs.all(|(inner, &outer)| inner.checked_mul(*len as isize) == Some(outer)) {
+                self[kept - 1].len *= self[index].len;
             } else {
-                self[kept] = axis;
+                self[kept] = self[index];
                 kept += 1;
             }
         }
         self.0.truncate(kept);
     }
+
+    /// Shortens axis `at` to a share's part of it, which starts at a multiple of `multiple`.
+    /// Returns the offset of that start, or `None` if the part is empty.
+    pub fn cut(&mut self, at: usize, share: Share, multiple: usize) -> Option<Offset<N>> {
+        let axis = self[at];
+        let step = axis.len.div_ceil(share.count).next_multiple_of(multiple);
+        // Threads should not write to the same cache line.
+        let step = if step >= 1024 { step.next_multiple_of(64) } else { step };
+        let left = axis.len.checked_sub(share.index * step).filter(|&left| left > 0)?;
+        self[at].len = step.min(left);
+        self.0.retain(|axis| axis.len > 1);
+        Some(axis.offset(share.index * step))
+    }
 }
 
-impl<A: Stepping> FromIterator<A> for Axes<A> {
+impl<const N: usize> FromIterator<Axis<N>> for Axes<N> {
     #[inline]
-    fn from_iter<I: IntoIterator<Item = A>>(items: I) -> Self {
+    fn from_iter<I: IntoIterator<Item = Axis<N>>>(items: I) -> Self {
         let mut axes = Self::new();
         items.into_iter().for_each(|axis| axes.push(axis));
         axes
     }
 }
 
-impl<A> Deref for Axes<A> {
-    type Target = [A];
+impl<const N: usize> Deref for Axes<N> {
+    type Target = [Axis<N>];
 
     #[inline]
-    fn deref(&self) -> &[A] {
+    fn deref(&self) -> &Self::Target {
         &self.0
     }
 }
 
-impl<A> DerefMut for Axes<A> {
+impl<const N: usize> DerefMut for Axes<N> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut [A] {
+    fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.0
     }
 }
 
 /// The number of positions.
-pub(super) fn volume<A: Stepping>(axes: &[A]) -> usize {
-    axes.iter().map(|axis| axis.len()).product()
+pub fn volume<const N: usize>(axes: &[Axis<N>]) -> usize {
+    axes.iter().map(|axis| axis.len).product()
 }
 
 /// The innermost axis, and the others.
-pub(super) fn split_inner(axes: &[Axis]) -> (Axis, &[Axis]) {
+#[inline]
+pub fn split_inner<const N: usize>(axes: &[Axis<N>]) -> (Axis<N>, &[Axis<N>]) {
     axes.split_first().map_or((Axis::UNIT, axes), |(inner, outer)| (*inner, outer))
 }
 
 /// The number of items in the run that both sides hold back to back, and the axes around it.
-pub(super) fn split_run(axes: &[Axis], src_size: usize, dst_size: usize) -> (usize, &[Axis]) {
+pub fn split_run(axes: &[Axis], src_size: usize, dst_size: usize) -> (usize, &[Axis]) {
     match axes {
-        [inner, outer @ ..] if inner.src == src_size as isize && inner.dst == dst_size as isize => {
+        [inner, outer @ ..] if *inner == Axis::run(inner.len, src_size, dst_size) => {
             (inner.len, outer)
         }
         _ => (1, axes),
     }
 }
 
-/// Visits every position, the first axis fastest.
+/// Visits every position from `start`, the first axis fastest.
 #[inline]
-pub(super) fn walk<A: Stepping>(axes: &[A], start: A::Offset, visit: &mut impl FnMut(A::Offset)) {
+pub fn for_each_offset<const N: usize>(
+    axes: &[Axis<N>],
+    start: Offset<N>,
+    visit: &mut impl FnMut(Offset<N>),
+) {
     match axes {
         [] => visit(start),
-        [axis] => (0..axis.len()).for_each(|step| visit(start + axis.distance(step))),
+        [axis] => (0..axis.len).for_each(|step| visit(start + axis.offset(step))),
         [inner @ .., axis] => {
-            (0..axis.len()).for_each(|step| walk(inner, start + axis.distance(step), visit));
+            (0..axis.len).for_each(|step| for_each_offset(inner, start + axis.offset(step), visit));
         }
     }
 }
 
-/// Every position, in the order of [`walk`].
-pub(super) fn positions(axes: &[Axis]) -> Vec<Offset> {
+/// Every position, the first axis fastest.
+pub fn positions(axes: &[Axis]) -> Vec<Offset> {
     let mut all = Vec::with_capacity(volume(axes));
-    walk(axes, Offset::default(), &mut |offset| all.push(offset));
+    for_each_offset(axes, Offset::ZERO, &mut |offset| all.push(offset));
     all
 }
 
-/// The starts of windows of `width` that cover `0..len`. The last moves back to stay inside,
-/// so it may repeat part of the one before.
-pub(super) fn windows(len: usize, width: usize) -> impl ExactSizeIterator<Item = usize> + Clone {
+/// The start and the length of each piece, when `0..len` is cut into pieces of `most`.
+#[inline(always)]
+pub fn pieces(len: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
+    let mut left = len;
+    std::iter::from_fn(move || {
+        let piece = (len - left, most.min(left));
+        left -= piece.1;
+        (piece.1 > 0).then_some(piece)
+    })
+}
+
+/// The starts of windows of `width` that cover `0..len`. The last window moves back to stay
+/// inside, so it may repeat part of the window before it.
+pub fn windows(len: usize, width: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(width)).map(move |index| (index * width).min(len - width))
 }

@@ -1,38 +1,33 @@
 //! Pointers that know the memory they may reach, so that a wrong plan panics before it runs.
 //!
 //! The kernels trust the offsets that the planners give them. In debug, test and fuzzing builds,
-//! each is first checked against the operand or buffer that it belongs to. In other builds a
-//! [`Cursor`] is a bare pointer, and the checks compile to nothing.
+//! each offset is first checked against the operand or buffer that it belongs to. In other builds
+//! a [`Cursor`] is a bare pointer, and the checks compile to nothing.
 
 use std::ops::Range;
 
 use super::axes::{Axis, Offset};
+use crate::error::Result;
+use crate::storage::{Fill, Storage};
 
 /// Whether this build checks plans.
-pub(super) const CHECKED: bool = cfg!(any(debug_assertions, test, fuzzing));
+pub const CHECKED: bool = cfg!(any(debug_assertions, test, fuzzing));
 
-/// An address in an operand or a buffer.
+/// An address in an operand or a buffer. It is packed so that absent bounds add no padding.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor {
+#[repr(Rust, packed(8))]
+pub struct Cursor {
     address: *mut u8,
-    /// Where that memory starts and ends, in bits from address 0.
-    #[cfg(any(debug_assertions, test, fuzzing))]
-    bounds: (i128, i128),
+    /// The bits that may be reached, counted from address 0. Only a checked build has the entry.
+    bounds: [[i128; 2]; CHECKED as usize],
 }
 
 impl Cursor {
     /// A cursor that may reach the given `bits`, counted from `address`.
     #[inline(always)]
-    pub fn new(address: *mut u8, _bits: impl FnOnce() -> Range<i128>) -> Self {
-        Self {
-            address,
-            #[cfg(any(debug_assertions, test, fuzzing))]
-            bounds: {
-                let base = 8 * address.addr() as i128;
-                let bits = _bits();
-                (base + bits.start, base + bits.end)
-            },
-        }
+    pub fn new(address: *mut u8, bits: impl Fn() -> Range<i128>) -> Self {
+        let bounds = |_| [bits().start, bits().end].map(|bit| 8 * address.addr() as i128 + bit);
+        Self { address, bounds: std::array::from_fn(bounds) }
     }
 
     /// The start of a buffer of `len` items.
@@ -41,16 +36,15 @@ impl Cursor {
         Self::new(start.cast(), || 0..8 * (len * size_of::<T>()) as i128)
     }
 
-    /// The same cursor, with that many bits fewer allowed at the start and at the end.
+    /// This cursor, with that many bits fewer allowed at the start and at the end.
     #[cfg(test)]
     pub fn narrowed(self, [front, back]: [i128; 2]) -> Self {
-        Self { bounds: (self.bounds.0 + front, self.bounds.1 - back), ..self }
+        Self { bounds: self.bounds.map(|[low, high]| [low + front, high - back]), ..self }
     }
 
     #[inline(always)]
-    pub fn offset(mut self, bytes: isize) -> Self {
-        self.address = self.address.wrapping_offset(bytes);
-        self
+    pub fn offset(self, bytes: isize) -> Self {
+        Self { address: self.address.wrapping_offset(bytes), ..self }
     }
 
     /// The address, for a prefetch or for an access that has been checked already.
@@ -70,15 +64,13 @@ impl Cursor {
     /// Checks an access to `len` bits that start `first` bits from here.
     #[inline(always)]
     #[track_caller]
-    pub fn check_bits(self, _first: i128, _len: i128) {
-        #[cfg(any(debug_assertions, test, fuzzing))]
-        {
-            let (low, high) = self.bounds;
-            let start = 8 * self.address.addr() as i128 + _first - low;
-            let end = start + _len;
+    pub fn check_bits(self, first: i128, len: i128) {
+        if let Some([low, high]) = { self.bounds }.first() {
+            let start = 8 * self.address.addr() as i128 + first - low;
+            let end = start + len;
             let size = high - low;
             assert!(
-                _len == 0 || (start >= 0 && end <= size),
+                len == 0 || (start >= 0 && end <= size),
                 "a copy plan reaches bits {start}..{end} of memory that has {size}"
             );
         }
@@ -87,15 +79,15 @@ impl Cursor {
 
 /// A position in the source, and its counterpart in the destination.
 #[derive(Clone, Copy)]
-pub(super) struct Ends {
+pub struct Ends {
     pub src: Cursor,
     pub dst: Cursor,
 }
 
 impl Ends {
     #[inline(always)]
-    pub fn at(self, offset: Offset) -> Self {
-        Self { src: self.src.offset(offset.src), dst: self.dst.offset(offset.dst) }
+    pub fn at(self, Offset([src, dst]): Offset) -> Self {
+        Self { src: self.src.offset(src), dst: self.dst.offset(dst) }
     }
 
     /// Checks a move of items of `size` bytes along `axis`.
@@ -108,5 +100,33 @@ impl Ends {
                 item.dst.span(size);
             }
         }
+    }
+}
+
+/// A staging buffer. It starts on a cache line and as zeros, so it is never uninitialised.
+pub struct Buffer {
+    start: Cursor,
+    bytes: usize,
+    _memory: Storage,
+}
+
+impl Buffer {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let (_memory, start) = Storage::allocate(bytes, Fill::Zeros)?;
+        Ok(Self { start: Cursor::of_buffer(start, bytes), bytes, _memory })
+    }
+
+    pub fn start(&self) -> Cursor {
+        self.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// A buffer whose size the engine has chosen to fit the cache, so that no input can make it
+    /// large. Like any small allocation, it is taken for granted.
+    pub fn for_tile(bytes: usize) -> Self {
+        Self::new(bytes).expect("there is memory for a tile")
     }
 }

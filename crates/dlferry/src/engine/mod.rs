@@ -1,42 +1,31 @@
-//! Changes layout and dtype in one pass. This module knows pointers and strides, not tensors.
+//! Copies, casts and walks over strided memory. This module knows pointers and strides, not tensors.
 //!
 //! | Part | Job |
 //! |---|---|
-//! | `side`, `axes` | unfold lanes into an axis, then sort and merge the axes |
-//! | `job`, `threads` | share the axes out between threads |
-//! | `strided` | pick a route for a share: one run, the plain loops of `items`, or `tiled` |
-//! | `packed` | wrap `strided` for values that share bytes |
-//! | `cast`, `small_float` | convert contiguous values; [`Scalar`](crate::Scalar) is the reference for it |
-//! | `check` | find the values that a checked cast loses |
-//! | `kernels` | the loops that depend on the processor |
-//! | `sweep` | walk any number of operands for a loop, with the parts above as its planner and tools |
-//! | `batch` | the same for an operator, whose tensors have cores |
-//! | `bounds` | in debug builds, check that every plan stays inside its operands |
+//! | `copy` | change layout and dtype in one pass |
+//! | `walk` | give the operands of a loop or an operator to its kernel, staged by copies if need be |
+//! | `cast` | convert contiguous values, and find those that a checked cast loses |
+//! | `simd` | the loops that depend on the processor |
+//! | `threads` | share work between threads |
+//! | `side` | describe one operand, and unfold its lanes into an axis |
+//! | `axes`, `tiling` | sort, join and cut axes, with no pointers |
+//! | `bounds` | in debug builds, check that every plan stays inside its operands and buffers |
 
 mod axes;
-#[cfg(feature = "op")]
-pub(crate) mod batch;
 mod bounds;
 mod cast;
-mod check;
-mod items;
-mod job;
-mod kernels;
-mod packed;
+mod copy;
 mod side;
-mod small_float;
-mod strided;
-pub(crate) mod sweep;
+mod simd;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod tiled;
+pub(crate) mod threads;
+mod tiling;
+pub(crate) mod walk;
 
 pub(crate) use cast::{narrow_run, widen_run};
-pub(crate) use kernels::Level;
-pub(crate) use kernels::float_mode::DefaultFloatMode;
 pub(crate) use side::Side;
-pub(crate) use threads::for_each as on_threads;
+pub(crate) use simd::{DefaultFloatMode, Level};
 pub use threads::{num_threads, set_num_threads};
 
 use crate::dtype::DType;
@@ -78,7 +67,7 @@ impl Conversion {
     #[cfg(feature = "pyo3")]
     pub(crate) fn can_lose_values(from: DType, to: DType) -> bool {
         let is_cast = from.lane() != to.lane() && check_cast(from, to).is_ok();
-        is_cast && check::Check::new(from.lane(), to.lane()).is_some()
+        is_cast && cast::Check::new(from.lane(), to.lane()).is_some()
     }
 
     /// Whether a fresh destination must be zeroed first: it has bits that belong to no element,

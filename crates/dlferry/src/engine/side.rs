@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::axes::{Axes, Axis};
 use super::bounds::Cursor;
-use super::packed::BitPtr;
+use super::copy::BitPtr;
 use crate::dtype::{DType, Packing};
 
 /// Where the elements of a source or a destination are. Nothing needs to be aligned.
@@ -63,7 +63,13 @@ impl Side<'_> {
     pub(super) fn origin(&self) -> Origin {
         let bit = self.offset * self.dtype.item_bits(self.packing) as isize;
         let packed_width = self.is_packed().then(|| self.unit_bits());
-        Origin { start: BitPtr::new(Cursor::new(self.data, || self.reach()), bit), packed_width }
+        Origin { start: BitPtr::new(self.cursor(), bit), packed_width }
+    }
+
+    /// A cursor at `data` that may reach every element.
+    #[inline]
+    pub(super) fn cursor(&self) -> Cursor {
+        Cursor::new(self.data, || self.reach())
     }
 
     /// The bits from the lowest element to the highest, counted from `data`. Plans are checked
@@ -106,7 +112,7 @@ pub(super) fn pair_axes(dst: &Side<'_>, src: &Side<'_>, axes: &mut Axes) {
     let (dst_units, dst_unit, dst_item) = dst.steps();
     let (src_units, src_unit, src_item) = src.steps();
     let fewer = dst_units.min(src_units);
-    axes.push(Axis { len: fewer, src: src_unit, dst: dst_unit });
+    axes.push(Axis::new(fewer, src_unit, dst_unit));
 
     // The stride of an axis of length 1 can be anything, so the product may wrap.
     let strides = |side: &Side<'_>, item: isize, from_last: usize| {
@@ -125,13 +131,13 @@ pub(super) fn pair_axes(dst: &Side<'_>, src: &Side<'_>, axes: &mut Axes) {
         let src_steps = split(src_units, src_unit, strides(src, src_item, 0));
         let wider = if dst_units > src_units { dst } else { src };
         let len = wider.shape.last().copied().unwrap_or(1);
-        axes.push(Axis { len: group, src: src_steps.0, dst: dst_steps.0 });
-        axes.push(Axis { len, src: src_steps.1, dst: dst_steps.1 });
+        axes.push(Axis::new(group, src_steps.0, dst_steps.0));
+        axes.push(Axis::new(len, src_steps.1, dst_steps.1));
         done = 1;
     }
     for (from_last, &len) in src.shape.iter().rev().enumerate().skip(done) {
         let src = strides(src, src_item, from_last);
         let dst = strides(dst, dst_item, from_last);
-        axes.push(Axis { len, src, dst });
+        axes.push(Axis::new(len, src, dst));
     }
 }

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use super::kernels::Level;
+use super::Level;
 use super::{Conversion, Mode, Side, check_cast};
 use crate::{DType, Packing, Scalar};
 
@@ -273,7 +273,7 @@ proptest! {
 #[test]
 #[should_panic(expected = "must use up its terms")]
 fn a_shuffle_cannot_count_terms_that_it_lacks() {
-    super::kernels::tables::Shuffle::new(vec![(0, 1)], Vec::new(), Vec::new(), false);
+    super::simd::tables::Shuffle::new(vec![(0, 1)], Vec::new(), Vec::new(), false);
 }
 
 /// Pairs fill whole bytes, but a cast writes them one value at a time.

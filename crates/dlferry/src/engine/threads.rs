@@ -1,6 +1,10 @@
 //! How many threads a large copy or loop uses, and the pool that provides them.
+//!
+//! Every use of threads in the engine goes through [`share`].
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::DefaultFloatMode;
 
 /// 0 until it is set or first needed.
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
@@ -34,16 +38,29 @@ pub fn num_threads() -> usize {
 
 /// Calls `work` once with each number below `count`, on up to [`num_threads`] threads.
 pub(crate) fn for_each(count: usize, work: &(dyn Fn(usize) + Sync)) {
+    share(count, num_threads(), &|numbers| numbers.for_each(work));
+}
+
+/// Calls `work` on up to `threads` threads, the caller's included, each in the default
+/// floating-point mode. Between them, the threads' iterators give each number below `count` once.
+#[cfg_attr(not(feature = "rayon"), expect(unused_variables))]
+pub fn share(
+    count: usize,
+    threads: usize,
+    work: &(dyn Fn(&mut dyn Iterator<Item = usize>) + Sync),
+) {
     let next = AtomicUsize::new(0);
     let take_turns = || {
+        let _mode = DefaultFloatMode::enter();
         let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        taken.take_while(|&index| index < count).for_each(work);
+        work(&mut taken.take_while(|&number| number < count));
     };
     #[cfg(feature = "rayon")]
-    if let Some(pool) = pool::with_threads(num_threads() - 1) {
+    if let threads @ 2.. = threads.min(count)
+        && let Some(pool) = pool::with_threads(num_threads() - 1)
+    {
         return pool.in_place_scope(|scope| {
-            (1..count.min(pool.current_num_threads() + 1))
-                .for_each(|_| scope.spawn(|_| take_turns()));
+            (1..threads.min(num_threads())).for_each(|_| scope.spawn(|_| take_turns()));
             take_turns();
         });
     }

@@ -8,7 +8,7 @@ mod scalar;
 pub(crate) use float::float_format;
 pub use scalar::Scalar;
 
-use crate::dtype::DType;
+use crate::dtype::{DType, Kind};
 
 /// A number whose low `width` bits are set.
 pub(crate) const fn ones(width: u32) -> u128 {
@@ -19,4 +19,9 @@ pub(crate) const fn ones(width: u32) -> u128 {
 pub(crate) fn integer_range(dtype: DType) -> (i128, u128) {
     let all = if dtype.is_bool() { 1 } else { ones(dtype.bits().into()) };
     if dtype.is_signed_integer() { (-1 - (all >> 1) as i128, all >> 1) } else { (0, all) }
+}
+
+/// The dtype of each part of a complex dtype. Any other dtype is its own real part.
+pub(crate) fn real_part(dtype: DType) -> DType {
+    if let Some(Kind::Complex(part)) = dtype.kind() { part } else { dtype }
 }

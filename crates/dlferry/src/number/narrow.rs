@@ -109,14 +109,16 @@ pub(crate) const fn round_to_odd(value: f64) -> f32 {
     f32::from_bits(truncated | (got != wanted) as u32)
 }
 
-/// The same idea for a 64-bit integer: folds the bits that `f64` would round into one.
+/// Folds the low bits of a 64-bit integer, which `f64` would round, into one bit. Rounding the
+/// result through `f64` to a narrower float gives what rounding `value` itself would.
 #[inline(always)]
 pub(crate) const fn fold_low_bits(value: u64, magnitude: u64) -> u64 {
     const LOW: u64 = (1 << 11) - 1;
     if magnitude >> 53 == 0 { value } else { (value | ((value & LOW) + LOW)) & !LOW }
 }
 
-/// The same for a 32-bit integer and `f32`.
+/// Folds the low byte of a 32-bit integer, which `f32` would round, into one bit. Rounding the
+/// result through `f32` to a narrower float gives what rounding `value` itself would.
 #[inline(always)]
 pub(crate) const fn fold_low_byte(value: u32, magnitude: u32) -> u32 {
     const LOW: u32 = 0xff;

@@ -11,7 +11,7 @@ use super::host::{self, Launcher, Operand, PerTensor};
 use super::shapes::{Plain, Shapes};
 use crate::borrow::Access;
 use crate::element::about_argument;
-use crate::engine::batch::Duty;
+use crate::engine::walk::Role;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::storage::Fill;
 use crate::{DType, Packing, Tensor, num_threads};
@@ -80,14 +80,14 @@ pub(crate) fn check_disjoint(out: &[&Tensor]) -> Result<()> {
 
 impl<'a> Operand<'a> {
     #[inline(always)]
-    pub fn of(tensor: &'a Tensor, duty: Duty) -> Self {
+    pub fn of(tensor: &'a Tensor, role: Role) -> Self {
         let strides = (!tensor.is_contiguous()).then(|| tensor.strides());
         Self {
             data: tensor.data_ptr(),
             dtype: tensor.dtype(),
             shape: tensor.shape(),
             strides,
-            duty,
+            role,
         }
     }
 }
@@ -235,16 +235,16 @@ impl Call<'_> {
                 let named = |error| about_argument(function.tensors[at].name, error);
                 borrows.push(input.borrow(Access::Read).map_err(named)?);
             }
-            operands.push(input.map(|input| Operand::of(input, Duty::Read)));
+            operands.push(input.map(|input| Operand::of(input, Role::Read)));
         }
         for (at, destination) in out.iter().enumerate() {
             operands.push(Some(match *destination {
-                Destination::Fresh(Fresh(tensor)) => Operand::of(tensor, Duty::Write),
+                Destination::Fresh(Fresh(tensor)) => Operand::of(tensor, Role::Write),
                 Destination::Tensor(tensor) => {
                     let borrow = tensor.borrow(Access::Write);
                     borrows.push(borrow.map_err(|error| about_argument("out", error))?);
                     let is_read = (0..function.reads).any(|input| replaces(at, input));
-                    Operand::of(tensor, if is_read { Duty::Overwrite } else { Duty::Write })
+                    Operand::of(tensor, if is_read { Role::Overwrite } else { Role::Write })
                 }
                 Destination::Unwanted(shape) => {
                     let dtype = function.dtype(instance, function.reads + at, DType::INT64);
@@ -253,7 +253,7 @@ impl Call<'_> {
                         dtype,
                         shape,
                         strides: Some(&[]),
-                        duty: Duty::Discard,
+                        role: Role::Discard,
                     }
                 }
             }));

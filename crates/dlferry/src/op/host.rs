@@ -7,12 +7,12 @@ use arrayvec::ArrayVec;
 use super::block::{self, Cores};
 use super::definition::{Function, Instance, Length, MAX_AXES, Number};
 use crate::DType;
-use crate::engine::batch::{Duty, MAX_MEMBERS, is_large};
+use crate::engine::walk::{MAX_OPERANDS, Role, is_large};
 use crate::engine::{DefaultFloatMode, Level};
 use crate::error::Result;
 
 /// Something for each of a function's tensors.
-pub(crate) type PerTensor<T> = ArrayVec<T, MAX_MEMBERS>;
+pub(crate) type PerTensor<T> = ArrayVec<T, MAX_OPERANDS>;
 
 /// Is given large work, and calls it with the most threads that it may use. Python's launcher
 /// releases the GIL around the call.
@@ -26,14 +26,14 @@ pub(crate) struct Operand<'a> {
     pub shape: &'a [usize],
     /// `None` if the elements are in row-major order, with no gaps.
     pub strides: Option<&'a [isize]>,
-    pub duty: Duty,
+    pub role: Role,
 }
 
 /// Writes every result, or fails. `operands` has `None` for an optional tensor that is absent.
 ///
 /// # Safety
 /// Each tensor must lie in one allocation, and a tensor that is read must be initialised. A tensor
-/// that is written must be writable, and share no byte with itself or another, except as its duty
+/// that is written must be writable, and share no byte with itself or another, except as its role
 /// allows. No other code may write any of the tensors, or read one that is written.
 #[inline(always)]
 pub(super) unsafe fn run(
@@ -68,7 +68,7 @@ fn as_one_block<'a>(
     let leading = function.outputs().first()?.leading(operands[function.reads]?.shape);
     for (at, operand) in operands.iter().enumerate() {
         let form = &instance.forms[at];
-        let Some(Operand { data, dtype, shape, strides, duty }) = *operand else {
+        let Some(Operand { data, dtype, shape, strides, role }) = *operand else {
             cores.push(form.is_optional.then_some(None)?);
             continue;
         };
@@ -81,7 +81,7 @@ fn as_one_block<'a>(
             || !is_written && !function.is_elementwise() && own.iter().all(|&len| len == 1);
         let is_usable = dtype == form.dtype
             && strides.is_none()
-            && matches!(duty, Duty::Read | Duty::Write)
+            && matches!(role, Role::Read | Role::Write)
             && !form.holds_indices
             && data.addr() & (size.next_power_of_two() - 1) == 0;
         if !is_usable || bytes == 0 || own.len() > leading.len() || !(is_whole || repeats()) {

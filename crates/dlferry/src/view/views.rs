@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use super::{AnyRank, Fixed, Iter, Part, Rank, Strided, read_methods, write_methods};
 use crate::Element;
-use crate::engine::sweep::{Role, Track};
+use crate::engine::walk::{Operand, Role};
 use crate::error::Result;
 
 /// A typed, shared view of host memory: the strided counterpart of `&[T]`.
@@ -81,10 +81,10 @@ impl<T: Element, R: Rank> View<'_, T, R> {
         *self
     }
 
-    /// The view as an operand that a sweep reads.
+    /// The view as an operand that a walk reads.
     #[inline]
-    pub(crate) fn track(&self) -> Track<'_> {
-        self.0.track(Role::Read)
+    pub(crate) fn operand(&self) -> Operand<'_> {
+        self.0.operand(Role::Read)
     }
 }
 
@@ -107,10 +107,10 @@ impl<'a, T: Element, R: Rank> ViewMut<'a, T, R> {
         self.0.into_slice().ok()
     }
 
-    /// The view as an operand that a sweep updates.
+    /// The view as an operand that a walk updates.
     #[inline]
-    pub(crate) fn track(&self) -> Track<'_> {
-        self.0.track(Role::Update)
+    pub(crate) fn operand(&self) -> Operand<'_> {
+        self.0.operand(Role::Update)
     }
 }
 

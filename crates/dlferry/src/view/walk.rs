@@ -1,17 +1,17 @@
-//! Visiting every element of a view: one at a time for iterators, and otherwise with a sweep.
+//! Visiting every element of a view: one at a time for iterators, and otherwise with the engine.
 
 #![allow(unsafe_code)]
 
 use super::{Rank, Reference, Strided, same_shape};
 use crate::element::checked_dtype;
 use crate::engine::Side;
-use crate::engine::sweep::{Order, Role, Share, Sweep, Track};
+use crate::engine::walk::{self, Operand, Order, Role};
 use crate::error::{Result, error};
 use crate::layout::{Layout, offset_at};
 use crate::storage::Fill;
 use crate::{Element, Packing, Tensor};
 
-/// Planning a sweep costs more than it saves on fewer elements than this.
+/// Planning costs more than it saves on fewer elements than this.
 const FEW_ELEMENTS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
 
 /// The elements of a view in row-major order, taken as *runs* of evenly spaced elements. A run is
@@ -169,13 +169,16 @@ impl<P: Reference, R: Rank> DoubleEndedIterator for Walk<P, R> {
 }
 
 impl<P: Reference, R: Rank> Strided<P, R> {
-    /// The view as an operand of a sweep.
+    /// The view as an operand of a walk.
     #[inline]
-    pub(super) fn track(&self, role: Role) -> Track<'_> {
+    pub(super) fn operand(&self, role: Role) -> Operand<'_> {
         let data = self.first().as_ptr().cast();
         let (shape, strides) = self.axes();
         let dtype = checked_dtype::<P::Element>();
-        Track::new(Side { data, offset: 0, dtype, packing: Packing::Padded, shape, strides }, role)
+        Operand::new(
+            Side { data, offset: 0, dtype, packing: Packing::Padded, shape, strides },
+            role,
+        )
     }
 }
 
@@ -183,12 +186,11 @@ impl<T: Element, R: Rank> Strided<&T, R> {
     #[inline]
     pub(crate) fn map<U: Element>(self, mut f: impl FnMut(T) -> U) -> Result<Tensor> {
         let shape = self.axes().0;
-        // SAFETY: the view may be read, and the sweep sets every element of the result.
+        // SAFETY: the view may be read, and the walk sets every element of the result.
         unsafe {
             Tensor::build_like(shape, None, (checked_dtype::<U>(), Fill::Uninit), |result| {
-                let tracks = [self.track(Role::Read), Track::new(result, Role::Create)];
-                Sweep::new(shape, &tracks, Order::RowMajor).for_each(
-                    Share::WHOLE,
+                let operands = [self.operand(Role::Read), Operand::new(result, Role::Write)];
+                walk::Walk::new(shape, &operands, Order::RowMajor).for_each(
                     #[inline(always)]
                     move |at| at.element::<U>(1).write(f(*at.element(0))),
                 );
@@ -204,14 +206,13 @@ impl<T: Element, R: Rank> Strided<&T, R> {
     ) -> Result<Tensor> {
         let shape = self.axes().0;
         same_shape(shape, other.axes().0)?;
-        // SAFETY: both views have this shape and may be read, and the sweep sets every element of
+        // SAFETY: both views have this shape and may be read, and the walk sets every element of
         // the result.
         unsafe {
             Tensor::build_like(shape, None, (checked_dtype::<V>(), Fill::Uninit), |result| {
-                let result = Track::new(result, Role::Create);
-                let tracks = [self.track(Role::Read), other.track(Role::Read), result];
-                Sweep::new(shape, &tracks, Order::RowMajor).for_each(
-                    Share::WHOLE,
+                let result = Operand::new(result, Role::Write);
+                let operands = [self.operand(Role::Read), other.operand(Role::Read), result];
+                walk::Walk::new(shape, &operands, Order::RowMajor).for_each(
                     #[inline(always)]
                     move |at| at.element::<V>(2).write(f(*at.element(0), *at.element(1))),
                 );
@@ -228,16 +229,16 @@ impl<T: Element, R: Rank> Strided<&T, R> {
             Ok(flat) => values.extend_from_slice(flat),
             Err(_) if len < FEW_ELEMENTS => Walk::new(self).for_each(|value| values.push(*value)),
             Err(_) => {
-                let source = self.track(Role::Read);
+                let source = self.operand(Role::Read);
                 let layout = Layout::new(source.side.shape, None)?;
                 let data = values.as_mut_ptr().cast();
                 let strides = layout.strides();
-                let tracks =
-                    [source, Track::new(Side { data, strides, ..source.side }, Role::Create)];
-                // SAFETY: the view may be read, and the sweep fills the room that was reserved.
+                let operands =
+                    [source, Operand::new(Side { data, strides, ..source.side }, Role::Write)];
+                // SAFETY: the view may be read, and the walk fills the room that was reserved.
                 unsafe {
-                    Sweep::new(layout.shape(), &tracks, Order::Any)
-                        .for_each(Share::WHOLE, |at| at.element::<T>(1).write(*at.element(0)));
+                    walk::Walk::new(layout.shape(), &operands, Order::Any)
+                        .for_each(|at| at.element::<T>(1).write(*at.element(0)));
                     values.set_len(len);
                 }
             }
@@ -256,8 +257,7 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
         let order = if in_order { Order::RowMajor } else { Order::Any };
         // SAFETY: the elements are distinct, and only `self` can reach them.
         unsafe {
-            Sweep::new(self.axes().0, &[self.track(Role::Update)], order).for_each(
-                Share::WHOLE,
+            walk::Walk::new(self.axes().0, &[self.operand(Role::Update)], order).for_each(
                 #[inline(always)]
                 move |at| f(&mut *at.element(0)),
             );
@@ -281,12 +281,11 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
             }
             return Ok(());
         }
-        let tracks = [self.track(Role::Update), other.track(Role::Read)];
+        let operands = [self.operand(Role::Update), other.operand(Role::Read)];
         // SAFETY: both views have this shape. Only `self` can reach its elements, which are
         // distinct, and the other view's elements may be read.
         unsafe {
-            Sweep::new(shape, &tracks, Order::RowMajor).for_each(
-                Share::WHOLE,
+            walk::Walk::new(shape, &operands, Order::RowMajor).for_each(
                 #[inline(always)]
                 move |at| f(&mut *at.element(0), *at.element(1)),
             );

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::kernel::{Held, Loop};
+use super::kernel::{Loop, Settings};
 use super::operand::{Operand, Operands, Widened, for_each_arity};
 use crate::engine::Level;
 use crate::error::{Result, bail};
@@ -41,10 +41,7 @@ use crate::{Element, Tensor, Widen};
 #[must_use = "a Zip does nothing until map, for_each or reduce is called"]
 pub struct Zip<O> {
     operands: O,
-    /// The broadcast shape, unless all the operands have one shape.
-    shape: Option<Vec<usize>>,
-    level: Level,
-    row_major: bool,
+    settings: Settings,
 }
 
 /// A [`Zip`] that shares large loops between threads, from [`Zip::parallel`].
@@ -67,7 +64,8 @@ impl<O> Zip<O> {
             let alike = shapes[1..].iter().all(|shape| shape.iter().eq(shapes[0]));
             if alike { Ok(None) } else { broadcast(shapes, written).map(Some) }
         })?;
-        Ok(Self { operands, shape, level: Level::current()?, row_major: false })
+        let settings = Settings { shape, level: Level::current()?, row_major: false };
+        Ok(Self { operands, settings })
     }
 
     /// Makes the result of `map` or `map_narrowed` row-major, whatever the operands' layouts.
@@ -79,8 +77,9 @@ impl<O> Zip<O> {
     /// # Ok::<(), dlferry::Error>(())
     /// ```
     #[inline]
-    pub fn row_major_result(self) -> Self {
-        Self { row_major: true, ..self }
+    pub fn row_major_result(mut self) -> Self {
+        self.settings.row_major = true;
+        self
     }
 
     /// Lets the loop use several threads, if it has at least 65,536 elements.
@@ -97,13 +96,14 @@ impl<O> Zip<O> {
     }
 
     #[cfg(test)]
-    pub(super) fn at_level(self, level: Level) -> Self {
-        Self { level, ..self }
+    pub(super) fn at_level(mut self, level: Level) -> Self {
+        self.settings.level = level;
+        self
     }
 }
 
 impl<O> ParallelZip<O> {
-    /// As for a [`Zip`].
+    /// Makes the result of `map` or `map_narrowed` row-major, whatever the operands' layouts.
     #[inline]
     pub fn row_major_result(self) -> Self {
         Self(self.0.row_major_result())
@@ -145,8 +145,7 @@ macro_rules! loops {
             where
                 $($type::Element: Widen),+
             {
-                let Self { operands, shape, level, row_major } = self;
-                Zip { operands: ($(Widened(operands.$index),)+), shape, level, row_major }
+                Zip { operands: ($(Widened(self.operands.$index),)+), settings: self.settings }
             }
 
             /// Calls `each` for every index.
@@ -165,8 +164,7 @@ macro_rules! loops {
                 self,
                 mut each: impl FnMut($($type::Item<'_>),+) -> U,
             ) -> Result<Tensor> {
-                let held = Held::as_they_are();
-                self.lend().map(held, #[inline(always)] move |($($name,)+)| each($($name),+))
+                self.lend().map::<U, U>(#[inline(always)] move |($($name,)+)| each($($name),+))
             }
 
             /// `map` to a tensor of `U` from values of its [wide](Widen) type, which are rounded a
@@ -179,8 +177,7 @@ macro_rules! loops {
                 self,
                 mut each: impl FnMut($($type::Item<'_>),+) -> U::Wide,
             ) -> Result<Tensor> {
-                let held = Held::narrowed::<U>();
-                self.lend().map(held, #[inline(always)] move |($($name,)+)| each($($name),+))
+                self.lend().map::<U, _>(#[inline(always)] move |($($name,)+)| each($($name),+))
             }
 
             /// Combines what `each` returns for every index, in any order and grouping. `identity`
@@ -204,13 +201,12 @@ macro_rules! loops {
 
             #[inline(always)]
             fn lend(self) -> Loop<($($type::Lent,)+)> {
-                let Self { operands, shape, level, row_major } = self;
-                Loop { operands: ($(operands.$index.lend(),)+), shape, level, row_major }
+                Loop { lent: ($(self.operands.$index.lend(),)+), settings: self.settings }
             }
         }
 
         impl<$($type: Operand),+> ParallelZip<($($type,)+)> {
-            /// As for a [`Zip`].
+            /// Shows the closure each element in its [wide](Widen) type.
             #[inline]
             pub fn widened(self) -> ParallelZip<($(Widened<$type>,)+)>
             where
@@ -219,7 +215,7 @@ macro_rules! loops {
                 ParallelZip(self.0.widened())
             }
 
-            /// As for a [`Zip`].
+            /// Calls `each` for every index, on any of the threads.
             #[inline]
             pub fn for_each(self, each: impl Fn($($type::Item<'_>),+) + Sync) {
                 self.0.lend().for_each_on_threads(
@@ -227,31 +223,36 @@ macro_rules! loops {
                 );
             }
 
-            /// As for a [`Zip`].
+            /// A new tensor of what `each` returns, laid out as by the `map` of a [`Zip`].
+            ///
+            /// # Errors
+            /// If memory runs out.
             #[inline]
             pub fn map<U: Element>(
                 self,
                 each: impl Fn($($type::Item<'_>),+) -> U + Sync,
             ) -> Result<Tensor> {
-                self.0.lend().map_on_threads(
-                    Held::as_they_are(),
+                self.0.lend().map_on_threads::<U, U>(
                     #[inline(always)] move |($($name,)+)| each($($name),+),
                 )
             }
 
-            /// As for a [`Zip`].
+            /// A new tensor of `U`, from values of its [wide](Widen) type that `each` returns.
+            ///
+            /// # Errors
+            /// If memory runs out.
             #[inline]
             pub fn map_narrowed<U: Widen>(
                 self,
                 each: impl Fn($($type::Item<'_>),+) -> U::Wide + Sync,
             ) -> Result<Tensor> {
-                self.0.lend().map_on_threads(
-                    Held::narrowed::<U>(),
+                self.0.lend().map_on_threads::<U, _>(
                     #[inline(always)] move |($($name,)+)| each($($name),+),
                 )
             }
 
-            /// As for a [`Zip`], but it may group the values differently.
+            /// Combines what `each` returns for every index, starting each partial result from
+            /// `identity`. It may group the values differently from the `reduce` of a [`Zip`].
             #[inline]
             pub fn reduce<S: Copy + Send + Sync>(
                 self,

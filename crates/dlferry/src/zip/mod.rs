@@ -4,8 +4,7 @@
 //! |---|---|
 //! | `loops` | the public loops, and their checks on shapes |
 //! | `operand` | what a loop takes, and what its closure is given |
-//! | `kernel` | joins a closure to the copy engine's untyped sweep |
-//! | `totals` | the partial results of a reduction |
+//! | `kernel` | joins a closure to the engine's untyped walk |
 //! | `slices` | vector levels and wide floats for loops of the user's own |
 
 mod kernel;
@@ -14,7 +13,6 @@ mod operand;
 mod slices;
 #[cfg(test)]
 mod tests;
-mod totals;
 
 pub use loops::{ParallelZip, Zip};
 pub use operand::{Operand, Operands, Widened};

@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::slice;
 
-use crate::engine::batch::Duty;
+use crate::engine::walk::Role;
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::op::host::Operand;
 use crate::xla_abi::*;
@@ -69,12 +69,12 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     pub fn operands(self) -> impl ExactSizeIterator<Item = Result<Operand<'a>>> {
-        self.buffers(&self.0.args, ARG_BUFFER, Duty::Read)
+        self.buffers(&self.0.args, ARG_BUFFER, Role::Read)
     }
 
     #[inline(always)]
     pub fn results(self) -> impl ExactSizeIterator<Item = Result<Operand<'a>>> {
-        self.buffers(&self.0.rets, RET_BUFFER, Duty::Write)
+        self.buffers(&self.0.rets, RET_BUFFER, Role::Write)
     }
 
     #[inline(always)]
@@ -82,7 +82,7 @@ impl<'a> Frame<'a> {
         self,
         own: &'a XLA_FFI_Args,
         kind: c_int,
-        duty: Duty,
+        role: Role,
     ) -> impl ExactSizeIterator<Item = Result<Operand<'a>>> {
         let len = own.size as usize;
         // SAFETY: one of the frame's two lists, which has that many entries.
@@ -100,7 +100,7 @@ impl<'a> Frame<'a> {
                 bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {}", shape.len());
             }
             let dtype = dtype_of(buffer.dtype)?;
-            Ok(Operand { data: buffer.data.cast(), dtype, shape, strides: None, duty })
+            Ok(Operand { data: buffer.data.cast(), dtype, shape, strides: None, role })
         })
     }
 

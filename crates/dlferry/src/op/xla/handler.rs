@@ -17,7 +17,7 @@ use std::slice;
 use arrayvec::ArrayVec;
 
 use super::frame::Frame;
-use crate::engine::batch::Duty;
+use crate::engine::walk::Role;
 use crate::error::{Result, bail};
 use crate::op::Operator;
 use crate::op::block::panicked;
@@ -95,7 +95,7 @@ unsafe fn execute(
         tensors.push(match left_out >> at & 1 {
             0 => Some(result?),
             _ if is_cuda => None,
-            _ => Some(Operand { duty: Duty::Discard, ..result? }),
+            _ => Some(Operand { role: Role::Discard, ..result? }),
         });
     }
     let mut scalars = ArrayVec::<_, MAX_SCALARS>::new();

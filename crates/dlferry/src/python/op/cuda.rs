@@ -10,7 +10,7 @@ use super::arguments::about_argument;
 use super::eager::{Described, Target};
 use crate::borrow::Access;
 use crate::cuda::Gpu;
-use crate::engine::batch::Duty;
+use crate::engine::walk::Role;
 use crate::error::bail;
 use crate::op::call::{Call, check_disjoint};
 use crate::op::definition::TensorParameter;
@@ -135,13 +135,13 @@ pub(super) fn run<'py>(
     let mut claims = PerTensor::new();
     let mut operands = PerTensor::new();
     for (at, array) in inputs.chain(written).enumerate() {
-        let (name, access, duty) = match at < function.reads {
-            true => (function.tensors[at].name, Access::Read, Duty::Read),
-            false => ("out", Access::Write, Duty::Write),
+        let (name, access, role) = match at < function.reads {
+            true => (function.tensors[at].name, Access::Read, Role::Read),
+            false => ("out", Access::Write, Role::Write),
         };
         let claim = array.map(|array| array.tensor.claim(access)).transpose();
         claims.push(claim.map_err(|error| about_argument(py, name, error.into()))?);
-        operands.push(array.map(|array| Operand::of(&array.tensor, duty)));
+        operands.push(array.map(|array| Operand::of(&array.tensor, role)));
     }
     // Python code has run since the launch began, and may have chosen another device.
     let gpu = Gpu::enter(launch.device())?;

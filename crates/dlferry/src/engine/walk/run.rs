@@ -1,0 +1,510 @@
+//! Carries out a walk.
+
+#![allow(unsafe_code)]
+
+use std::array::from_fn;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use super::block::{Block, Kernel, Position};
+use super::tiles::{Tile, TilePlan, Tiles};
+use super::{LOOP_OPERANDS, MAX_OPERANDS, Operand, Role, SHARE_WORK, Share, Walk, sums};
+use crate::dtype::DType;
+use crate::element::Element;
+use crate::engine::axes::{Axes, Axis, Offset, for_each_offset, pieces, split_inner};
+use crate::engine::bounds::{Buffer, CHECKED, Cursor, Ends};
+use crate::engine::copy::{cast_row, item_loop};
+use crate::engine::{Conversion, DefaultFloatMode, MINIATURE, Mode, Side, threads};
+use crate::error::{Result, bail};
+use crate::layout::MAX_RANK;
+
+/// The bytes of each operand's buffer for part of a row. Several fit in L1.
+const ROW_BUFFER: usize = if MINIATURE { 192 } else { 4096 };
+/// More shares than threads even out threads that start late.
+const SHARES_PER_THREAD: usize = 8;
+
+// SAFETY: only this file uses an operand's pointer, and it gives each thread its own tiles.
+unsafe impl Sync for Operand<'_> {}
+
+impl Walk<'_> {
+    /// Visits each position of a loop, in code that is compiled for the walk's vector level.
+    ///
+    /// # Safety
+    /// The operands and `visit` must meet the conditions of [`Walk::run_loop`].
+    #[inline(always)]
+    #[expect(clippy::redundant_closure, reason = "a call through a reference may not be inlined")]
+    pub unsafe fn for_each(&self, mut visit: impl FnMut(Position<'_>)) {
+        let kernel = |block: &Block| {
+            let visit = &mut visit;
+            block.for_each(
+                self.level,
+                #[inline(always)]
+                move |at| visit(at),
+            );
+        };
+        // SAFETY: the caller vouches for the operands, and the kernel only calls `visit`.
+        unsafe { self.run_loop(Share::WHOLE, kernel) }
+    }
+
+    /// Gives `kernel` every index of one share of a loop, once. The operands have no cores.
+    ///
+    /// If the kernel panics, staged elements that it has updated in row-major order are still
+    /// written back.
+    ///
+    /// # Safety
+    /// Each operand must be aligned and lie in one allocation, and be initialised unless its role
+    /// is `Write`. An operand that is written must be writable, and share no byte with itself or
+    /// with another. The kernel must keep to the roles. Meanwhile, other threads may only run the
+    /// other shares of the same count.
+    #[inline(always)]
+    pub unsafe fn run_loop(&self, share: Share, mut kernel: impl FnMut(&Block)) {
+        let kernel: Kernel<'_> = &mut |block| {
+            kernel(block);
+            Ok(())
+        };
+        if share.count == 1
+            && let Some(len) = self.flat_len()
+        {
+            let mut block = Block {
+                starts: [null_mut(); _],
+                row: Axis::UNIT.with_len(len),
+                rows: Axis::UNIT,
+                is_dense: true,
+            };
+            for (at, Operand { side, .. }) in self.operands.iter().enumerate() {
+                block.starts[at] = side.data;
+                block.row.strides[at] = side.dtype.itemsize() as isize;
+            }
+            _ = kernel(&block);
+        } else if !self.shape.contains(&0) {
+            // SAFETY: the caller vouches for the operands and the kernel, and the walk has indices.
+            unsafe { self.plan_and_run(share, kernel) }.expect("there is memory for a tile");
+        }
+    }
+
+    /// # Safety
+    /// The conditions of [`Walk::run_loop`] must hold, and the walk must not be empty.
+    #[inline(never)]
+    unsafe fn plan_and_run(&self, share: Share, kernel: Kernel<'_>) -> Result<()> {
+        let mut axes = Axes::new();
+        let mut start = self.list_axes(&mut axes);
+        if share.count > 1 {
+            // The outermost of the axes that are long enough to cut evenly, or else the longest.
+            let at = (0..axes.len()).max_by_key(|&at| axes[at].len.min(4 * share.count));
+            let Some(part) = axes.cut(at.unwrap_or(0), share, 1) else { return Ok(()) };
+            start = start + part;
+        }
+        let staged = self.staged_by_rows(split_inner(&axes).0);
+        let stages_rows = staged.contains(&true);
+        // SAFETY: the axes lead from the start to the elements that the caller vouches for.
+        unsafe {
+            if self.wants_tiles(&axes, stages_rows) {
+                Worker::new(&Tiles::new(self, &axes, start, usize::MAX))?.run(Share::WHOLE, kernel)
+            } else if stages_rows {
+                self.run_by_rows(&axes, &self.cursors(&start), staged, kernel)
+            } else {
+                self.run_in_place(&axes, &self.cursors(&start), kernel)
+            }
+        }
+    }
+
+    /// Gives `kernel` the cores at every index of an operator's call, on up to `threads` threads,
+    /// and stops at the first error. The calls handle about `work` values in all.
+    ///
+    /// An operand that is written and broadcast gets the sum, and must hold floats. Where operands
+    /// are summed over different axes, the kernel gets each index once for each set of axes.
+    ///
+    /// # Safety
+    /// Each operand that is not discarded must lie in one allocation, and be initialised if it is
+    /// read. An operand that is written must be writable, and share no byte with itself or another,
+    /// except as `Overwrite` allows. The casts to and from the dtypes that the kernel sees must
+    /// exist, and the kernel must keep to the roles.
+    pub unsafe fn run_operator(
+        &self,
+        work: usize,
+        threads: usize,
+        kernel: &(dyn Fn(&Block<MAX_OPERANDS>) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let written = self.operands.iter().filter(|operand| operand.is_written());
+        let mut written = written.filter(|operand| !operand.side.shape.contains(&0)).peekable();
+        if self.shape.contains(&0) || written.peek().is_none() {
+            // SAFETY: the operands are writable, and only a sum has elements if there are no calls.
+            return written.try_for_each(|empty_sum| unsafe { set_to_zero(&empty_sum.side) });
+        }
+        let threads = threads.min(work / SHARE_WORK).max(1);
+        // Slow calls on small cores must still make enough tiles for the threads.
+        let most = SHARE_WORK / (work / self.shape.iter().product::<usize>()).max(1);
+        for operands in &mut self.passes() {
+            let walk = Walk { operands: &operands, ..*self };
+            let mut axes = Axes::new();
+            let start = walk.list_axes(&mut axes);
+            let tiles = Tiles::new(&walk, &axes, start, most);
+
+            let parts = tiles.group_parts(work);
+            let is_split = parts > 1;
+            let count = if is_split {
+                tiles.groups * parts
+            } else {
+                tiles.groups.min(SHARES_PER_THREAD * threads)
+            };
+            let partial_totals =
+                vec![OnceLock::<Vec<Vec<f64>>>::new(); if is_split { count } else { 0 }];
+            let failure = OnceLock::new();
+            let take_shares = |indices: &mut dyn Iterator<Item = usize>| -> Result<()> {
+                let mut worker = Worker::new(&tiles)?;
+                for index in indices.take_while(|_| failure.get().is_none()) {
+                    // SAFETY: the caller vouches for the operands, and each share is taken once.
+                    unsafe { worker.run(Share { index, count }, &mut |block| kernel(block)) }?;
+                    if is_split {
+                        partial_totals[index].get_or_init(|| worker.totals.clone());
+                        worker.totals.iter_mut().for_each(|totals| totals.fill(0.0));
+                    }
+                }
+                Ok(())
+            };
+            threads::share(count, threads, &|indices| {
+                _ = take_shares(indices).map_err(|error| failure.set(error));
+            });
+            failure.into_inner().map_or(Ok(()), Err)?;
+
+            for (group, parts) in partial_totals.chunks(parts).enumerate() {
+                let _mode = DefaultFloatMode::enter();
+                let mut worker = Worker::new(&tiles)?;
+                for part in parts.iter().filter_map(OnceLock::get) {
+                    let pairs = part.iter().zip(&mut worker.totals);
+                    pairs.for_each(|(part, totals)| sums::add_each(part, totals));
+                }
+                // SAFETY: the caller vouches for the operands, and the other threads have finished.
+                unsafe { worker.store_totals(&tiles.locate(group * tiles.group_len)) };
+            }
+        }
+        Ok(())
+    }
+
+    /// Where each operand is at `offset`.
+    #[inline]
+    fn cursors<const N: usize>(&self, offset: &Offset<N>) -> [Cursor; N] {
+        let mut cursors = [Cursor::of_buffer(null_mut::<u8>(), 0); N];
+        for (at, operand) in self.operands.iter().enumerate() {
+            cursors[at] = operand.side.cursor().offset(offset.0[at]);
+        }
+        cursors
+    }
+
+    /// Gives `kernel` the blocks along `axes`, with no staging.
+    ///
+    /// # Safety
+    /// The axes must lead from `starts` to cores that are as the kernel expects them.
+    #[inline(always)]
+    unsafe fn run_in_place<const N: usize>(
+        &self,
+        axes: &[Axis<N>],
+        starts: &[Cursor; N],
+        kernel: Kernel<'_, N>,
+    ) -> Result<()> {
+        let (row, outer) = split_inner(axes);
+        let (rows, outer) = split_inner(outer);
+        let mut block = self.block(row, rows);
+        let mut outcome = Ok(());
+        for_each_offset(outer, Offset::ZERO, &mut |first| {
+            self.place(&mut block, &from_fn(|at| starts[at].offset(first.0[at])));
+            if outcome.is_ok() {
+                outcome = kernel(&block);
+            }
+        });
+        outcome
+    }
+
+    /// A block along these axes, which is still to be placed.
+    #[inline(always)]
+    fn block<const N: usize>(&self, row: Axis<N>, rows: Axis<N>) -> Block<N> {
+        let mut strides = self.operands.iter().zip(&row.strides);
+        let is_dense = strides.all(|(operand, &stride)| stride == operand.seen.itemsize() as isize);
+        Block { starts: [null_mut(); N], row, rows, is_dense }
+    }
+
+    /// Moves a block to `starts`. A checked build makes sure that its corners are in bounds.
+    #[inline(always)]
+    fn place<const N: usize>(&self, block: &mut Block<N>, starts: &[Cursor; N]) {
+        block.starts = starts.map(Cursor::address);
+        if CHECKED {
+            let [right, down] = [block.row, block.rows].map(|axis| axis.offset(axis.len - 1));
+            for corner in [Offset::ZERO, right, down, right + down] {
+                for (at, operand) in self.operands.iter().enumerate() {
+                    starts[at].offset(corner.0[at]).span(operand.core_bytes(operand.seen));
+                }
+            }
+        }
+    }
+
+    /// Stages part of a row at a time, on the stack, so that a loop over one short row is cheap.
+    ///
+    /// # Safety
+    /// The conditions of [`Walk::run_loop`] must hold for the elements along `axes` from `starts`.
+    #[inline(never)]
+    unsafe fn run_by_rows(
+        &self,
+        axes: &[Axis<LOOP_OPERANDS>],
+        starts: &[Cursor; LOOP_OPERANDS],
+        staged: [bool; LOOP_OPERANDS],
+        kernel: Kernel<'_>,
+    ) -> Result<()> {
+        #[repr(align(64))]
+        struct RowBuffers([MaybeUninit<[u8; ROW_BUFFER]>; LOOP_OPERANDS]);
+        let mut buffers = RowBuffers([MaybeUninit::uninit(); LOOP_OPERANDS]);
+        let (row, outer) = split_inner(axes);
+        let mut seen_row = row;
+        let mut seen = *starts;
+        let mut most = row.len;
+        for at in self.places().filter(|&at| staged[at]) {
+            let size = self.operands[at].seen.itemsize();
+            seen_row.strides[at] = size as isize;
+            seen[at] = Cursor::of_buffer(buffers.0[at].as_mut_ptr(), 1);
+            most = most.min(ROW_BUFFER >> size.next_power_of_two().ilog2());
+        }
+        let mut block = self.block(seen_row, Axis::UNIT);
+        for_each_offset(outer, Offset::ZERO, &mut |first| {
+            for (done, len) in pieces(row.len, most) {
+                let held =
+                    |at: usize| starts[at].offset(first.0[at] + row.strides[at] * done as isize);
+                for (at, operand) in self.operands.iter().enumerate() {
+                    // A value that repeats along the row is still there from the first piece.
+                    let is_new = done == 0 || row.strides[at] != 0;
+                    if !staged[at] {
+                        seen[at] = held(at);
+                    } else if operand.is_loaded() && is_new {
+                        let ends = Ends { src: held(at), dst: seen[at] };
+                        let axis = Axis::new(len, row.strides[at], seen_row.strides[at]);
+                        // SAFETY: the piece is inside the row, and fits the buffer.
+                        unsafe { self.copy_piece(operand, ends, axis, true) };
+                    }
+                }
+                block.row.len = len;
+                self.place(&mut block, &seen);
+                // A loop's kernel cannot fail.
+                _ = kernel(&block);
+                for (at, operand) in self.operands.iter().enumerate() {
+                    if staged[at] && operand.is_written() {
+                        let ends = Ends { src: seen[at], dst: held(at) };
+                        let axis = Axis::new(len, seen_row.strides[at], row.strides[at]);
+                        // SAFETY: the piece is inside the row, and the kernel has filled the buffer.
+                        unsafe { self.copy_piece(operand, ends, axis, false) };
+                    }
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Copies part of a row from a loop's operand to its buffer, or back unless `is_load`.
+    ///
+    /// # Safety
+    /// Both ends must hold the items along `axis`, the buffer in the dtype that the kernel sees.
+    #[inline(always)]
+    unsafe fn copy_piece(&self, operand: &Operand<'_>, ends: Ends, axis: Axis, is_load: bool) {
+        let size = operand.side.dtype.itemsize();
+        // SAFETY: the ends hold the items, and a widened operand is seen as `f32`, of 4 bytes.
+        unsafe {
+            let Some(small) = operand.widened else { return item_loop(size)(ends, axis, size) };
+            let sizes = if is_load { [size, 4] } else { [4, size] };
+            let convert =
+                if is_load { small.decoder(self.level) } else { small.encoder(self.level) };
+            cast_row(ends, axis, sizes, &move |Ends { src, dst }, len| {
+                convert(&small.params, src.span(len * sizes[0]), dst.span(len * sizes[1]), len);
+            });
+        }
+    }
+}
+
+/// # Safety
+/// The side must be floats that can be written, with no overlap.
+unsafe fn set_to_zero(side: &Side<'_>) -> Result<()> {
+    let mut zero = 0_u64;
+    let strides = &[0; MAX_RANK][..side.shape.len()];
+    assert!(side.dtype.itemsize() <= size_of_val(&zero), "only floats are summed");
+    let zeros = Side { data: (&raw mut zero).cast(), strides, ..*side };
+    // SAFETY: the source is one element that repeats, and the caller lets `side` be written.
+    unsafe { Conversion::new(side.dtype, side.dtype, Mode::Cast)?.copy(side, &zeros) };
+    Ok(())
+}
+
+/// What one thread needs to run tiles. Each list has an entry for each stage.
+struct Worker<'a, const N: usize> {
+    tiles: &'a Tiles<'a, N>,
+    /// Each buffer, with the offset and the edges of the tile that it holds.
+    buffers: Vec<(Buffer, Option<(isize, u64)>)>,
+    totals: Vec<Vec<f64>>,
+    /// The last plans for an even and an odd number of edges. Neighbouring tiles differ by one edge
+    /// if at all, so two plans are seldom made again, and they take little memory.
+    plans: [Option<TilePlan<N>>; 2],
+}
+
+impl<'a, const N: usize> Worker<'a, N> {
+    fn new(tiles: &'a Tiles<'a, N>) -> Result<Self> {
+        let mut buffers = Vec::with_capacity(tiles.stages.len());
+        for stage in &tiles.stages {
+            buffers.push((Buffer::new(stage.buffer_bytes)?, None));
+        }
+        let totals = tiles.stages.iter().map(|stage| vec![0.0; stage.totals]).collect();
+        Ok(Self { tiles, buffers, totals, plans: [None, None] })
+    }
+
+    /// Runs the tiles of a share, and stores the totals of each group that is wholly in the share.
+    ///
+    /// # Safety
+    /// The operands and the kernel must meet the conditions of [`Walk::run_loop`] or
+    /// [`Walk::run_operator`]. Meanwhile, other threads may only run other shares of this count.
+    unsafe fn run(&mut self, share: Share, kernel: Kernel<'_, N>) -> Result<()> {
+        let tiles = self.tiles;
+        let stores_totals =
+            share.count <= tiles.groups && tiles.stages.iter().any(|stage| stage.totals > 0);
+        for number in tiles.numbers(share) {
+            let tile = tiles.locate(number);
+            // SAFETY: the tile is in this share alone, and so is its group if that is stored.
+            unsafe {
+                self.run_tile(&tile, number, kernel)?;
+                if stores_totals && (number + 1).is_multiple_of(tiles.group_len) {
+                    self.store_totals(&tile);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The conditions of [`Worker::run`] must hold, and no other thread may run this tile.
+    unsafe fn run_tile(
+        &mut self,
+        tile: &Tile<N>,
+        number: usize,
+        kernel: Kernel<'_, N>,
+    ) -> Result<()> {
+        let Self { tiles, buffers, totals, plans } = self;
+        let walk = tiles.walk;
+        let plan = plan_for(plans, tiles, tile);
+        let held =
+            |at: usize, tile: &Tile<N>| walk.operands[at].side.cursor().offset(tile.offset.0[at]);
+        let mut seen = walk.cursors(&tile.offset);
+        for ((stage, copies), (buffer, holds)) in
+            tiles.stages.iter().zip(&mut plan.copies).zip(&mut *buffers)
+        {
+            let at = stage.at;
+            let ends = Ends { src: seen[at], dst: buffer.start() };
+            seen[at] = buffer.start();
+            // A broadcast operand's tile is often the same as the last.
+            let wanted = Some((tile.offset.0[at], tile.edges));
+            if let Some(load) = copies.load.as_mut().filter(|_| *holds != wanted) {
+                *holds = wanted;
+                // SAFETY: the tile is inside the operand, and the buffer is made for it.
+                unsafe {
+                    load.run(ends, || held(at, &tiles.locate(number + 1)));
+                    check_indices(&walk.operands[at], buffer.values())?;
+                }
+            }
+        }
+
+        // SAFETY: the plan's axes lead through the buffers, and through the other operands' tiles.
+        let run = || unsafe { walk.run_in_place(&plan.axes, &seen, kernel) };
+        // After a panic, what the kernel has written is still stored. After an error, it is not.
+        let panic = match catch_unwind(AssertUnwindSafe(run)) {
+            Ok(outcome) => outcome.map(|()| None)?,
+            Err(panic) => Some(panic),
+        };
+
+        for (index, (stage, copies)) in tiles.stages.iter().zip(&mut plan.copies).enumerate() {
+            let Some(store) = &mut copies.store else { continue };
+            let operand = &walk.operands[stage.at];
+            let buffer = &buffers[index].0;
+            // SAFETY: the kernel has finished with the buffer, which is made for the tile. The tile
+            // is inside the operand, and no other thread has it.
+            unsafe {
+                if operand.role != Role::Sum {
+                    check_indices(operand, buffer.values())?;
+                    store.run(Ends { src: buffer.start(), dst: held(stage.at, tile) }, || {
+                        buffer.start()
+                    });
+                    continue;
+                }
+                let totals = &mut totals[index];
+                let axes = &copies.adding;
+                match operand.seen {
+                    DType::FLOAT32 => sums::add::<f32>(buffer.values(), totals, axes, walk.level),
+                    DType::FLOAT64 => sums::add::<f64>(buffer.values(), totals, axes, walk.level),
+                    #[cfg(feature = "op")]
+                    DType::FLOAT16 => {
+                        sums::add::<half::f16>(buffer.values(), totals, axes, walk.level)
+                    }
+                    #[cfg(feature = "op")]
+                    DType::BFLOAT16 => {
+                        sums::add::<half::bf16>(buffer.values(), totals, axes, walk.level)
+                    }
+                    other => unreachable!("only floats are summed, and {other} is none"),
+                }
+            }
+        }
+        panic.map_or(Ok(()), |panic| resume_unwind(panic))
+    }
+
+    /// Stores the totals of a tile's group, and clears them.
+    ///
+    /// # Safety
+    /// The conditions of [`Worker::run`] must hold, and no other thread may store this group.
+    unsafe fn store_totals(&mut self, tile: &Tile<N>) {
+        let held = self.tiles.walk.cursors(&tile.offset);
+        let copies = &mut plan_for(&mut self.plans, self.tiles, tile).copies;
+        for ((stage, copies), totals) in self.tiles.stages.iter().zip(copies).zip(&mut self.totals)
+        {
+            if let Some(store) = copies.store.as_mut().filter(|_| stage.totals > 0) {
+                let src = Cursor::of_buffer(totals.as_mut_ptr(), totals.len());
+                // SAFETY: the tile is inside the operand, and the totals are made for it.
+                unsafe { store.run(Ends { src, dst: held[stage.at] }, || src) };
+                totals.fill(0.0);
+            }
+        }
+    }
+}
+
+#[inline]
+fn plan_for<'a, const N: usize>(
+    plans: &'a mut [Option<TilePlan<N>>; 2],
+    tiles: &Tiles<'_, N>,
+    tile: &Tile<N>,
+) -> &'a mut TilePlan<N> {
+    let plan = &mut plans[tile.edges.count_ones() as usize % 2];
+    plan.take_if(|plan| plan.edges != tile.edges);
+    plan.get_or_insert_with(|| tiles.plan(tile.edges))
+}
+
+impl Buffer {
+    /// The buffer's contents, as numbers.
+    ///
+    /// # Safety
+    /// Nothing may write to the buffer while the slice is in use.
+    unsafe fn values<T: Element>(&self) -> &[T] {
+        // SAFETY: the memory is initialised and aligned for any element, and nothing writes to it.
+        unsafe {
+            std::slice::from_raw_parts(self.start().address().cast(), self.bytes() / size_of::<T>())
+        }
+    }
+}
+
+/// Fails if an operand holds indices, and one of `values` is negative or too large for its dtype.
+#[inline]
+fn check_indices(operand: &Operand<'_>, values: &[u64]) -> Result<()> {
+    let Some(name) = operand.indices else { return Ok(()) };
+    let dtype = operand.side.dtype;
+    let bits = if operand.is_written() { dtype.bits() } else { 64 };
+    match values.iter().copied().max().filter(|index| index >> (bits - 1) != 0) {
+        None => Ok(()),
+        Some(index) if operand.is_written() => bail!(
+            Index,
+            "result '{name}': the index {index} does not fit in {dtype}; use int64, which in JAX \
+             needs jax_enable_x64"
+        ),
+        Some(index) => {
+            bail!(Index, "argument '{name}': expected indices from 0 up, got {}", index as i64)
+        }
+    }
+}
