@@ -21,6 +21,7 @@ BENCHMARKS = {
     "conversions": "dlferry",
     "copies": "dlferry",
     "loops": "dlferry_example",
+    "operators": "dlferry_operators",
 }
 # A row this quick gets many times the rounds, which cost little.
 QUICK_NS = 500_000

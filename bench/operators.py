@@ -16,10 +16,8 @@ import dlferry_example as example
 import dlferry_operators as ops
 import jax
 import jax.numpy as jnp
-import jax_tvm_ffi
 import numpy as np
 import torch
-import tvm_ffi
 from timing import (
     Target,
     argument_parser,
@@ -57,9 +55,36 @@ def recorded_call(rounds: int) -> Target:
     return Target("the same recording grad, beside `custom_op`", times[0], times[1], 0.5)
 
 
+def waiting(function: Callable[..., Any], *arguments: jax.Array) -> Callable[[], object]:
+    jitted = jax.jit(function)
+    return lambda: jax.block_until_ready(jitted(*arguments))
+
+
+def looping(step: Callable[..., Any]) -> Callable[[], object]:
+    return waiting(
+        lambda y: jax.lax.fori_loop(0, STEPS, lambda _, z: step(z, y), y), jnp.ones((4, 4))
+    )
+
+
+def torch_training(function: Callable[..., Any], *tensors: torch.Tensor) -> Callable[[], object]:
+    """The last of `tensors` is the result's gradient."""
+    inputs = [it.detach().requires_grad_() for it in tensors[:-1]]
+    return lambda: torch.autograd.grad(function(*inputs), inputs, tensors[-1])
+
+
+def jax_training(
+    function: Callable[..., Any], x: jax.Array, w: jax.Array, given: jax.Array
+) -> object:
+    y, pull_back = jax.vjp(function, x, w)
+    return y, pull_back(given)
+
+
 def loop_steps(rounds: int, peer: Path) -> Iterator[Target]:
-    x = jnp.ones((4, 4))
-    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    # Only this comparison needs the peers, which have an environment of their own.
+    import jax_tvm_ffi
+    import tvm_ffi
+
+    result = jax.ShapeDtypeStruct((4, 4), jnp.float32)
     jax_tvm_ffi.register_ffi_target(
         "tvm", tvm_ffi.load_module(peer).axpy, ["attrs.a", "args", "rets"]
     )
@@ -68,10 +93,6 @@ def loop_steps(rounds: int, peer: Path) -> Iterator[Target]:
         "`pure_callback`": partial(jax.pure_callback, example.add, result),
         "jax-tvm-ffi": partial(jax.ffi.ffi_call("tvm", result), a=np.float64(0.5)),
     }
-
-    def looping(step: Callable[..., Any]) -> Callable[[], object]:
-        loop = jax.jit(lambda y: jax.lax.fori_loop(0, STEPS, lambda _, z: step(z, y), y))
-        return lambda: loop(x).block_until_ready()
 
     times = best_times({name: looping(step) for name, step in steps.items()}, rounds)
     for name, limit in [("`pure_callback`", 0.01), ("jax-tvm-ffi", 1.0)]:
@@ -86,18 +107,14 @@ def torch_norms(rounds: int, dtype: str) -> Iterator[Target]:
     def own(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
         return torch.rms_norm(x, SHAPE[1:], w, 1e-6)
 
-    def training(norm: Callable[..., Any]) -> Callable[[], object]:
-        inputs = x.detach().requires_grad_(), w.detach().requires_grad_()
-        return lambda: torch.autograd.grad(norm(*inputs), inputs, given)
-
     torch.compiler.reset()
     compiled = torch.compile(own, dynamic=False)
     calls = {
         "ours": partial(ops.rms_norm, x, w),
         "eager": partial(own, x, w),
         "compiled": partial(compiled, x, w),
-        "ours, both": training(ops.rms_norm),
-        "compiled, both": training(compiled),
+        "ours, both": torch_training(ops.rms_norm, x, w, given),
+        "compiled, both": torch_training(compiled, x, w, given),
     }
     times, name = best_times(calls, rounds), f"`rms_norm`, {dtype}"
     if dtype == "float16":
@@ -116,21 +133,44 @@ def jax_norms(rounds: int, dtype: str) -> Iterator[Target]:
         scale = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)
         return (wide * scale * w).astype(x.dtype)
 
-    def training(norm: Callable[..., Any], x: jax.Array, w: jax.Array, given: jax.Array) -> object:
-        y, pull_back = jax.vjp(norm, x, w)
-        return y, pull_back(given)
-
-    def waiting(function: Callable[..., Any], *arguments: jax.Array) -> Callable[[], object]:
-        jitted = jax.jit(function)
-        return lambda: jax.block_until_ready(jitted(*arguments))
-
     calls = {}
     for name, norm in [("ours", ops.rms_norm), ("theirs", own)]:
         calls[name] = waiting(norm, x, w)
-        calls[f"{name}, both"] = waiting(partial(training, norm), x, w, given)
+        calls[f"{name}, both"] = waiting(partial(jax_training, norm), x, w, given)
     times = best_times(calls, rounds)
     yield Target(f"`rms_norm`, {dtype}, beside jitted JAX", times["ours"], times["theirs"], 1.1)
     yield Target("the same with its backward", times["ours, both"], times["theirs, both"], 1.1)
+
+
+def own_rows() -> Iterator[tuple[str, Callable[[], object]]]:
+    """The operators alone, for beside.py."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    axpy = partial(ops.axpy, 2.0)
+    small = np.ones((4, 4), np.float32)
+    for name, make in [("NumPy", np.array), ("PyTorch", torch.tensor), ("JAX", jnp.array)]:
+        yield f"axpy, 4 x 4, {name}", partial(axpy, make(small), make(small))
+        yield f"rms_norm, 4 x 4, {name}", partial(ops.rms_norm, make(small), make(small[0]))
+    yield "axpy, 4 x 4, float16", partial(axpy, small.astype("f2"), small.astype("f2"))
+    yield "axpy, 4 x 4, broadcast", partial(axpy, small, small[0])
+    yield "axpy, 4 x 4, out=", partial(axpy, small, small, out=small.copy())
+    yield "top_k, 4 x 4", partial(ops.top_k, small, 2)
+    leaves = [torch.ones(4, 4, requires_grad=True) for _ in range(3)]
+    yield "axpy, 4 x 4, recording grad", partial(axpy, *leaves[:2])
+    yield "axpy, 4 x 4, with its backward", torch_training(axpy, *leaves)
+    yield f"{STEPS} steps of fori_loop", looping(partial(ops.axpy, 0.5))
+    shapes = (SHAPE, SHAPE[1:], SHAPE)
+    for dtype in ("float16", "bfloat16", "float32"):
+        tensors = [torch.randn(shape).to(getattr(torch, dtype)) for shape in shapes]
+        arrays = [jax.random.normal(jax.random.key(0), shape, dtype) for shape in shapes]
+        name = f"rms_norm, {dtype}"
+        yield f"{name}, PyTorch", partial(ops.rms_norm, *tensors[:2])
+        yield f"{name}, PyTorch, with its backward", torch_training(ops.rms_norm, *tensors)
+        yield f"{name}, JAX", waiting(ops.rms_norm, *arrays[:2])
+        yield (
+            f"{name}, JAX, with its backward",
+            waiting(partial(jax_training, ops.rms_norm), *arrays),
+        )
 
 
 def backward_memory() -> None:

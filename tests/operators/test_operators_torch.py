@@ -1,5 +1,9 @@
 """Operators under PyTorch's autograd, transforms and tracers. Inductor has a file of its own."""
 
+import contextlib
+import inspect
+import traceback
+
 import dlferry
 import dlferry_example
 import dlferry_operators as ops
@@ -8,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support import programs
+from support.switch import USES_PRIVATE_APIS, holds_memory
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -138,6 +143,12 @@ GRADIENTS = {
 }
 
 
+def as_any_custom_operator(op, uses_torch_func):
+    """With only public names, `torch.func` can differentiate the function but not `torch.ops`."""
+    is_refused = not USES_PRIVATE_APIS and uses_torch_func and not inspect.isfunction(op)
+    return pytest.raises(NotImplementedError) if is_refused else contextlib.nullcontext()
+
+
 class Calling(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -149,7 +160,9 @@ class Calling(torch.nn.Module):
 @pytest.mark.parametrize("op", [probe.log_sum_exp, PROBES.log_sum_exp], ids=["function", "op"])
 def test_a_backward_function_sees_a_result_before_it_is_rounded(op, dtype, way):
     x = torch.tensor([[290, 290, 288], [600, 600, 600]], dtype=dtype)
-    assert_close(GRADIENTS[way](op, x.clone()), x.double().softmax(-1).to(dtype), rtol=0, atol=0)
+    with as_any_custom_operator(op, uses_torch_func="grad" in way.split() or way == "jacrev"):
+        expected = x.double().softmax(-1).to(dtype)
+        assert_close(GRADIENTS[way](op, x.clone()), expected, rtol=0, atol=0)
 
 
 def test_keeping_results_unrounded_changes_no_value_and_no_dtype():
@@ -213,7 +226,9 @@ def test_a_plain_call_skips_the_dispatcher():
         ops.axpy(1, x, x).sum().backward()
         OPS.rms_norm(x, x)
     names = {event.name for event in profile.events() if "::" in event.name}
-    assert {it for it in names if it.startswith("dlferry")} == {"dlferry_operators::rms_norm"}
+    expected = ["rms_norm"] if USES_PRIVATE_APIS else ["rms_norm", "axpy", "axpy_backward"]
+    ours = {it for it in names if it.startswith("dlferry")}
+    assert ours == {f"dlferry_operators::{it}" for it in expected}
 
 
 @pytest.mark.parametrize("dims", [(0, None), (None, 0), (1, 0), (2, 1)])
@@ -271,9 +286,10 @@ def with_tangent(f, x):
 )
 @pytest.mark.parametrize("op", [ops.rms_norm, OPS.rms_norm])
 def test_other_derivatives_are_refused(derive, op):
-    with pytest.raises(
-        (NotImplementedError, BufferError), match="has no (second|forward-mode) deriv"
-    ):
+    message = "has no (second|forward-mode) deriv"
+    if not USES_PRIVATE_APIS and not inspect.isfunction(op):
+        message += "|custom_function_call"
+    with pytest.raises((NotImplementedError, BufferError), match=message):
         derive(lambda x: op(x, torch.ones(3, dtype=x.dtype)), normal(3))
 
 
@@ -441,7 +457,7 @@ def test_out():
     assert (out.tolist(), out._version) == ([3, 3, 3], 1)
     with pytest.raises(RuntimeError, match="argument 'out': autograd cannot follow it"):
         ops.axpy(2, x.clone().requires_grad_(), x, out=out)
-    with pytest.raises(BufferError, match="argument 'out': .*requires grad"):
+    with pytest.raises((BufferError, RuntimeError), match="argument 'out': .*(requires |auto)grad"):
         ops.axpy(2, x, x, out=x.clone().requires_grad_())
     torch.compile(lambda: ops.axpy(5, x, x, out=out), fullgraph=True, backend="aot_eager")()
     assert out.tolist() == [6, 6, 6]
@@ -555,7 +571,7 @@ def test_the_first_call_may_be_made_anywhere():
         cycle.itself = cycle
         del cycle
     """
-    assert programs.run(program).splitlines() == ["True"] * 3 + ["[2.0, 2.0]"]
+    assert programs.run(program).splitlines() == [str(USES_PRIVATE_APIS)] * 3 + ["[2.0, 2.0]"]
 
 
 def test_autograd_notices_an_out_that_dlferry_made_from_a_saved_tensor():
@@ -566,6 +582,7 @@ def test_autograd_notices_an_out_that_dlferry_made_from_a_saved_tensor():
         loss.backward()
 
 
+@holds_memory
 @pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda y: y.resize_(1 << 22)])
 def test_a_result_can_be_moved_while_an_import_keeps_its_values(move):
     x = torch.ones(1 << 20)
@@ -573,3 +590,22 @@ def test_a_result_can_be_moved_while_an_import_keeps_its_values(move):
     imported = dlferry.convert(y, "numpy")
     move(y).zero_()
     assert np.unique(imported).tolist() == [3]
+
+
+def test_a_traceback_through_the_glue_shows_its_source():
+    with pytest.raises(TypeError) as caught:
+        torch.vmap(ops.axpy, (None, 0, 0))(normal(), normal(3), normal(3))
+    assert "raise TypeError(" in "".join(traceback.format_tb(caught.tb))
+
+
+def test_a_failure_to_register_is_logged_and_spares_the_import():
+    program = """
+        import logging, sys, torch
+        logging.basicConfig(stream=sys.stdout)
+        torch.library.Library = None
+        import dlferry_operators
+        print("imported")
+    """
+    output = programs.run(program)
+    assert "cannot register operators with PyTorch" in output
+    assert output.splitlines()[-1] == "imported"

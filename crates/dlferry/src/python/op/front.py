@@ -111,7 +111,7 @@ class Definition:
 
 
 class Adapters(dict[str, Any]):
-    """What each framework's glue has made of one operator, by the name of the framework's module."""
+    """What each framework's glue has made of one operator, by the framework's module name."""
 
     def __missing__(self, framework: str) -> Any:
         register(framework)
@@ -189,11 +189,11 @@ def register(framework: str) -> None:
     with LOCK:
         if framework not in GLUE:
             glue = sys.modules[f"{__name__}_{framework}"] = ModuleType(f"{__name__}_{framework}")
-            if framework == "torch":
-                vars(glue)["PRIVATE"] = private_parts_of_torch()
             file = f"{__name__}/{framework}_glue.py"
             show_in_tracebacks(file, SOURCES[framework])
             exec(compile(SOURCES[framework], file, "exec"), vars(glue))
+            if framework == "torch":
+                glue.PRIVATE.update(private_parts_of_torch())
             GLUE[framework] = glue
         for definition in DEFINITIONS:
             if framework not in definition.adapters:

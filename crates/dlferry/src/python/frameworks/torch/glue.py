@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from front import Definition, Function
 
 # The private parts of PyTorch that `private.rs` lists for this file, by the names that it gives
-# them. The loader sets this. It is empty unless all of them can be used.
-PRIVATE: dict[str, Any]
+# them. The loader fills this in. It stays empty unless all of them can be used.
+PRIVATE: dict[str, Any] = {}
 
 Arguments = tuple[Any, ...]
 Compute = Callable[[Arguments], Any]
@@ -133,6 +133,27 @@ def may_overlap_itself(tensor: Any) -> bool:
     return False
 
 
+def is_followed(tensor: Any) -> bool:
+    """Whether autograd follows a tensor, in reverse or in forward mode."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    # Outside the dispatcher, the wrapper of one transform can hide that of another.
+    inner = tensor if PRIVATE else torch.func.debug_unwrap(tensor, recurse=False)
+    has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
+    return has_tangent or (inner is not tensor and is_followed(inner))
+
+
+def is_untraced(arguments: Arguments) -> bool:
+    """Whether, as far as PyTorch's public names can tell, nothing records a call."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return not (torch.jit.is_tracing() or get_proxy_mode()) and all(
+        type(it) in (torch.Tensor, torch.nn.Parameter) and torch.func.debug_unwrap(it) is it
+        for it in arguments
+        if isinstance(it, torch.Tensor)
+    )
+
+
 class CustomOperator:
     """A forward or a backward function, as PyTorch's dispatcher knows it."""
 
@@ -195,13 +216,9 @@ class CustomOperator:
 
     def differentiated(self, compute: Compute, arguments: Arguments) -> Any:
         """Computes the results, and records the call if autograd follows any of its tensors."""
-        is_followed = self.apply and any(
-            (it.requires_grad and torch.is_grad_enabled())
-            or forward_ad.unpack_dual(it).tangent is not None
-            for it in arguments
-            if isinstance(it, torch.Tensor)
-        )
-        return self.apply(compute, *arguments) if is_followed else compute(arguments)
+        if self.apply and any(is_followed(it) for it in arguments if isinstance(it, torch.Tensor)):
+            return self.apply(compute, *arguments)
+        return compute(arguments)
 
 
 class Adapter:
@@ -308,6 +325,11 @@ class Adapter:
             if not isinstance(arguments[position], taken):
                 # Only a check. PyTorch would take the real part of a complex NumPy scalar.
                 self.native.scalar_bits(index, arguments[position])
+        if not PRIVATE and not torch.compiler.is_compiling():
+            arguments = self.widened_if_autocast(arguments)
+            # Only a direct call can check that several arrays do not overlap.
+            if len(as_tuple(out)) > 1 and is_untraced(arguments):
+                return self.native.run(arguments, out)
         results = self.forward.call(arguments)
         return results if out is None else self.copy_out(as_tuple(results), as_tuple(out))
 
@@ -387,23 +409,24 @@ class Adapter:
         arguments = self.completed(arguments)
         dims += (None,) * (len(arguments) - len(dims))
         # The dispatcher comes here before it comes to autocast.
-        if any(map(torch.is_autocast_enabled, AUTOCAST_KEYS)):
-            arguments = self.widened(arguments)
+        arguments = self.widened_if_autocast(arguments)
         # The call is checked without the mapped axis, which must not be taken for part of a core.
         self.outlines(arguments, dims)
         results = self.forward.call(mapped_first(self.definition.forward, dims, arguments)[0])
         return results, (0,) * len(results) if isinstance(results, tuple) else 0
 
     def autocast(self, device: str, *arguments: Any) -> Any:
-        cast = self.widened(self.completed(arguments))
+        cast = self.widened_if_autocast(self.completed(arguments))
         torch.set_autocast_enabled(device, False)
         try:
             return self.forward.op(*cast)
         finally:
             torch.set_autocast_enabled(device, True)
 
-    def widened(self, arguments: Arguments) -> Arguments:
+    def widened_if_autocast(self, arguments: Arguments) -> Arguments:
         """Autocast mixes widths, so 16-bit floats are widened to what the operator takes."""
+        if not any(map(torch.is_autocast_enabled, AUTOCAST_KEYS)):
+            return arguments
         cast = list(arguments)
         inputs = tensors_in(self.definition.forward, arguments).items()
         generic = {
