@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use dlferry_sys::*;
 
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, Quoted, Result, debug_as_display, error};
 
 /// A kind of memory: one of DLPack's device types, or a number that this release does not know.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -204,14 +204,4 @@ impl fmt::Display for Device {
     }
 }
 
-impl fmt::Debug for DeviceType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
+debug_as_display!(DeviceType, Device);

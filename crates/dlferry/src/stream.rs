@@ -5,7 +5,7 @@
 use std::ffi::c_void;
 use std::{fmt, ptr};
 
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, debug_as_display};
 use crate::{Device, DeviceType};
 
 /// A CUDA or ROCm stream, which it names but does not own.
@@ -66,7 +66,6 @@ impl Stream {
     ///
     /// # Safety
     /// A number above 2 must be a stream that outlives the result.
-    #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub(crate) unsafe fn from_number(number: i128, device: Device) -> Result<Option<Self>> {
         let is_rocm = device.device_type() == DeviceType::ROCM;
         match (usize::try_from(number), is_rocm) {
@@ -85,7 +84,6 @@ impl Stream {
     }
 
     /// The `stream` to pass to `__dlpack__`.
-    #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub(crate) fn number(self, device: Device) -> usize {
         match device.device_type() {
             DeviceType::ROCM => self.for_any_thread().0,
@@ -104,11 +102,7 @@ impl fmt::Display for Stream {
     }
 }
 
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
+debug_as_display!(Stream);
 
 impl Device {
     /// Whether DLPack defines streams for this device.

@@ -9,10 +9,7 @@ use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::layout::is_contiguous;
 use crate::tensor::Unowned;
-use crate::{
-    DType, Element, Fixed, Rank, RawParts, ReadGuard, Rejected, Tensor, View, View3, ViewMut,
-    ViewMut3,
-};
+use crate::{DType, Element, Fixed, Rank, RawParts, ReadGuard, Rejected, Tensor, View, ViewMut};
 
 /// Takes over the image's memory as a writable tensor of height x width x channels.
 ///
@@ -45,12 +42,6 @@ impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<ImageBuffer<P, Vec<T>>> for Ten
 #[inline]
 fn shape_of<P: Pixel, C: Deref<Target = [P::Subpixel]>>(image: &ImageBuffer<P, C>) -> [usize; 3] {
     [image.height() as usize, image.width() as usize, P::CHANNEL_COUNT.into()]
-}
-
-/// How many of a container's `held` values an image of `shape` uses. The container may be longer.
-#[inline]
-fn used(shape: [usize; 3], held: usize) -> usize {
-    shape.into_iter().fold(1, usize::saturating_mul).min(held)
 }
 
 /// The width and height of an image of `P` with this shape.
@@ -98,31 +89,42 @@ fn assemble<P: Pixel, C: Deref<Target = [P::Subpixel]>>(
         .expect("the shape and the strides were checked")
 }
 
-/// Shares the pixels, if the view is contiguous and height x width x channels. For one channel,
-/// height x width will do.
-impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<View<'a, T, R>>
-    for ImageBuffer<P, &'a [T]>
-{
-    type Error = Error;
+/// Defines the conversions of one kind of view, shared or mutable.
+macro_rules! views {
+    ($view:ident, $deref:ident $(, $mut:ident)?) => {
+        /// Shares the pixels, if the view is contiguous and height x width x channels. For one
+        /// channel, height x width will do.
+        impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<$view<'a, T, R>>
+            for ImageBuffer<P, &'a $($mut)? [T]>
+        {
+            type Error = Error;
 
-    #[inline]
-    fn try_from(view: View<'a, T, R>) -> Result<Self> {
-        Ok(assemble(shareable::<P>(view.0.axes())?, view.as_slice()))
-    }
+            #[inline]
+            fn try_from(view: $view<'a, T, R>) -> Result<Self> {
+                Ok(assemble(shareable::<P>(view.0.axes())?, view.0.into_slice().ok()))
+            }
+        }
+
+        /// Borrows the pixels as height x width x channels.
+        impl<'a, T: Element, P: Pixel<Subpixel = T>, C: $deref<Target = [T]>>
+            TryFrom<&'a $($mut)? ImageBuffer<P, C>> for $view<'a, T, Fixed<3>>
+        {
+            type Error = Error;
+
+            #[inline]
+            fn try_from(image: &'a $($mut)? ImageBuffer<P, C>) -> Result<Self> {
+                let shape = shape_of(image);
+                let values: &$($mut)? [T] = image;
+                // An image's container may be longer than its pixels need.
+                let len = shape.into_iter().fold(1, usize::saturating_mul).min(values.len());
+                Self::from_slice(shape, &$($mut)? values[..len])
+            }
+        }
+    };
 }
 
-/// Shares the pixels for writing, if the view is contiguous and height x width x channels. For one
-/// channel, height x width will do.
-impl<'a, T: Element, R: Rank, P: Pixel<Subpixel = T>> TryFrom<ViewMut<'a, T, R>>
-    for ImageBuffer<P, &'a mut [T]>
-{
-    type Error = Error;
-
-    #[inline]
-    fn try_from(view: ViewMut<'a, T, R>) -> Result<Self> {
-        Ok(assemble(shareable::<P>(view.0.axes())?, view.into_slice()))
-    }
-}
+views!(View, Deref);
+views!(ViewMut, DerefMut, mut);
 
 /// A tensor's memory as the container of an [`ImageBuffer`]. It keeps the memory alive, and
 /// writers out, until it is dropped.
@@ -152,35 +154,6 @@ impl<T: Element, P: Pixel<Subpixel = T>> TryFrom<Tensor> for ImageBuffer<P, Shar
             }
             Err(error) => Err(Rejected::new(error, tensor)),
         }
-    }
-}
-
-/// Borrows the pixels as height x width x channels.
-impl<'a, T: Element, P: Pixel<Subpixel = T>, C: Deref<Target = [T]>> TryFrom<&'a ImageBuffer<P, C>>
-    for View3<'a, T>
-{
-    type Error = Error;
-
-    #[inline]
-    fn try_from(image: &'a ImageBuffer<P, C>) -> Result<Self> {
-        let shape = shape_of(image);
-        let values: &[T] = image;
-        Self::from_slice(shape, &values[..used(shape, values.len())])
-    }
-}
-
-/// Borrows the pixels as height x width x channels.
-impl<'a, T: Element, P: Pixel<Subpixel = T>, C: DerefMut<Target = [T]>>
-    TryFrom<&'a mut ImageBuffer<P, C>> for ViewMut3<'a, T>
-{
-    type Error = Error;
-
-    #[inline]
-    fn try_from(image: &'a mut ImageBuffer<P, C>) -> Result<Self> {
-        let shape = shape_of(image);
-        let values: &mut [T] = image;
-        let len = used(shape, values.len());
-        Self::from_slice(shape, &mut values[..len])
     }
 }
 

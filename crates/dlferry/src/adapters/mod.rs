@@ -8,7 +8,6 @@ mod burn;
 mod bytes;
 #[cfg(feature = "candle")]
 mod candle;
-#[allow(dead_code, reason = "each adapter uses a part")]
 mod checks;
 #[cfg(feature = "image")]
 mod image;

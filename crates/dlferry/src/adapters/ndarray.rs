@@ -138,93 +138,56 @@ fn rebuild<T: Element, R: Rank, S: RawData, D: Dimension>(
     array
 }
 
-macro_rules! views_out {
-    ($([$($generics:tt)*] $rank:ty => $dimension:ty;)*) => {$(
+/// Defines the conversions of one kind of view, shared or mutable.
+macro_rules! views {
+    ($ours:ident <=> $theirs:ident, $data:ident, $as_ptr:ident $(, $mut:ident)?) => {
+        views!($ours => $theirs [const N: usize] Fixed<N> => Dim<[usize; N]>);
+        views!($ours => $theirs [R: Rank] R => IxDyn);
+
         /// Shares the elements, with any strides.
-        impl<'a, T: Element, $($generics)*> From<View<'a, T, $rank>>
-            for ArrayView<'a, T, $dimension>
+        impl<'a, T: Element, const N: usize> From<$theirs<'a, T, Dim<[usize; N]>>> for $ours<'a, T, Fixed<N>>
         where
-            $dimension: Dimension,
+            Dim<[usize; N]>: Dimension,
         {
             #[inline]
-            fn from(view: View<'a, T, $rank>) -> Self {
-                // SAFETY: `rebuild` describes the view's own elements, which may be read for `'a`.
-                rebuild(view, |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
+            fn from($($mut)? array: $theirs<'a, T, Dim<[usize; N]>>) -> Self {
+                // SAFETY: the array has `N` axes whose offsets fit in an `isize`. It is consumed,
+                // so its access to the elements for `'a` passes to the result.
+                Self(unsafe { Strided::foreign(array.$as_ptr(), array.shape(), array.strides()) })
             }
         }
 
+        /// Borrows an array or view of any rank. An array that shares its memory copies it before
+        /// it is borrowed for writing.
+        impl<'a, T: Element, S: $data<Elem = T>, D: Dimension> From<&'a $($mut)? ArrayBase<S, D>> for $ours<'a, T> {
+            #[inline]
+            fn from(array: &'a $($mut)? ArrayBase<S, D>) -> Self {
+                // This comes first, because it may copy shared memory and so change the strides.
+                let first = array.$as_ptr();
+                // SAFETY: an array's offsets fit in an `isize`, and a mutable array's elements are
+                // distinct. The elements and the axes stay borrowed for `'a`.
+                Self(unsafe { Strided::foreign(first, array.shape(), array.strides()) })
+            }
+        }
+    };
+    ($ours:ident => $theirs:ident [$($generics:tt)*] $rank:ty => $dimension:ty) => {
         /// Shares the elements, with any strides.
-        impl<'a, T: Element, $($generics)*> From<ViewMut<'a, T, $rank>>
-            for ArrayViewMut<'a, T, $dimension>
+        impl<'a, T: Element, $($generics)*> From<$ours<'a, T, $rank>> for $theirs<'a, T, $dimension>
         where
             $dimension: Dimension,
         {
             #[inline]
-            fn from(view: ViewMut<'a, T, $rank>) -> Self {
+            fn from(view: $ours<'a, T, $rank>) -> Self {
                 // SAFETY: `rebuild` describes the view's own elements. The view is consumed, so its
-                // exclusive access passes to the result.
-                rebuild(view.view(), |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
+                // access to them for `'a` passes to the result.
+                rebuild(view.lend(), |shape, lowest| unsafe { Self::from_shape_ptr(shape, lowest) })
             }
         }
-    )*};
+    };
 }
 
-views_out! {
-    [const N: usize] Fixed<N> => Dim<[usize; N]>;
-    [R: Rank] R => IxDyn;
-}
-
-/// Shares the elements, with any strides.
-impl<'a, T: Element, const N: usize> From<ArrayView<'a, T, Dim<[usize; N]>>>
-    for View<'a, T, Fixed<N>>
-where
-    Dim<[usize; N]>: Dimension,
-{
-    #[inline]
-    fn from(array: ArrayView<'a, T, Dim<[usize; N]>>) -> Self {
-        // SAFETY: an `ArrayView` has `N` axes whose offsets fit in an `isize`, and its elements may
-        // be read for `'a`.
-        Self(unsafe { Strided::foreign(array.as_ptr(), array.shape(), array.strides()) })
-    }
-}
-
-/// Shares the elements, with any strides.
-impl<'a, T: Element, const N: usize> From<ArrayViewMut<'a, T, Dim<[usize; N]>>>
-    for ViewMut<'a, T, Fixed<N>>
-where
-    Dim<[usize; N]>: Dimension,
-{
-    #[inline]
-    fn from(mut array: ArrayViewMut<'a, T, Dim<[usize; N]>>) -> Self {
-        // SAFETY: an `ArrayViewMut` has `N` axes whose offsets fit in an `isize`. Its elements are
-        // distinct, and it is consumed, so nothing else reaches them for `'a`.
-        Self(unsafe { Strided::foreign(array.as_mut_ptr(), array.shape(), array.strides()) })
-    }
-}
-
-/// Borrows an array or view of any rank.
-impl<'a, T: Element, S: Data<Elem = T>, D: Dimension> From<&'a ArrayBase<S, D>> for View<'a, T> {
-    #[inline]
-    fn from(array: &'a ArrayBase<S, D>) -> Self {
-        // SAFETY: an array's offsets fit in an `isize`, and its elements and axes are borrowed for
-        // `'a`.
-        Self(unsafe { Strided::foreign(array.as_ptr(), array.shape(), array.strides()) })
-    }
-}
-
-/// Borrows an array or view of any rank. An array that shares its memory copies it first.
-impl<'a, T: Element, S: DataMut<Elem = T>, D: Dimension> From<&'a mut ArrayBase<S, D>>
-    for ViewMut<'a, T>
-{
-    #[inline]
-    fn from(array: &'a mut ArrayBase<S, D>) -> Self {
-        // This comes first, because it may copy shared memory and so change the strides.
-        let first = array.as_mut_ptr();
-        // SAFETY: a mutable array's offsets fit in an `isize`, and its elements are distinct. They
-        // and the axes are borrowed exclusively for `'a`.
-        Self(unsafe { Strided::foreign(first, array.shape(), array.strides()) })
-    }
-}
+views!(View <=> ArrayView, Data, as_ptr);
+views!(ViewMut <=> ArrayViewMut, DataMut, as_mut_ptr, mut);
 
 /// Lets an array be the other operand of `zip`, `zip_map` and `zip_mut_with`.
 impl<S: Data<Elem: Element>, D: Dimension> Lend for ArrayBase<S, D> {

@@ -22,7 +22,7 @@ use crate::storage::Storage;
 use crate::tensor::Unowned;
 use crate::{DType, RawParts, Rejected, Tensor};
 
-const TAKER: &str = "ONNX Runtime";
+const RUNTIME: &str = "ONNX Runtime";
 
 const DTYPES: &[(DType, Ort)] = &[
     (DType::BOOL, Ort::Bool),
@@ -72,10 +72,10 @@ fn describe<Type: ValueTypeMarker + ?Sized>(value: &Value<Type>) -> Result<(Unow
     let (ValueType::Tensor { ty, shape, .. }, Ok(tensor)) =
         (value.dtype(), value.view().downcast::<DynTensorValueType>())
     else {
-        bail!(NotATensor, "expected a tensor from {TAKER}, got {}", value.dtype());
+        bail!(NotATensor, "expected a tensor from {RUNTIME}, got {}", value.dtype());
     };
     let Some(&(dtype, _)) = DTYPES.iter().find(|row| row.1 == *ty) else {
-        bail!(DType, "no dtype stands for {TAKER}'s {ty}");
+        bail!(DType, "no dtype stands for {RUNTIME}'s {ty}");
     };
     let memory = tensor.memory_info();
     if !memory.is_cpu_accessible() {
@@ -134,17 +134,17 @@ impl TryFrom<Tensor> for OrtInput {
 }
 
 fn share(tensor: &Tensor) -> Result<DynValue> {
-    let element = their_dtype(tensor, TAKER, DTYPES)?;
-    expect_slice(tensor, TAKER)?;
+    let element = their_dtype(tensor, RUNTIME, DTYPES)?;
+    expect_slice(tensor, RUNTIME)?;
     let bytes = Bytes::try_from(tensor.clone())?;
-    expect_plain_bools(tensor, TAKER)?;
+    expect_plain_bools(tensor, RUNTIME)?;
     let shape: Vec<_> = tensor.shape().iter().map(|&length| length as i64).collect();
     let value = if bytes.is_empty() {
         DynTensor::new(&Allocator::default(), element, shape).map(Value::into_dyn)
     } else {
         Loan::into_value(bytes, element, &shape)
     };
-    value.map_err(|refusal| error!(Unsupported, "{TAKER} cannot take {tensor}: {refusal}"))
+    value.map_err(|refusal| error!(Unsupported, "{RUNTIME} cannot take {tensor}: {refusal}"))
 }
 
 /// Bytes that the runtime gives back through an allocator's `Free`. A binding or an output can

@@ -4,22 +4,22 @@
 use std::mem::offset_of;
 
 /// The names under which extensions find each other in Python.
-#[cfg(any(feature = "pyo3", test))]
 pub(crate) mod names {
     use std::ffi::CStr;
 
     /// The key in the interpreter's private dictionary, and the name of the capsule there, that
     /// lead to the process's one [`Table`](super::Table).
     pub(crate) const BORROW_TABLE: &CStr = c"dlferry.borrow_table";
-    /// The same for its one [`WatchTable`](super::WatchTable).
+    /// The key, and the name of the capsule, that lead to the process's one
+    /// [`WatchTable`](super::WatchTable).
     pub(crate) const WATCH_TABLE: &CStr = c"dlferry.watch_table";
     /// The module of the Python package that pickles and shares any extension's `Tensor`.
     pub(crate) const PICKLE_MODULE: &str = "dlferry._pickle";
-    /// Its function of a tensor and a pickle protocol.
+    /// That module's function that pickles a tensor, given the tensor and a pickle protocol.
     pub(crate) const REDUCE: &str = "reduce";
-    /// Its function of a tensor.
+    /// That module's function that copies a tensor into shared memory.
     pub(crate) const SHARE: &str = "share";
-    /// Its function that says whether a tensor is in the memory of that one.
+    /// That module's function that says whether a tensor is in shared memory.
     pub(crate) const IS_SHARED: &str = "is_shared";
 }
 
@@ -75,13 +75,13 @@ pub(super) struct GuestReply(u32);
 impl GuestReply {
     pub(super) const CLEAR: Self = Self(0);
     pub(super) const BLOCKED: Self = Self(1);
-    /// Clear, now and for good.
+    /// Nothing blocks the borrow, and the guest has no borrows left, so it need not be asked again.
     pub(super) const GONE: Self = Self(2);
 }
 
-/// The memory that PyTorch has been given while Rust can still write to it, as all extensions
-/// call its one list. A region is passed as for a [`Query`].
-#[cfg(feature = "pyo3")]
+/// The calls through which every extension reaches the process's one list of watched memory. That
+/// is memory which PyTorch has been given while Rust can still write to it. A region is passed as
+/// its start, its end and its pattern.
 #[repr(C)]
 pub(crate) struct WatchTable {
     pub version: u64,
@@ -96,7 +96,6 @@ pub(crate) struct WatchTable {
     pub written: extern "C" fn(usize, usize, Option<&Pattern>),
 }
 
-#[cfg(feature = "pyo3")]
 const _: () = {
     assert!(size_of::<WatchTable>() == 48 && offset_of!(WatchTable, version) == 0);
     assert!(offset_of!(WatchTable, count) == 8 && offset_of!(WatchTable, watch) == 16);

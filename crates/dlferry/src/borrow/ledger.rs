@@ -1,66 +1,53 @@
-//! The borrows of one stripe: a few slots for the usual case, and an ordered map for the rest.
+//! The borrows of one stripe: a few slots for the usual case, and ordered maps for the rest.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use super::Access;
-use super::overflow::Overflow;
-use super::{Pattern, Region};
+use super::{Access, Footprint, Region, RegionMap};
 use crate::sync::AtomicBool;
 
 pub(super) const SLOTS: usize = if cfg!(dlferry_loom) { 2 } else { 8 };
 
-/// Whether each slot is in use. They sit outside the ledger's lock, so that ending a borrow
+/// Whether each slot is in use. These flags sit outside the ledger's lock, so that ending a borrow
 /// is one store. A slot is only ever filled under the lock.
 pub(super) type Occupied = [AtomicBool; SLOTS];
-
-/// One borrow.
-pub(super) struct Entry {
-    pub start: usize,
-    pub end: usize,
-    pub access: Access,
-    pub pattern: Option<Pattern>,
-}
-
-impl Entry {
-    pub(super) fn boxed(&Region { start, end, pattern }: &Region<'_>, access: Access) -> Box<Self> {
-        Box::new(Self { start, end, access, pattern: pattern.copied() })
-    }
-
-    const VACANT: Self = Self { start: 0, end: 0, access: Access::Read, pattern: None };
-
-    #[inline]
-    pub(super) fn region(&self) -> Region<'_> {
-        Region { start: self.start, end: self.end, pattern: self.pattern.as_ref() }
-    }
-
-    #[inline]
-    pub(super) fn blocks(&self, region: &Region<'_>, access: Access) -> bool {
-        self.access.excludes(access) && self.region().meets(region)
-    }
-}
 
 pub(super) struct Ledger {
     /// No slot from here on is occupied.
     top: usize,
-    overflow: Overflow,
-    slots: [Entry; SLOTS],
+    /// The borrows that found no slot, by access.
+    overflow: [RegionMap<()>; 2],
+    slots: [(Footprint, Access); SLOTS],
 }
 
 impl Ledger {
     pub(super) const fn new() -> Self {
-        Self { top: 0, overflow: Overflow::new(), slots: [Entry::VACANT; SLOTS] }
+        let vacant = (Footprint { start: 0, end: 0, pattern: None }, Access::Read);
+        Self { top: 0, overflow: [const { RegionMap::new() }; 2], slots: [vacant; SLOTS] }
     }
 
-    fn live<'a>(&'a self, occupied: &'a Occupied) -> impl Iterator<Item = &'a Entry> {
+    fn live(&self, occupied: &Occupied) -> impl Iterator<Item = &(Footprint, Access)> {
         let slots = self.slots.iter().zip(occupied).take(self.top);
-        slots.filter(|(_, occupied)| occupied.load(Ordering::Acquire)).map(|(entry, _)| entry)
+        slots.filter(|(_, occupied)| occupied.load(Ordering::Acquire)).map(|(slot, _)| slot)
     }
 
+    /// Whether a live borrow conflicts with the one that is described.
     #[inline]
-    pub(super) fn blocks(&self, occupied: &Occupied, region: &Region<'_>, access: Access) -> bool {
-        self.live(occupied).any(|entry| entry.blocks(region, access))
-            || (!self.overflow.is_empty() && self.overflow.blocks(region, access))
+    pub(super) fn blocks(
+        &mut self,
+        occupied: &Occupied,
+        region: &Region<'_>,
+        access: Access,
+    ) -> bool {
+        #[cold]
+        fn meets(map: &mut RegionMap<()>, region: &Region<'_>) -> bool {
+            map.meeting(region).next().is_some()
+        }
+        self.live(occupied).any(|(held, how)| how.excludes(access) && held.region().meets(region))
+            || access.conflicts().any(|how| {
+                let map = &mut self.overflow[how as usize];
+                !map.is_empty() && meets(map, region)
+            })
     }
 
     /// Records a borrow. Returns its slot, or a number from `SLOTS` up for [`Ledger::remove`].
@@ -73,13 +60,16 @@ impl Ledger {
     ) -> usize {
         let is_free = |slot: &usize| !occupied[*slot].load(Ordering::Acquire);
         let Some(slot) = (0..SLOTS).find(is_free) else {
-            return SLOTS + self.overflow.insert(region, access);
+            return self.insert_in_overflow(region, access);
         };
-        let entry = &mut self.slots[slot];
-        (entry.start, entry.end, entry.access) = (region.start, region.end, access);
+        // Field by field, so that a borrow with no pattern does not copy the room for one.
+        let (held, how) = &mut self.slots[slot];
+        *how = access;
+        held.start = region.start;
+        held.end = region.end;
         match region.pattern {
-            Some(pattern) => entry.pattern = Some(*pattern),
-            None => entry.pattern = None,
+            Some(pattern) => held.pattern = Some(*pattern),
+            None => held.pattern = None,
         }
         while self.top > slot + 1 && is_free(&(self.top - 1)) {
             self.top -= 1;
@@ -89,15 +79,22 @@ impl Ledger {
         slot
     }
 
+    /// The lowest bit of the number past `SLOTS` says which map the borrow is in.
+    #[cold]
+    fn insert_in_overflow(&mut self, region: &Region<'_>, access: Access) -> usize {
+        SLOTS + 2 * self.overflow[access as usize].insert(region, ()) + access as usize
+    }
+
     /// Ends a borrow that found no slot.
     pub(super) fn remove(&mut self, number: usize) {
-        self.overflow.remove(number - SLOTS);
+        self.overflow[(number - SLOTS) % 2].remove((number - SLOTS) / 2);
     }
 
     /// A range that covers every live borrow with this access, if there is one.
-    pub(super) fn hull(&self, occupied: &Occupied, access: Access) -> Option<Range<usize>> {
-        let entries = self.live(occupied).filter(|entry| entry.access == access);
-        let ranges = entries.map(|entry| entry.start..entry.end).chain(self.overflow.hulls(access));
-        ranges.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))
+    pub(super) fn hull(&mut self, occupied: &Occupied, access: Access) -> Option<Range<usize>> {
+        let cover = |a: Range<usize>, b: Range<usize>| a.start.min(b.start)..a.end.max(b.end);
+        let overflow = self.overflow[access as usize].hulls().reduce(cover);
+        let slots = self.live(occupied).filter(|(_, how)| *how == access);
+        slots.map(|(held, _)| held.start..held.end).chain(overflow).reduce(cover)
     }
 }

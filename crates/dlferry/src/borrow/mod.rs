@@ -6,19 +6,17 @@
 //! reaches, and a view that conflicts with a live one is refused.
 //!
 //! Only Rust code that goes through this library is tracked. Foreign code must not write,
-//! resize or free memory while Rust borrows it, nor read it while Rust writes. Neither are
-//! two mappings of the same pages at different addresses seen as one.
+//! resize or free memory while Rust borrows it, nor read it while Rust writes. Two mappings
+//! of the same pages at different addresses are not recognised as the same memory.
 //!
 //! A claim must be stored with whatever keeps its memory alive, and dropped first. Then
-//! forgetting one leaks the memory too, and its addresses never come up again.
+//! forgetting a claim leaks its memory too, so that the addresses are never used again.
 
 pub(crate) mod abi;
 mod ledger;
 #[cfg(all(test, dlferry_loom))]
 mod model;
-mod overflow;
 mod overlap;
-#[cfg(feature = "pyo3")]
 mod regions;
 mod registry;
 pub(crate) mod table;
@@ -29,11 +27,10 @@ use crate::layout::Extent;
 pub(crate) use abi::Pattern;
 use abi::Table;
 pub(crate) use overlap::{Footprint, Region, overlaps_itself};
-#[cfg(feature = "pyo3")]
 pub(crate) use regions::RegionMap;
 
 /// What a borrow may do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Access {
     Read,
     Write,
@@ -48,6 +45,12 @@ impl Access {
     #[inline]
     fn excludes(self, other: Self) -> bool {
         self == Self::Write || other == Self::Write
+    }
+
+    /// The kinds of borrow that this kind conflicts with.
+    #[inline]
+    fn conflicts(self) -> impl Iterator<Item = Self> {
+        [Self::Write, Self::Read].into_iter().filter(move |held| held.excludes(self))
     }
 }
 
@@ -96,10 +99,7 @@ impl Claim {
 
     #[inline(always)]
     fn register(region: Region<'_>, access: Access) -> Result<Self> {
-        match table::acquire(region, access) {
-            Some(entry) => Ok(Self(Some(entry))),
-            None => Err(conflict(access)),
-        }
+        Ok(Self(Some(table::acquire(region, access).ok_or_else(|| conflict(access))?)))
     }
 }
 
@@ -107,7 +107,7 @@ impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
         if let Some((table, token)) = self.0 {
-            table.release(token);
+            (table.release)(token);
         }
     }
 }

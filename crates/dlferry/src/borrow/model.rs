@@ -46,7 +46,7 @@ fn region(Range { start, end }: Range<usize>) -> Region<'static> {
 }
 
 fn borrow(stripe: usize, range: Range<usize>, access: Access) -> Option<usize> {
-    HOST.acquire(stripe, &region(range), access).ok()
+    Some(HOST.acquire(stripe, &region(range), access)).filter(|token| *token != CONFLICT)
 }
 
 fn touch(access: Access) {
@@ -62,10 +62,10 @@ fn visit(stripe: usize, access: Access) -> bool {
     token.inspect(|_| touch(access)).map(|token| HOST.release(token)).is_some()
 }
 
-/// The same through this library's table, whichever registry that leads to.
+/// Borrows and touches the cell through this library's table, whichever registry that leads to.
 fn visit_as_guest(access: Access) -> bool {
     let entry = table::acquire(region(CELL), access);
-    entry.inspect(|_| touch(access)).map(|(table, token)| table.release(token)).is_some()
+    entry.inspect(|_| touch(access)).map(|(table, token)| (table.release)(token)).is_some()
 }
 
 /// Leaves the stripe's hull covering `range`, with no borrow behind it.
@@ -213,7 +213,7 @@ fn a_replaced_registry_answers_for_its_borrows_until_they_end() {
         assert!(!visit(1, Read) && !visit_as_guest(Read));
         let finish = move || {
             touch(Write);
-            table.release(token);
+            (table.release)(token);
             visit(0, Write)
         };
         race(finish, || visit(1, Write));
@@ -229,6 +229,6 @@ fn two_threads_may_join_at_once() {
             visit_as_guest(Read)
         };
         assert_eq!(race(join_and_visit, join_and_visit), (false, false));
-        table.release(token);
+        (table.release)(token);
     });
 }

@@ -1,5 +1,7 @@
 //! Whether two strided regions share a byte, and whether one layout repeats an element.
 
+use arrayvec::ArrayVec;
+
 use super::abi::{PATTERN_AXES, Pattern, Repeat};
 use crate::layout::{Extent, MAX_RANK, sort_axes};
 
@@ -18,13 +20,13 @@ pub(crate) struct Region<'a> {
 /// A [`Region`] that holds its pattern.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Footprint {
-    start: usize,
-    end: usize,
-    pattern: Option<Pattern>,
+    pub(super) start: usize,
+    pub(super) end: usize,
+    pub(super) pattern: Option<Pattern>,
 }
 
 impl Footprint {
-    /// That of a measured layout whose first element is at `address`, unless it is empty.
+    /// The footprint of a measured layout whose first element is at `address`, unless it is empty.
     pub(crate) fn of(
         address: usize,
         (shape, strides): (&[usize], &[isize]),
@@ -41,52 +43,37 @@ impl Footprint {
         })
     }
 
-    /// That of `len` bytes with no gaps, unless there are none.
-    #[cfg(feature = "pyo3")]
+    /// The footprint of `len` bytes with no gaps, unless there are none.
     #[inline]
     pub(crate) fn of_bytes(start: usize, len: usize) -> Option<Self> {
         (len > 0).then(|| Self { start, end: start.saturating_add(len), pattern: None })
     }
 
-    #[cfg(feature = "pyo3")]
+    #[inline]
     pub(crate) fn region(&self) -> Region<'_> {
         Region { start: self.start, end: self.end, pattern: self.pattern.as_ref() }
     }
 }
 
-/// Calls `use_axes` with the axes longer than 1, ordered by the size of their stride.
-fn with_sorted_axes<R>(
-    shape: &[usize],
-    strides: &[isize],
-    use_axes: impl FnOnce(&[Repeat]) -> R,
-) -> R {
-    let (mut few, mut many);
-    let axes: &mut [Repeat] = if shape.len() <= 4 {
-        few = [Repeat::default(); 4];
-        &mut few
-    } else {
-        many = [Repeat::default(); MAX_RANK];
-        &mut many
-    };
-    let mut used = 0;
+/// The axes longer than 1, ordered by the size of their stride.
+#[inline(always)]
+fn sorted_axes(shape: &[usize], strides: &[isize]) -> ArrayVec<Repeat, MAX_RANK> {
+    let mut axes = ArrayVec::new();
     for (&length, stride) in shape.iter().zip(strides).rev().filter(|(length, _)| **length > 1) {
-        axes[used] = Repeat { stride: stride.unsigned_abs(), count: length - 1 };
-        used += 1;
+        axes.push(Repeat { stride: stride.unsigned_abs(), count: length - 1 });
     }
-    sort_axes(&mut axes[..used], |axis| axis.stride);
-    use_axes(&axes[..used])
+    sort_axes(&mut axes, |axis| axis.stride);
+    axes
 }
 
 /// Whether two indices of a measured, non-empty layout may name the same element. `false`
 /// is a proof: each stride steps over everything that the smaller ones reach.
 pub(crate) fn overlaps_itself(shape: &[usize], strides: &[isize]) -> bool {
-    with_sorted_axes(shape, strides, |axes| {
-        let mut reach = 0;
-        axes.iter().any(|axis| {
-            let interleaved = axis.stride <= reach;
-            reach += axis.stride * axis.count;
-            interleaved
-        })
+    let mut reach = 0;
+    sorted_axes(shape, strides).iter().any(|axis| {
+        let interleaved = axis.stride <= reach;
+        reach += axis.stride * axis.count;
+        interleaved
     })
 }
 
@@ -99,13 +86,15 @@ impl Pattern {
             return None;
         }
         let itemsize = item_bits / 8;
-        with_sorted_axes(shape, strides, |axes| {
-            let mut pattern = Self { run: itemsize, axes: 0, repeats: Default::default() };
-            for axis in axes {
-                pattern.push(Repeat { stride: axis.stride * itemsize, ..*axis });
-            }
-            (pattern.axes > 0).then_some(pattern)
-        })
+        let mut pattern = Self { run: itemsize, axes: 0, repeats: Default::default() };
+        for axis in &sorted_axes(shape, strides) {
+            pattern.push(Repeat { stride: axis.stride * itemsize, ..*axis });
+        }
+        (pattern.axes > 0).then_some(pattern)
+    }
+
+    fn repeats(&self) -> &[Repeat] {
+        &self.repeats[..self.axes]
     }
 
     /// Adds an axis whose stride is no smaller than any before it.
@@ -132,9 +121,9 @@ impl Region<'_> {
     /// The longest step that divides the distance between any two runs, and a run's length.
     /// `None` if runs that far apart leave no gaps.
     pub(super) fn period(&self) -> Option<(usize, usize)> {
-        let Pattern { run, axes, repeats } = self.pattern?;
-        let period = repeats[..*axes].iter().fold(0, |period, repeat| gcd(period, repeat.stride));
-        (period > *run).then_some((period, *run))
+        let pattern = self.pattern?;
+        let period = common_divisor(pattern.repeats());
+        (period > pattern.run).then_some((period, pattern.run))
     }
 
     /// Whether the regions may share a byte. `false` is a proof.
@@ -143,37 +132,32 @@ impl Region<'_> {
         self.start < other.end && other.start < self.end && self.shares_a_byte(other)
     }
 
-    /// Counting up from our start and down from the other's last byte, a shared byte is a
-    /// choice of repeats whose strides add up to the distance between the two, less at most
-    /// what the two runs make up.
+    /// Counts up from the first byte of `self`, and down from the last byte of `other`. The two
+    /// counts meet at a shared byte. So there is one if some repeats of each region have strides
+    /// that add up to the distance between those ends. The sum may fall short by the *slack*, which
+    /// is how far one can move within the two runs.
     fn shares_a_byte(&self, other: &Region<'_>) -> bool {
-        let mut terms = [Repeat::default(); 2 * PATTERN_AXES];
-        let mut used = 0;
+        let mut terms = ArrayVec::<Repeat, { 2 * PATTERN_AXES }>::new();
         let mut slack = 0;
         for region in [self, other] {
             slack += region.pattern.map_or(region.end - region.start, |pattern| pattern.run) - 1;
-            let repeats =
-                region.pattern.map_or(&[][..], |pattern| &pattern.repeats[..pattern.axes]);
-            for repeat in repeats {
-                match terms[..used].iter_mut().find(|term| term.stride == repeat.stride) {
+            for repeat in region.pattern.map_or(&[][..], Pattern::repeats) {
+                match terms.iter_mut().find(|term| term.stride == repeat.stride) {
                     Some(term) => term.count += repeat.count,
-                    None => {
-                        terms[used] = *repeat;
-                        used += 1;
-                    }
+                    None => terms.push(*repeat),
                 }
             }
         }
-        sort_axes(&mut terms[..used], |term| term.stride);
+        sort_axes(&mut terms, |term| term.stride);
         let distance = other.end - 1 - self.start;
-        can_sum_to(&terms[..used], distance.saturating_sub(slack), distance, &mut { SEARCH_STEPS })
+        can_sum_to(&terms, distance.saturating_sub(slack), distance, &mut { SEARCH_STEPS })
     }
 }
 
 /// Whether `0..=count` of each term's stride can add up to a value in `low..=high`.
 fn can_sum_to(terms: &[Repeat], low: usize, high: usize, steps: &mut u32) -> bool {
     let Some((largest, rest)) = terms.split_last() else { return low == 0 };
-    let divisor = rest.iter().fold(largest.stride, |divisor, term| gcd(divisor, term.stride));
+    let divisor = common_divisor(terms);
     if high / divisor * divisor < low {
         return false;
     }
@@ -185,6 +169,11 @@ fn can_sum_to(terms: &[Repeat], low: usize, high: usize, steps: &mut u32) -> boo
         *steps = steps.saturating_sub(1);
         *steps == 0 || can_sum_to(rest, low.saturating_sub(taken), high - taken, steps)
     })
+}
+
+/// The greatest common divisor of the strides.
+fn common_divisor(repeats: &[Repeat]) -> usize {
+    repeats.iter().fold(0, |divisor, repeat| gcd(divisor, repeat.stride))
 }
 
 fn gcd(a: usize, b: usize) -> usize {

@@ -1,38 +1,31 @@
 //! Every live borrow, kept so that threads on separate memory share no written cache line.
 //!
-//! Each thread records its borrows in one stripe, under that stripe's lock. A stripe also
-//! publishes two hulls: ranges that cover its readers and its writers. Hulls only grow on
-//! the fast path, so a thread that keeps to its own arrays stops writing them.
+//! The registry is divided into *stripes*. Each thread records its borrows in one stripe, under that
+//! stripe's lock. A stripe also publishes two *hulls*: one range of addresses that covers all its
+//! readers, and one that covers all its writers. On the fast path hulls only grow, so a thread that
+//! keeps to its own arrays soon stops writing them.
 //!
-//! A new borrow first makes its own hull cover it, with a fence after any growth, and then
-//! looks at the other stripes' hulls. Of two racing borrows that meet, at least one therefore
-//! sees the other. That one locks every stripe, checks exactly, and shrinks all the hulls.
+//! A new borrow first grows its own hull to cover it, with a fence after any growth. It then looks
+//! at the hulls of the other stripes. So if two borrows race for the same memory, at least one of
+//! them sees the other's hull. That borrow takes the slow path: it locks every stripe, checks
+//! exactly, and shrinks all the hulls.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use super::Access;
-use super::Region;
-use super::abi::{Guest, GuestReply};
+use super::abi::{CONFLICT, Guest, GuestReply, REPLACED};
 use super::ledger::{Ledger, Occupied, SLOTS};
+use super::{Access, Region};
 use crate::sync::{AtomicBool, AtomicUsize, SpinGuard, SpinLock, array_of, constructor, fence};
 
 pub(super) const STRIPES: usize = if cfg!(dlferry_loom) { 2 } else { 16 };
 
-/// Set among the writing stripes to send every borrow down the slow path.
-const DETOUR: usize = 1 << STRIPES;
+/// A bit past those of the stripes. While it is set in `active`, every borrow takes the slow path.
+const SLOW_PATH: usize = 1 << STRIPES;
 
-/// Why a borrow was not recorded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Refusal {
-    Conflict,
-    /// Another registry has taken over.
-    Replaced,
-}
-
-/// Two cache lines, since processors fetch them in pairs.
+/// Gives a value two cache lines to itself, since processors fetch them in pairs.
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 struct Hull {
     start: AtomicUsize,
@@ -46,8 +39,8 @@ impl Hull {
         }
     }
 
-    /// The two ends may come from different moments. Each still bounds the borrows that were
-    /// live throughout, and the fence covers those that came in between.
+    /// The two ends may be read at different moments. Each end still bounds the borrows that were
+    /// live throughout, and the fence takes care of the borrows that began in between.
     #[inline]
     fn get(&self) -> Range<usize> {
         self.start.load(Ordering::Acquire)..self.end.load(Ordering::Acquire)
@@ -63,7 +56,7 @@ struct Stripe {
     occupied: Occupied,
     ledger: SpinLock<Ledger>,
     /// By access. Written only under the ledger's lock.
-    hulls: Apart<[Hull; 2]>,
+    hulls: CachePadded<[Hull; 2]>,
 }
 
 impl Stripe {
@@ -72,51 +65,49 @@ impl Stripe {
             Self {
                 occupied: array_of![AtomicBool::new(false); SLOTS],
                 ledger: SpinLock::new(Ledger::new()),
-                hulls: Apart([Hull::empty(), Hull::empty()]),
+                hulls: CachePadded([Hull::empty(), Hull::empty()]),
             }
         }
     }
 }
 
-/// How this registry stands to those of other extensions.
-struct Relations {
+/// How this registry relates to the registries of other extensions.
+struct Siblings {
+    /// Whether another registry takes this extension's new borrows.
     replaced: bool,
+    /// The registries that this one has replaced, while they may still have live borrows.
     guests: Vec<Guest>,
 }
 
 pub(super) struct Registry {
     /// By access, a bit for each stripe whose hull is not empty.
-    active: Apart<[AtomicUsize; 2]>,
+    active: CachePadded<[AtomicUsize; 2]>,
     stripes: [Stripe; STRIPES],
-    relations: SpinLock<Relations>,
+    siblings: SpinLock<Siblings>,
 }
 
 /// Every lock of a registry.
-pub(super) struct Exclusive<'a> {
+pub(super) struct AllLocks<'a> {
     registry: &'a Registry,
     ledgers: [SpinGuard<'a, Ledger>; STRIPES],
-    relations: SpinGuard<'a, Relations>,
+    siblings: SpinGuard<'a, Siblings>,
 }
 
 impl Registry {
     constructor! {
         pub(super) fn new() -> Self {
             Self {
-                active: Apart([AtomicUsize::new(0), AtomicUsize::new(0)]),
+                active: CachePadded([AtomicUsize::new(0), AtomicUsize::new(0)]),
                 stripes: array_of![Stripe::new(); STRIPES],
-                relations: SpinLock::new(Relations { replaced: false, guests: Vec::new() }),
+                siblings: SpinLock::new(Siblings { replaced: false, guests: Vec::new() }),
             }
         }
     }
 
-    /// Records a borrow in stripe `home`, and returns a token for [`Registry::release`].
+    /// Records a borrow in stripe `home`, and returns a token for [`Registry::release`]. If it
+    /// cannot, it returns [`CONFLICT`], or [`REPLACED`] if another registry has taken over.
     #[inline]
-    pub(super) fn acquire(
-        &self,
-        home: usize,
-        region: &Region<'_>,
-        access: Access,
-    ) -> Result<usize, Refusal> {
+    pub(super) fn acquire(&self, home: usize, region: &Region<'_>, access: Access) -> usize {
         let stripe = &self.stripes[home];
         let mut ledger = stripe.ledger.lock();
         self.cover(home, region, access);
@@ -125,9 +116,9 @@ impl Registry {
             return self.acquire_slowly(home, *region, access);
         }
         if ledger.blocks(&stripe.occupied, region, access) {
-            return Err(Refusal::Conflict);
+            return CONFLICT;
         }
-        Ok(ledger.insert(&stripe.occupied, region, access) * STRIPES + home)
+        ledger.insert(&stripe.occupied, region, access) * STRIPES + home
     }
 
     #[inline]
@@ -175,95 +166,89 @@ impl Registry {
             }
             false
         };
-        any_hull_meets(Access::Write) || (access == Access::Write && any_hull_meets(Access::Read))
+        access.conflicts().any(any_hull_meets)
     }
 
     #[cold]
-    fn acquire_slowly(
-        &self,
-        home: usize,
-        region: Region<'_>,
-        access: Access,
-    ) -> Result<usize, Refusal> {
+    fn acquire_slowly(&self, home: usize, region: Region<'_>, access: Access) -> usize {
         if self.a_guest_blocks(&region, access) {
-            return Err(Refusal::Conflict);
+            return CONFLICT;
         }
         let mut all = self.lock_all();
-        if all.relations.replaced {
-            return Err(Refusal::Replaced);
+        if all.siblings.replaced {
+            return REPLACED;
         }
         let outcome = if all.blocks(&region, access) {
-            Err(Refusal::Conflict)
+            CONFLICT
         } else {
-            let number = all.ledgers[home].insert(&self.stripes[home].occupied, &region, access);
-            Ok(number * STRIPES + home)
+            all.ledgers[home].insert(&self.stripes[home].occupied, &region, access) * STRIPES + home
         };
         all.publish();
         outcome
     }
 
-    /// Guests are asked with no lock held: `fork` takes theirs and ours in no fixed order.
+    /// Guests are asked with no lock held, because `fork` takes their locks and this registry's in
+    /// no fixed order.
     fn a_guest_blocks(&self, region: &Region<'_>, access: Access) -> bool {
-        let guests = self.relations.lock().guests.clone();
+        let guests = self.siblings.lock().guests.clone();
         guests.into_iter().any(|guest| {
-            let reply = guest.ask(region, access);
+            let reply = guest.0(region.start, region.end, region.pattern, access == Access::Write);
             if reply == GuestReply::GONE {
-                self.relations.lock().guests.retain(|other| !other.is(guest));
+                self.siblings.lock().guests.retain(|other| !std::ptr::fn_addr_eq(other.0, guest.0));
             }
             reply == GuestReply::BLOCKED
         })
     }
 
-    pub(super) fn lock_all(&self) -> Exclusive<'_> {
+    pub(super) fn lock_all(&self) -> AllLocks<'_> {
         let ledgers = std::array::from_fn(|stripe| self.stripes[stripe].ledger.lock());
-        Exclusive { registry: self, ledgers, relations: self.relations.lock() }
+        AllLocks { registry: self, ledgers, siblings: self.siblings.lock() }
     }
 }
 
-impl Exclusive<'_> {
-    fn blocks(&self, region: &Region<'_>, access: Access) -> bool {
-        let mut stripes = self.registry.stripes.iter().zip(&self.ledgers);
+impl AllLocks<'_> {
+    fn blocks(&mut self, region: &Region<'_>, access: Access) -> bool {
+        let mut stripes = self.registry.stripes.iter().zip(&mut self.ledgers);
         stripes.any(|(stripe, ledger)| ledger.blocks(&stripe.occupied, region, access))
     }
 
     /// Shrinks every hull to the borrows that are live. Returns whether there are any.
-    fn publish(&self) -> bool {
+    fn publish(&mut self) -> bool {
         let Registry { active, stripes, .. } = self.registry;
         let mut any = false;
         for access in [Access::Read, Access::Write] {
             let mut mask = 0;
-            for (index, (stripe, ledger)) in stripes.iter().zip(&self.ledgers).enumerate() {
+            for (index, (stripe, ledger)) in stripes.iter().zip(&mut self.ledgers).enumerate() {
                 let hull = ledger.hull(&stripe.occupied, access);
                 mask |= usize::from(hull.is_some()) << index;
                 let hull = hull.unwrap_or(Range { start: usize::MAX, end: 0 });
                 stripe.hulls.0[access as usize].set(hull);
             }
             any |= mask != 0;
-            let detour = self.relations.replaced || !self.relations.guests.is_empty();
+            let is_slow = self.siblings.replaced || !self.siblings.guests.is_empty();
             active.0[access as usize]
-                .store(mask | (DETOUR * usize::from(detour)), Ordering::Release);
+                .store(mask | (SLOW_PATH * usize::from(is_slow)), Ordering::Release);
         }
         any
     }
 
-    /// From now on, asks `guest` about each new borrow, until it has none of its own left.
+    /// From now on, asks `guest` about each new borrow, until the guest has no borrows left.
     pub(super) fn welcome(&mut self, guest: Guest) {
-        self.relations.guests.push(guest);
+        self.siblings.guests.push(guest);
         self.publish();
     }
 
-    /// Takes no more borrows. The live ones stay, and [`Exclusive::reply`] speaks for them.
-    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
+    /// Takes no more borrows. The live ones stay, and [`AllLocks::reply`] speaks for them.
     pub(super) fn hand_over(&mut self) {
-        self.relations.replaced = true;
+        self.siblings.replaced = true;
         self.publish();
     }
 
-    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
-    pub(super) fn reply(&self, region: &Region<'_>, access: Access) -> GuestReply {
+    /// Answers the registry that has replaced this one, about a borrow that it wants to grant.
+    pub(super) fn reply(&mut self, region: &Region<'_>, access: Access) -> GuestReply {
         if self.blocks(region, access) {
             GuestReply::BLOCKED
-        } else if self.relations.replaced && !self.publish() {
+        } else if self.siblings.replaced && !self.publish() {
             GuestReply::GONE
         } else {
             GuestReply::CLEAR

@@ -1,17 +1,17 @@
-//! Announcing writes by address, for those who must hear of them but are not the memory's owner.
+//! Announces Rust's writes by address. PyTorch must hear of a write to one of its tensors even if
+//! the write goes through a tensor that has another owner.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Footprint;
 
-/// How many regions are watched, and what to tell of a write while any is.
+/// How many regions are watched, and the function that hears of each write while that is not 0.
 type Listener = (&'static AtomicUsize, fn(Footprint));
 
 static LISTENER: OnceLock<Listener> = OnceLock::new();
 
-/// Only the first call has any effect.
-#[cfg(feature = "pyo3")]
+/// Sets the listener. Only the first call has any effect.
 pub(crate) fn listen(count: &'static AtomicUsize, tell: fn(Footprint)) {
     LISTENER.get_or_init(|| (count, tell));
 }

@@ -55,7 +55,7 @@ impl Tensor {
         if self.packing() == Packing::Padded {
             flags |= DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED;
         }
-        // SAFETY: a fresh export of a valid tensor.
+        // SAFETY: the export is fresh, describes a valid tensor, and keeps that tensor's memory.
         unsafe { ManagedTensor::from_raw(export::<_, C>(self, flags)) }
     }
 
@@ -79,7 +79,8 @@ impl Tensor {
         if self.packing() == Packing::Padded {
             CopyMode::Never.decide(&self, self.legacy_obstacle())?;
         }
-        // SAFETY: a fresh export of a valid tensor, whose elements are packed.
+        // SAFETY: the export is fresh, describes a valid tensor, and keeps that tensor's memory. Its
+        // elements are packed, as a legacy struct implies.
         Ok(unsafe { LegacyManagedTensor::from_raw(export::<_, C>(self, 0)) })
     }
 
@@ -135,9 +136,10 @@ unsafe extern "C" fn delete<M: Raw, C: Consumer>(managed: *mut M) {
     if managed.is_null() {
         return;
     }
-    // SAFETY: the box from `export`, which the consumer releases once.
+    // SAFETY: this is the box from `export`, which the consumer releases once.
     let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
-    // An owner's destructor may panic, and neither that nor its payload's may unwind into C.
+    // An owner's destructor may panic, which must not unwind into C. The panic's payload is
+    // forgotten, since its destructor could panic too.
     let release = || C::release(export.tensor.into_storage());
     std::mem::forget(catch_unwind(AssertUnwindSafe(release)));
 }

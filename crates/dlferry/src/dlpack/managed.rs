@@ -1,4 +1,4 @@
-//! DLPack's structs: reading them, and owners that call the deleter exactly once.
+//! Managed tensors in: owners that call the deleter exactly once, and reading what they describe.
 
 #![allow(unsafe_code)]
 
@@ -18,30 +18,17 @@ use crate::{Packing, Tensor};
 pub(crate) trait Raw: Sized + 'static {
     fn new(tensor: DLTensor, flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self;
 
-    /// Works whatever the version is.
-    ///
-    /// # Safety
-    /// `this` must point to a live struct of the type.
-    unsafe fn deleter(this: *mut Self) -> Option<unsafe extern "C" fn(*mut Self)>;
-
     /// # Safety
     /// `this` must point to a live struct of the type, whose shape and strides, given a plausible
     /// `ndim`, are null or that long, and stay as they are for `'a`. A producer may change them
     /// whenever it runs.
     unsafe fn describe<'a>(this: *mut Self) -> Result<Descriptor<'a>>;
 
-    /// Calls the deleter, if there is one.
+    /// Calls the deleter, if there is one. It is in the same place in every version.
     ///
     /// # Safety
     /// `this` must point to a live struct of the type, which is never used again.
-    unsafe fn delete(this: *mut c_void) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(deleter) = Self::deleter(this.cast()) {
-                deleter(this.cast());
-            }
-        }
-    }
+    unsafe fn delete(this: *mut c_void);
 }
 
 impl Raw for DLManagedTensorVersioned {
@@ -53,9 +40,9 @@ impl Raw for DLManagedTensorVersioned {
     }
 
     #[inline]
-    unsafe fn deleter(this: *mut Self) -> Option<unsafe extern "C" fn(*mut Self)> {
-        // SAFETY: this field is in the same place in every version.
-        unsafe { (*this).deleter }
+    unsafe fn delete(this: *mut c_void) {
+        // SAFETY: the struct is live, and the caller never uses it after its deleter has run.
+        unsafe { (*this.cast::<Self>()).deleter.inspect(|deleter| deleter(this.cast())) };
     }
 
     #[inline(always)]
@@ -75,13 +62,13 @@ impl Raw for DLManagedTensor {
         Self { dl_tensor, manager_ctx: null_mut(), deleter: Some(deleter) }
     }
 
-    unsafe fn deleter(this: *mut Self) -> Option<unsafe extern "C" fn(*mut Self)> {
-        // SAFETY: the caller's promise.
-        unsafe { (*this).deleter }
+    unsafe fn delete(this: *mut c_void) {
+        // SAFETY: the struct is live, and the caller never uses it after its deleter has run.
+        unsafe { (*this.cast::<Self>()).deleter.inspect(|deleter| deleter(this.cast())) };
     }
 
     unsafe fn describe<'a>(this: *mut Self) -> Result<Descriptor<'a>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller says that the struct is live, and that its axes last for `'a`.
         unsafe { describe(&(*this).dl_tensor, None) }
     }
 }
@@ -121,11 +108,6 @@ macro_rules! owner {
                 ManuallyDrop::new(self).0
             }
 
-            #[inline(always)]
-            pub(super) fn into_tensor(self) -> Result<Tensor> {
-                // SAFETY: the promises made to `from_raw`.
-                unsafe { import(self.into_raw()) }
-            }
 
             /// The struct, which `self` still owns.
             #[inline]
@@ -156,14 +138,36 @@ owner! {
     LegacyManagedTensor(DLManagedTensor)
 }
 
+impl Tensor {
+    /// Imports a managed tensor without a copy.
+    ///
+    /// # Errors
+    /// If its major version is not 1, or its description is malformed. It is released then.
+    #[inline]
+    pub fn from_dlpack(managed: ManagedTensor) -> Result<Self> {
+        // SAFETY: `from_raw` has required a live struct whose description, if valid, is true.
+        unsafe { import(managed.into_raw()) }
+    }
+
+    /// Imports a legacy managed tensor without a copy. It cannot say whether it may be
+    /// written, so the result is read-only; see [`Tensor::assume_writable`].
+    ///
+    /// # Errors
+    /// If its description is malformed. It is released then.
+    pub fn from_dlpack_legacy(managed: LegacyManagedTensor) -> Result<Self> {
+        // SAFETY: `from_raw` has required a live struct whose description, if valid, is true.
+        unsafe { import(managed.into_raw()) }
+    }
+}
+
 /// # Safety
-/// As for [`ManagedTensor::from_raw`].
+/// `managed` must meet the contract of [`ManagedTensor::from_raw`]. This takes over its release.
 #[inline(always)]
 unsafe fn import<M: Raw>(managed: NonNull<M>) -> Result<Tensor> {
     /// # Safety
-    /// As for [`OwnerKind::release`], with the context made below.
+    /// The context must be the one made below, and never be used again.
     unsafe fn release<M: Raw>([managed, _]: Context) {
-        // SAFETY: the tensor below, released once.
+        // SAFETY: the first word is the managed tensor below, and this is its only release.
         unsafe { M::delete(managed) }
     }
     let kind = &const {
@@ -175,7 +179,8 @@ unsafe fn import<M: Raw>(managed: NonNull<M>) -> Result<Tensor> {
             private: false,
         }
     };
-    // SAFETY: the caller's promise. The storage comes first, to release on every path.
+    // SAFETY: the deleter may run on any thread, and the memory lasts until it does. The storage is
+    // made first, so that a description that is refused is released too.
     unsafe {
         let storage = Storage::new([managed.as_ptr().cast(), null_mut()], kind);
         M::describe(managed.as_ptr())?.with_storage_inlined(storage)
@@ -193,14 +198,14 @@ pub(crate) unsafe fn describe<'a>(tensor: &DLTensor, flags: Option<u64>) -> Resu
         bail!(Malformed, "expected ndim from 0 to {MAX_RANK}, got ndim {ndim}", ndim = { ndim });
     };
     if rank > 0 && (shape.is_null() || !shape.is_aligned() || !strides.is_aligned()) {
-        let ndim = rank;
         bail!(
             Malformed,
-            "ndim is {ndim}, but the shape is null or it or the strides are misaligned"
+            "ndim is {rank}, but the shape is null or it or the strides are misaligned"
         );
     }
     let has = |flag| flags.is_some_and(|flags| flags & flag != 0);
-    // SAFETY: the caller's promise; the pointers are aligned and not null where they are used.
+    // SAFETY: each pointer that is used is aligned and not null, and the caller says that it has
+    // `rank` entries for `'a`.
     let (shape, strides) = unsafe {
         match (rank, strides.is_null()) {
             (0, _) => (&[][..], Strides::RowMajor),

@@ -1,15 +1,11 @@
 //! Tensors to and from DLPack's managed tensors, legacy and versioned.
 
 mod export;
-mod import;
 mod managed;
 
-#[cfg(feature = "pyo3")]
 pub(crate) use export::{Consumer, LEGACY_PADDED, LEGACY_READ_ONLY};
-pub(crate) use managed::Raw;
-#[cfg(feature = "pyo3")]
-pub(crate) use managed::describe;
 pub use managed::{LegacyManagedTensor, ManagedTensor};
+pub(crate) use managed::{Raw, describe};
 
 use crate::Tensor;
 use crate::error::{Result, bail};

@@ -3,7 +3,7 @@
 mod names;
 mod table;
 
-use dlferry_sys::{DLDataType, DLDataTypeCode};
+use dlferry_sys::{DLDataType, DLDataTypeCode, kDLBool, kDLFloat4_e2m1fn};
 
 use crate::error::{Error, Result, bail};
 pub(crate) use table::{FloatFormat, Kind, Specials};
@@ -49,12 +49,15 @@ impl DType {
         if bits == 0 || lanes == 0 {
             bail!(Malformed, "a dtype needs bits and lanes above 0, got {bits} bits, {lanes} lanes")
         }
-        match table::only_width(code) {
-            Some(row) if row.dtype.bits() != bits => {
-                bail!(Malformed, "{} has {} bits, got {bits} bits", row.name, row.dtype.bits())
-            }
-            _ => Ok(Self::join(code, bits, lanes)),
+        let dtype = Self::join(code, bits, lanes);
+        // The standard allows only one width for bool, and for each float of 8, 6 and 4 bits.
+        if (kDLBool.0..=kDLFloat4_e2m1fn.0).contains(&code)
+            && !dtype.is_known()
+            && let Some(row) = TABLE.iter().find(|row| row.dtype.code() == code)
+        {
+            bail!(Malformed, "{} has {} bits, got {bits} bits", row.name, row.dtype.bits())
         }
+        Ok(dtype)
     }
 
     /// DLPack's type code.
@@ -85,7 +88,7 @@ impl DType {
         Self::new(self.code(), self.bits(), lanes)
     }
 
-    /// [`DType::with_lanes`] for constants.
+    /// The vector type with `lanes` times as many lanes, for use in constants.
     pub(crate) const fn times(self, lanes: usize) -> Self {
         let lanes = self.lanes() as usize * lanes;
         assert!(lanes >= 1 && lanes <= u16::MAX as usize, "a dtype has 1 to 65535 lanes");
@@ -169,12 +172,6 @@ impl DType {
             Some(row) => Some(row.kind),
             None => None,
         }
-    }
-
-    /// The place of the lane type in [`DType::ALL`].
-    #[inline]
-    pub(crate) const fn index(self) -> Option<usize> {
-        table::index(self.code(), self.bits())
     }
 
     const fn row(self) -> Option<&'static Row> {

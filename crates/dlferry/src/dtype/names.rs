@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{DType, TABLE};
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, Quoted, Result, debug_as_display, error};
 
 /// Other names that frameworks agree on. `float`, `int` and `long` are missing because
 /// their width depends on who is speaking.
@@ -49,24 +49,17 @@ impl DType {
         self.row().filter(|_| self.lanes() == 1).map(|row| row.name)
     }
 
-    /// The known dtype that displays as exactly `name`. Vector types end in `_x` and the
-    /// number of lanes. Use [`str::parse`] for text that a person typed.
+    /// The dtype whose [`name`](Self::name) is exactly `name`. Use [`str::parse`] for text that a
+    /// person typed, and for dtypes of several lanes.
     pub fn from_name(name: &str) -> Option<Self> {
-        let scalar = |name| TABLE.iter().find(|row| row.name == name).map(|row| row.dtype);
-        scalar(name).or_else(|| {
-            let vector = with_lane_count(name, "_x", scalar)?;
-            (vector.to_string() == name).then_some(vector)
-        })
+        TABLE.iter().find(|row| row.name == name).map(|row| row.dtype)
     }
 }
 
-fn with_lane_count<'a>(
-    name: &'a str,
-    separator: &str,
-    scalar: impl Fn(&'a str) -> Option<DType>,
-) -> Option<DType> {
-    let (lane, count) = name.rsplit_once(separator)?;
-    scalar(lane)?.with_lanes(count.parse().ok()?).ok()
+/// Reads a lower-case name that ends in `x` and a number of lanes.
+fn loose_vector(name: &str) -> Option<DType> {
+    let (lane, count) = name.rsplit_once('x')?;
+    loose_scalar(lane)?.with_lanes(count.parse().ok()?).ok()
 }
 
 /// Reads a lower-case name of one lane, with its underscores anywhere or nowhere.
@@ -94,7 +87,7 @@ impl FromStr for DType {
             Some((module, name)) if MODULES.contains(&module) => name,
             _ => &lower,
         };
-        loose_scalar(name).or_else(|| with_lane_count(name, "x", loose_scalar)).ok_or_else(|| {
+        loose_scalar(name).or_else(|| loose_vector(name)).ok_or_else(|| {
             let names: Vec<&str> = TABLE.iter().map(|row| row.name).collect();
             error!(Argument, "unknown dtype {}; valid names are {}", Quoted(text), names.join(", "))
         })
@@ -112,8 +105,4 @@ impl fmt::Display for DType {
     }
 }
 
-impl fmt::Debug for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
+debug_as_display!(DType);

@@ -1,7 +1,8 @@
 //! The element type of `bool` tensors.
 
 use std::fmt;
-use std::hash::{Hash, Hasher};
+
+use crate::error::debug_as_display;
 
 /// A boolean stored in a byte, where any value but 0 is true.
 ///
@@ -31,13 +32,6 @@ impl From<bool> for Bool {
     }
 }
 
-impl From<Bool> for bool {
-    #[inline]
-    fn from(value: Bool) -> Self {
-        value.get()
-    }
-}
-
 impl PartialEq for Bool {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -47,20 +41,10 @@ impl PartialEq for Bool {
 
 impl Eq for Bool {}
 
-impl Hash for Bool {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.get().hash(state);
-    }
-}
-
 impl fmt::Display for Bool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.get().fmt(f)
     }
 }
 
-impl fmt::Debug for Bool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
+debug_as_display!(Bool);

@@ -6,9 +6,8 @@
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::{
-    Bool, F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0Fnu,
-};
+use super::Bool;
+use super::float8::*;
 use crate::dtype::DType;
 
 /// A Rust type that is laid out exactly as one element of a dtype.
@@ -51,12 +50,6 @@ impl DType {
     pub const fn of<T: Element>() -> Self {
         T::DTYPE
     }
-
-    /// Whether this is the dtype of the Rust type `T`.
-    #[inline]
-    pub fn is<T: Element>(self) -> bool {
-        self == T::DTYPE
-    }
 }
 
 /// The dtype of `T`. Everything that casts memory to `T` gets it here, so that an
@@ -71,7 +64,8 @@ pub(crate) const fn checked_dtype<T: Element>() -> DType {
 
 macro_rules! elements {
     ($($rust:ty: $dtype:ident;)*) => {$(
-        // SAFETY: plain numbers, transparent wrappers of a byte, or `repr(C)` pairs of a number.
+        // SAFETY: each type is a plain number, a transparent wrapper of one, or a `repr(C)` pair of
+        // them. None has padding or an invalid bit pattern.
         unsafe impl Element for $rust {
             const DTYPE: DType = DType::$dtype;
         }

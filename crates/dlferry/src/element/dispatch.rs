@@ -11,13 +11,10 @@ use crate::error::{Error, error};
 /// | Group | Types |
 /// |---|---|
 /// | `integer` | `i8` to `i128`, `u8` to `u128` |
-/// | `float` | `f16`, `bf16`, `f32`, `f64` and the eight 8-bit floats |
 /// | `Float` | `f16`, `bf16`, `f32` and `f64`: those that implement [`Float`](crate::Float) |
-/// | `real` | `Bool`, `integer` and `float`: those that implement [`Real`](crate::Real) |
-/// | `complex` | `Complex` of `f16`, `bf16`, `f32` and `f64` |
-/// | `all` | `real` and `complex` |
+/// | `real` | `Bool`, the integers, `Float` and the 8-bit floats: those that implement [`Real`](crate::Real) |
 ///
-/// All groups but `integer` need the `half` feature, which `pyo3` turns on.
+/// `Float` and `real` need the `half` feature, which `pyo3` turns on.
 ///
 /// ```
 /// use dlferry::{Real, Tensor, dispatch};
@@ -76,7 +73,7 @@ macro_rules! dispatch {
 macro_rules! __dispatch {
     ([$($element:ty),+ $(,)?] $dtype:expr, [$($tensor:ident)?], $name:ident, $result:expr) => {
         match $dtype {
-            $(dtype if $crate::DType::is::<$element>(dtype) => {
+            $(dtype if dtype == $crate::DType::of::<$element>() => {
                 #[allow(dead_code)]
                 type $name = $element;
                 $result
@@ -89,8 +86,22 @@ macro_rules! __dispatch {
             }
         }
     };
-    ($group:ident $($rest:tt)+) => {
-        $crate::__dispatch_groups!([$group] [] $($rest)+)
+    (integer $($rest:tt)+) => {
+        $crate::__dispatch!([i8, i16, i32, i64, i128, u8, u16, u32, u64, u128] $($rest)+)
+    };
+    (Float $($rest:tt)+) => {
+        $crate::__dispatch!([f32, f64, $crate::f16, $crate::bf16] $($rest)+)
+    };
+    (real $($rest:tt)+) => {
+        $crate::__dispatch!(
+            [
+                $crate::Bool, i8, i16, i32, i64, i128, u8, u16, u32, u64, u128, f32, f64,
+                $crate::f16, $crate::bf16, $crate::F8E3M4, $crate::F8E4M3, $crate::F8E4M3B11Fnuz,
+                $crate::F8E4M3Fn, $crate::F8E4M3Fnuz, $crate::F8E5M2, $crate::F8E5M2Fnuz,
+                $crate::F8E8M0Fnu
+            ]
+            $($rest)+
+        )
     };
 }
 
@@ -119,50 +130,6 @@ macro_rules! __borrow_each {
     };
 }
 
-/// Replaces the first group with its types until none is left.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __dispatch_groups {
-    ([] [$($types:ty,)+] $($rest:tt)+) => {
-        $crate::__dispatch!([$($types),+] $($rest)+)
-    };
-    ([all] [] $($rest:tt)+) => {
-        $crate::__dispatch_groups!([integer float complex] [$crate::Bool,] $($rest)+)
-    };
-    ([real] [] $($rest:tt)+) => {
-        $crate::__dispatch_groups!([integer float] [$crate::Bool,] $($rest)+)
-    };
-    ([Float] [] $($rest:tt)+) => {
-        $crate::__dispatch_groups!([] [f32, f64, $crate::f16, $crate::bf16,] $($rest)+)
-    };
-    ([integer $($groups:ident)*] [$($types:ty,)*] $($rest:tt)+) => {
-        $crate::__dispatch_groups!(
-            [$($groups)*] [$($types,)* i8, i16, i32, i64, i128, u8, u16, u32, u64, u128,] $($rest)+
-        )
-    };
-    ([float $($groups:ident)*] [$($types:ty,)*] $($rest:tt)+) => {
-        $crate::__dispatch_groups!(
-            [$($groups)*]
-            [
-                $($types,)* f32, f64, $crate::f16, $crate::bf16, $crate::F8E3M4, $crate::F8E4M3,
-                $crate::F8E4M3B11Fnuz, $crate::F8E4M3Fn, $crate::F8E4M3Fnuz, $crate::F8E5M2,
-                $crate::F8E5M2Fnuz, $crate::F8E8M0Fnu,
-            ]
-            $($rest)+
-        )
-    };
-    ([complex] [$($types:ty,)*] $($rest:tt)+) => {
-        $crate::__dispatch_groups!(
-            []
-            [
-                $($types,)* $crate::Complex<f32>, $crate::Complex<f64>,
-                $crate::Complex<$crate::f16>, $crate::Complex<$crate::bf16>,
-            ]
-            $($rest)+
-        )
-    };
-}
-
 /// The error of a `dispatch!` that matched nothing.
 #[cold]
 pub fn undispatched(got: DType, expected: &[DType]) -> Error {
@@ -170,7 +137,7 @@ pub fn undispatched(got: DType, expected: &[DType]) -> Error {
     error!(DType, "expected one of the dtypes {}, got {got}", names.join(", "))
 }
 
-/// The same error, naming the argument that caused it.
+/// Adds the name of the argument that caused an error to its message.
 #[cold]
 pub fn about_argument(name: &str, error: Error) -> Error {
     Error::new(error.kind(), format_args!("argument '{name}': {error}"))

@@ -65,7 +65,7 @@ macro_rules! functions {
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not one of `f16`, `bf16`, `f32` and `f64`",
-    note = "in `dispatch!`, the group of those four is `Float`; `float` also has the 8-bit floats"
+    note = "in `dispatch!`, the group of those four is `Float`; `real` has other types too"
 )]
 pub trait Float:
     Real

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::fmt;
 
-use super::{Element, Real};
+use super::Element;
 use crate::dtype::DType;
 use crate::number::float_format;
 use crate::number::narrow::{Narrow, decode_scale, encode_scale, round_to_odd};
@@ -66,12 +66,6 @@ macro_rules! float8 {
         }
 
 
-        impl Real for $name {
-            #[inline]
-            fn to_f64(self) -> f64 {
-                self.to_f32().into()
-            }
-        }
 
         impl PartialEq for $name {
             #[inline]

@@ -1,6 +1,7 @@
 //! Elements as `f64`.
 
-use super::{Bool, Element};
+use super::float8::*;
+use super::{Bool, Element, Widen};
 
 /// An element that is a real number, or a boolean taken as 0 or 1.
 pub trait Real: Element {
@@ -16,19 +17,17 @@ impl Real for Bool {
 }
 
 macro_rules! reals {
-    (|$value:ident| $to_f64:expr => $($rust:ty),*) => {$(
+    ($($rust:ty),*) => {$(
         impl Real for $rust {
             #[inline]
             fn to_f64(self) -> f64 {
-                let $value = self;
-                $to_f64
+                self.widen() as f64
             }
         }
     )*};
 }
 
-reals!(|value| value => f64);
-reals!(|value| value.into() => i8, i16, i32, u8, u16, u32, f32);
-reals!(|value| value as f64 => i64, i128, u64, u128);
+reals!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128, f32, f64);
+reals!(F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0Fnu);
 #[cfg(feature = "half")]
-reals!(|value| super::Widen::widen(value).into() => half::f16, half::bf16);
+reals!(half::f16, half::bf16);

@@ -4,10 +4,8 @@
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::{
-    Bool, Element, F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz,
-    F8E8M0Fnu,
-};
+use super::float8::*;
+use super::{Bool, Element};
 #[cfg(feature = "half")]
 use crate::number::{float_format, narrow};
 
@@ -34,9 +32,12 @@ pub trait Widen: Element + sealed::Sealed {
     /// Rounds as [`Tensor::cast`](crate::Tensor::cast) does.
     fn narrow(wide: Self::Wide) -> Self;
 
-    /// The same slice, if this type is its own wide one.
+    /// Returns `values` as they are, if this type is its own wide type.
     #[doc(hidden)]
-    fn already_wide(values: &[Self]) -> Option<&[Self::Wide]>;
+    #[inline]
+    fn already_wide(_values: &[Self]) -> Option<&[Self::Wide]> {
+        None
+    }
 }
 
 mod sealed {
@@ -86,10 +87,6 @@ macro_rules! narrow {
                 $narrow
             }
 
-            #[inline]
-            fn already_wide(_: &[Self]) -> Option<&[f32]> {
-                None
-            }
         }
     )*};
 }

@@ -74,7 +74,8 @@ impl Error {
         Self(Box::new(Inner { kind, message: message.to_string(), io: None }))
     }
 
-    /// [`Error::new`] for the library's own messages, which may quote input of any length.
+    /// Makes one of the library's own errors, which may quote input of any length. The middle of a
+    /// long message is left out.
     #[cold]
     #[inline(never)]
     pub(crate) fn abridged(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
@@ -86,8 +87,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The same message under another kind.
-    #[cfg(any(feature = "rlmesh", feature = "safetensors"))]
+    /// Changes the kind, and keeps the message.
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
@@ -142,4 +142,15 @@ macro_rules! bail {
     };
 }
 
-pub(crate) use {bail, error};
+/// Implements `Debug` as the type's `Display`.
+macro_rules! debug_as_display {
+    ($($type:ty),*) => {$(
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Display::fmt(self, f)
+            }
+        }
+    )*};
+}
+
+pub(crate) use {bail, debug_as_display, error};

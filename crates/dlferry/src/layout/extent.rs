@@ -3,7 +3,7 @@
 use crate::error::{Error, ErrorKind};
 
 /// The measurements of a layout whose sizes and offsets all fit in an `isize`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Extent {
     /// The number of elements.
     pub len: usize,
@@ -16,7 +16,7 @@ pub(crate) struct Extent {
 }
 
 /// Which quantity of a layout does not fit in an `isize`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub(crate) enum Overflow {
     Count,
     Bytes,

@@ -63,12 +63,22 @@ impl Layout {
         self.remember_stride(axis, if length == 1 { stride } else { 0 });
     }
 
-    /// Notes the stride that an axis of length 1 came with, if it is one that all consumers take.
+    /// Notes the stride that an axis of length 1 came with, unless it is negative or huge, which
+    /// some consumers refuse.
     #[inline]
-    pub(crate) fn remember_stride(&mut self, axis: usize, stride: isize) {
+    fn remember_stride(&mut self, axis: usize, stride: isize) {
         // With one axis there is no order of axes to tell.
         if let Some(slot) = self.unit_strides.get_mut(axis).filter(|_| self.ndim > 1) {
             *slot = stride.try_into().unwrap_or(0);
+        }
+    }
+
+    /// Notes the strides that the axes of length 1 came with. `unit` of them make one element.
+    pub(crate) fn remember_strides(&mut self, given: &[isize], unit: isize) {
+        for (axis, &stride) in given.iter().enumerate() {
+            if self.shape().get(axis) == Some(&1) && stride % unit == 0 {
+                self.remember_stride(axis, stride / unit);
+            }
         }
     }
 

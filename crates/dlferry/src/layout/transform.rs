@@ -1,4 +1,5 @@
-//! Layouts of views. Each takes a measured layout, and reaches no element that it does not.
+//! Slices, permutations and the like. Each takes a measured layout, and gives a layout that reaches
+//! only elements of the original.
 
 use std::ops::{Bound, Range, RangeBounds};
 

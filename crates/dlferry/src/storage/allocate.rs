@@ -22,9 +22,9 @@ static ALLOCATION: OwnerKind =
     OwnerKind { release, written: None, nests: false, opaque: false, private: true };
 
 /// # Safety
-/// As for [`OwnerKind::release`], with the context from [`Storage::allocate`].
+/// The context must come from [`Storage::allocate`], and never be used again.
 unsafe fn release([block, size]: Context) {
-    // SAFETY: the block and the layout from `Storage::allocate`, released once.
+    // SAFETY: `Storage::allocate` made this block with this layout, and this is its only release.
     unsafe { alloc::dealloc(block.cast(), Layout::from_size_align_unchecked(size.addr(), 1)) }
 }
 
@@ -61,8 +61,10 @@ pub(crate) fn advise_huge_pages(data: *mut u8, bytes: usize) {
     const PAGE: usize = 4096;
     if bytes >= WORTHWHILE {
         let skipped = data.align_offset(PAGE);
-        // SAFETY: advice about our own block changes no contents, and a refusal is harmless.
-        unsafe { libc::madvise(data.add(skipped).cast(), bytes - skipped, libc::MADV_HUGEPAGE) };
+        // SAFETY: this advice changes no contents, whatever the range, and a refusal is harmless.
+        unsafe {
+            libc::madvise(data.wrapping_add(skipped).cast(), bytes - skipped, libc::MADV_HUGEPAGE)
+        };
     }
 }
 

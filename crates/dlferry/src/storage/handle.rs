@@ -23,7 +23,6 @@ pub(crate) struct OwnerKind {
     /// Whether `release` runs a destructor that we know nothing about.
     pub opaque: bool,
     /// Whether nothing but the storage's handles can reach the memory.
-    #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub private: bool,
 }
 
@@ -38,7 +37,7 @@ pub(crate) struct Storage {
 
 // SAFETY: `Storage::new` requires an owner whose functions work on any thread.
 unsafe impl Send for Storage {}
-// SAFETY: as above, and the counter is atomic.
+// SAFETY: the owner's functions work on any thread, and the counter is atomic.
 unsafe impl Sync for Storage {}
 
 impl Storage {
@@ -56,16 +55,16 @@ impl Storage {
         Self::boxing::<O, false>(owner)
     }
 
-    /// [`from_owner`](Self::from_owner) for an owner that shares its memory with nobody.
+    /// Takes an owner that shares its memory with nobody, and returns where it now rests.
     pub(crate) fn from_sole_owner<O: Send + 'static>(owner: O) -> (Self, *mut O) {
         Self::boxing::<O, true>(owner)
     }
 
     fn boxing<O: Send + 'static, const PRIVATE: bool>(owner: O) -> (Self, *mut O) {
         /// # Safety
-        /// As for [`OwnerKind::release`], with the context made below.
+        /// The context must be the one made below, and never be used again.
         unsafe fn release<O>([owner, _]: Context) {
-            // SAFETY: the box made below, released once.
+            // SAFETY: the first word is the box made below, and this is its only release.
             drop(unsafe { Box::from_raw(owner.cast::<O>()) });
         }
         let owner = Box::into_raw(Box::new(owner));
@@ -85,9 +84,9 @@ impl Storage {
     /// Takes a vector's buffer, and returns the address of its first element.
     pub(crate) fn from_vec<T: Copy + Send>(values: Vec<T>) -> (Self, *mut T) {
         /// # Safety
-        /// As for [`OwnerKind::release`], with the context made below.
+        /// The context must be the one made below, and never be used again.
         unsafe fn release<T>([buffer, capacity]: Context) {
-            // SAFETY: the parts of the vector below, whose elements need no drop.
+            // SAFETY: these are the parts of the vector below, whose elements need no drop.
             drop(unsafe { Vec::from_raw_parts(buffer.cast::<T>(), 0, capacity.addr()) });
         }
         let mut values = ManuallyDrop::new(values);
@@ -110,7 +109,7 @@ impl Storage {
     #[inline]
     pub(crate) fn mark_written(&self) {
         if let Some(written) = self.kind.written {
-            // SAFETY: promised to `Storage::new`; this handle keeps the owner alive.
+            // SAFETY: the function belongs to this storage's kind, and this handle keeps the owner alive.
             unsafe { written(self) }
         }
     }
@@ -121,7 +120,6 @@ impl Storage {
     }
 
     /// Whether the owner is anything but one of our own allocations or a `Vec`.
-    #[cfg(feature = "pyo3")]
     #[inline]
     pub(crate) fn has_foreign_owner(&self) -> bool {
         self.kind.nests
@@ -138,14 +136,12 @@ impl Storage {
     }
 
     /// Whether the owner wants to hear of writes.
-    #[cfg(feature = "pyo3")]
     #[inline]
     pub(crate) fn is_watched_by_owner(&self) -> bool {
         self.kind.written.is_some()
     }
 
     /// Whether there is no other handle.
-    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     #[inline]
     pub(crate) fn is_sole_handle(&self) -> bool {
         // SAFETY: the counter lives as long as any handle.
@@ -154,7 +150,6 @@ impl Storage {
     }
 
     /// Whether this handle is the only way to the memory.
-    #[cfg(feature = "pyo3")]
     pub(crate) fn is_private(&self) -> bool {
         self.layers().all(|layer| layer.kind.private && layer.is_sole_handle())
     }
@@ -166,7 +161,7 @@ impl Storage {
         {
             Ok(_) => fresh,
             Err(winner) => {
-                // SAFETY: another thread's counter won, so nobody has seen this one.
+                // SAFETY: another thread's counter won, so nobody has seen `fresh`.
                 drop(unsafe { Box::from_raw(fresh) });
                 winner
             }
@@ -193,7 +188,7 @@ impl Drop for Storage {
     #[inline(always)]
     fn drop(&mut self) {
         let [first, second] = self.context;
-        // SAFETY: the fields of a handle that is never used again.
+        // SAFETY: these are the fields of a handle that is being dropped.
         unsafe { drop_handle(*self.handles.get_mut(), first, second, self.kind) }
     }
 }
@@ -213,7 +208,7 @@ unsafe fn drop_handle(
             return;
         }
         fence(Ordering::Acquire);
-        // SAFETY: this was the last handle.
+        // SAFETY: this was the last handle, so nothing else points to the counter.
         drop(unsafe { Box::from_raw(handles) });
     }
     let release = Release(kind.release, [first, second]);
@@ -226,7 +221,8 @@ pub(super) struct Release(unsafe fn(Context), Context);
 impl Release {
     #[inline(always)]
     pub(super) fn run(self) {
-        // SAFETY: promised to `Storage::new`, and this consumes the one value that can call it.
+        // SAFETY: `Storage::new` requires that the function can be called once with this context.
+        // This consumes the only value that can make that call.
         unsafe { (self.0)(self.1) }
     }
 }

@@ -5,12 +5,12 @@ use std::mem::ManuallyDrop;
 
 use super::handle::Release;
 
-/// Each level may hold frames of Python and of a framework too.
+/// How many releases may be nested on the stack. Each level may hold frames of Python and of a framework too.
 const MAX_DEPTH: usize = 16;
 
 struct Nesting {
     depth: Cell<usize>,
-    /// Without a destructor, so that it is still there while a thread's other locals drop.
+    /// The releases that were too deep to run. This has no destructor, so that it is still there while a thread's other locals drop.
     /// It is empty and unallocated whenever `depth` is 0.
     postponed: Cell<ManuallyDrop<Vec<Release>>>,
 }
@@ -31,7 +31,7 @@ impl Drop for Level<'_> {
             let mut waiting = ManuallyDrop::into_inner(postponed.take());
             let Some(release) = waiting.pop() else { break };
             postponed.set(ManuallyDrop::new(waiting));
-            // Takes over if this release panics.
+            // If this release panics, dropping `successor` runs the remaining ones.
             let successor = Level(self.0);
             release.run();
             std::mem::forget(successor);

@@ -12,27 +12,28 @@ use crate::Stream;
 /// A stream, and what keeps it alive if anything has to.
 pub(crate) type KeptStream = (Stream, Option<Storage>);
 
-/// In the order in which they are dropped.
+/// The owner behind a storage that remembers a stream. Its fields are dropped in this order.
 struct OnStream {
     memory: Option<Storage>,
-    #[cfg_attr(not(any(feature = "cudarc", feature = "pyo3")), expect(dead_code))]
+    /// Anything else that must last as long as the memory.
     companion: Box<dyn Any + Send>,
-    /// Apart from the memory, so that a copy on the same stream can hold it alone.
+    /// It is kept apart from the memory, so that a copy on the same stream can hold the stream
+    /// without holding the original's memory.
     stream_owner: Option<Storage>,
     /// Whose stream it is, if it is the per-thread one.
     thread: Option<ThreadId>,
 }
 
-/// Their context is a boxed [`OnStream`] and the stream. A storage is as opaque as its memory.
+/// The context of these two kinds is a boxed [`OnStream`] and the stream's handle. Which kind a
+/// storage has depends on whether its memory is opaque.
 static PLAIN: OwnerKind =
     OwnerKind { release, written: Some(written), nests: true, opaque: false, private: true };
-static OPAQUE: OwnerKind =
-    OwnerKind { release, written: Some(written), nests: true, opaque: true, private: true };
+static OPAQUE: OwnerKind = OwnerKind { opaque: true, ..PLAIN };
 
 /// # Safety
-/// As for [`OwnerKind::release`], with the context from [`Storage::on_stream`].
+/// The context must come from [`Storage::on_stream`], and never be used again.
 unsafe fn release([owner, _]: Context) {
-    // SAFETY: the box from `Storage::on_stream`, released once.
+    // SAFETY: the first word is the box from `Storage::on_stream`, and this is its only release.
     drop(unsafe { Box::from_raw(owner.cast::<OnStream>()) });
 }
 
@@ -58,7 +59,6 @@ impl Storage {
     }
 
     /// A stream's owner that [`inner_companion`](Self::inner_companion) can find again.
-    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     pub(crate) fn stream_owner(owner: impl Any + Send) -> Self {
         Self::on_stream((Stream::DEFAULT, None), None, owner)
     }
@@ -85,18 +85,16 @@ impl Storage {
         // SAFETY: the box lives as long as the storage, and this field never changes.
         match unsafe { (*owner.cast::<OnStream>()).thread } {
             Some(id) if id != thread::current().id() => Stream::DEFAULT,
-            // SAFETY: it was a `Stream`, which outlives the tensors that are ready on it.
+            // SAFETY: the handle came from a `Stream`, which outlives the tensors that are ready on it.
             _ => unsafe { Stream::from_raw(handle) },
         }
     }
 
-    /// That stream, with what keeps it alive.
-    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
+    /// The stream on which device memory is ready, with what keeps that stream alive.
     pub(crate) fn kept_stream(&self) -> KeptStream {
         (self.stream(), self.held().and_then(|(_, stream_owner)| stream_owner.clone()))
     }
 
-    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     fn companion(&self) -> Option<&(dyn Any + Send)> {
         let owner = self.context()[0].cast::<OnStream>();
         // SAFETY: the box lives as long as the storage, and the callers give out only `Sync` values.
@@ -104,25 +102,21 @@ impl Storage {
     }
 
     /// Whether its own companion is a `C`.
-    #[cfg(all(feature = "cudarc", feature = "pyo3"))]
     pub(crate) fn has_companion<C: Any>(&self) -> bool {
         self.companion().is_some_and(|companion| companion.is::<C>())
     }
 
     /// The first companion that is a `C`, of this storage or of the memory that it holds.
-    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     pub(crate) fn inner_companion<C: Any + Sync>(&self) -> Option<&C> {
         self.layers().find_map(|storage| storage.companion()?.downcast_ref())
     }
 
     /// This storage, then the memory that it holds, and so on inwards.
-    #[cfg(any(feature = "cudarc", feature = "pyo3"))]
     pub(crate) fn layers(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |storage| storage.held()?.0.as_ref())
     }
 
     /// The companion, if it is a `C` and this is the only handle.
-    #[cfg(feature = "cudarc")]
     pub(crate) fn sole_companion<C: Any>(&mut self) -> Option<&mut C> {
         let is_sole = self.remembers_stream() && self.is_sole_handle();
         let owner = self.context()[0].cast::<OnStream>();

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use super::{AtomicBool, AtomicPtr, constructor, spin_loop, yield_now};
 
-/// Unlike `Mutex` it unlocks with a plain store, which halves the cost of a borrow, and it
+/// A lock that spins. Unlike `Mutex`, it unlocks with a plain store, which halves the cost of a borrow, and it
 /// can be unlocked in a forked child.
 pub(crate) struct SpinLock<T> {
     locked: AtomicBool,
@@ -56,7 +56,7 @@ impl<T> Deref for SpinGuard<'_, T> {
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: the guard holds the lock.
+        // SAFETY: the guard holds the lock, so nothing else can reach the value.
         unsafe { &*self.0.value.get() }
     }
 }
@@ -64,7 +64,7 @@ impl<T> Deref for SpinGuard<'_, T> {
 impl<T> DerefMut for SpinGuard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: the guard holds the lock.
+        // SAFETY: the guard holds the lock, so nothing else can reach the value.
         unsafe { &mut *self.0.value.get() }
     }
 }
@@ -92,7 +92,6 @@ impl<T> StaticRef<T> {
         unsafe { &*self.0.load(Ordering::Acquire) }
     }
 
-    #[cfg(any(feature = "pyo3", dlferry_loom))]
     pub(crate) fn set(&self, value: &'static T) {
         self.0.store(std::ptr::from_ref(value).cast_mut(), Ordering::Release);
     }

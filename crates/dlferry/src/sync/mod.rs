@@ -5,21 +5,7 @@ mod primitives;
 mod process;
 
 pub(crate) use cells::{SpinGuard, SpinLock, StaticRef};
-#[cfg(all(test, dlferry_loom))]
-pub(crate) use primitives::SKIP_FENCES;
-pub(crate) use primitives::{
-    AtomicBool, AtomicPtr, AtomicUsize, array_of, constructor, fence, global,
+pub(crate) use primitives::*;
+pub(crate) use process::{
+    PerProcess, at_exit, before_fork, fork_safe_global, hold_across_fork, keep_during_fork,
 };
-use primitives::{spin_loop, yield_now};
-#[cfg(any(feature = "cudarc", feature = "rayon"))]
-pub(crate) use process::PerProcess;
-#[cfg(feature = "cudarc")]
-pub(crate) use process::at_exit;
-#[cfg(any(
-    feature = "cudarc",
-    feature = "pyo3",
-    feature = "safetensors",
-    all(feature = "shared-memory", unix)
-))]
-pub(crate) use process::fork_safe_global;
-pub(crate) use process::{HeldAcrossFork, hold_across_fork};

@@ -1,15 +1,10 @@
 //! What the lock and the borrow registry are built from: `std`, or loom's stand-ins when they
-//! are model-checked. Those cannot be made in a constant, hence the macros.
+//! are model-checked. Loom's types cannot be made in a constant, which is why there are macros.
 
 #[cfg(dlferry_loom)]
-pub(crate) use modelled::{
-    AtomicBool, AtomicPtr, AtomicUsize, SKIP_FENCES, array_of, constructor, fence, global,
-    spin_loop, yield_now,
-};
+pub(crate) use modelled::*;
 #[cfg(not(dlferry_loom))]
-pub(crate) use real::{
-    AtomicBool, AtomicPtr, AtomicUsize, array_of, constructor, fence, global, spin_loop, yield_now,
-};
+pub(crate) use real::*;
 
 #[cfg(not(dlferry_loom))]
 mod real {

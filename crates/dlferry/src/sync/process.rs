@@ -11,13 +11,10 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-
-/// A global lock that must not be inherited from a thread that the child does not have.
-pub(crate) trait HeldAcrossFork {
-    /// Takes the lock, and returns its guard.
-    fn lock() -> impl Any;
-}
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 thread_local! {
     /// The guards of a `fork` in progress. It has no destructor, so that it is still there while
@@ -26,65 +23,60 @@ thread_local! {
         const { Cell::new(ManuallyDrop::new(Vec::new())) };
 }
 
-/// Takes the lock before every later `fork`, and frees it in both processes afterwards. Call this
-/// once for each lock, or `fork` would wait for itself.
-pub(crate) fn hold_across_fork<L: HeldAcrossFork>() {
-    extern "C" fn lock<L: HeldAcrossFork>() {
-        let mut guards = GUARDS.take();
-        guards.push(Box::new(L::lock()));
-        GUARDS.set(guards);
-    }
-    /// The first of these to run frees every lock.
+/// Keeps a lock's guard until the `fork` that is about to happen has finished.
+pub(crate) fn keep_during_fork(guard: impl Any) {
+    let mut guards = GUARDS.take();
+    guards.push(Box::new(guard));
+    GUARDS.set(guards);
+}
+
+/// Calls `lock` before every later `fork`. Afterwards, both processes drop the guards that were kept.
+pub(crate) fn before_fork(lock: extern "C" fn()) {
+    /// Of the calls that follow a `fork`, the first frees every lock.
     extern "C" fn unlock() {
         drop(ManuallyDrop::into_inner(GUARDS.take()));
     }
     #[cfg(all(unix, not(miri)))]
     // SAFETY: the handlers are safe functions, and extensions are never unloaded.
     unsafe {
-        libc::pthread_atfork(Some(lock::<L>), Some(unlock), Some(unlock));
+        libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock));
     }
     #[cfg(not(all(unix, not(miri))))]
-    let _ = (lock::<L>, unlock);
+    let _ = (lock, unlock);
+}
+
+/// Takes a global lock before every later `fork`, and frees it in both processes afterwards, so
+/// that the child cannot inherit it from a thread that the child does not have. The argument is an
+/// expression that takes the lock. Use this in one place for each lock, or `fork` would wait for
+/// itself. That place may run any number of times.
+macro_rules! hold_across_fork {
+    ($lock:expr) => {{
+        use std::sync::atomic::{AtomicBool, Ordering};
+
+        static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+        extern "C" fn lock() {
+            $crate::sync::keep_during_fork($lock);
+        }
+        if !IS_HOOKED.load(Ordering::Relaxed) && !IS_HOOKED.swap(true, Ordering::Relaxed) {
+            $crate::sync::before_fork(lock);
+        }
+    }};
 }
 
 /// Defines a function that locks a global, and that has `fork` hold the lock from its first call on.
-#[cfg(any(
-    feature = "cudarc",
-    feature = "pyo3",
-    feature = "safetensors",
-    all(feature = "shared-memory", unix)
-))]
 macro_rules! fork_safe_global {
     ($(#[$doc:meta])* fn $name:ident() -> $type:ty = $initial:expr;) => {
         $(#[$doc])*
         fn $name() -> $crate::sync::SpinGuard<'static, $type> {
-            use std::sync::atomic::{AtomicBool, Ordering};
-
             static VALUE: $crate::sync::SpinLock<$type> = $crate::sync::SpinLock::new($initial);
-            static IS_HOOKED: AtomicBool = AtomicBool::new(false);
-            struct Lock;
-            impl $crate::sync::HeldAcrossFork for Lock {
-                fn lock() -> impl std::any::Any {
-                    VALUE.lock()
-                }
-            }
-            if !IS_HOOKED.load(Ordering::Relaxed) && !IS_HOOKED.swap(true, Ordering::Relaxed) {
-                $crate::sync::hold_across_fork::<Lock>();
-            }
+            $crate::sync::hold_across_fork!(VALUE.lock());
             VALUE.lock()
         }
     };
 }
-#[cfg(any(
-    feature = "cudarc",
-    feature = "pyo3",
-    feature = "safetensors",
-    all(feature = "shared-memory", unix)
-))]
-pub(crate) use fork_safe_global;
+pub(crate) use {fork_safe_global, hold_across_fork};
 
 /// Runs `handler` when the process exits, before the handlers of libraries loaded earlier.
-#[cfg(feature = "cudarc")]
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
@@ -92,44 +84,36 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     atexit(handler);
 }
 
-#[cfg(any(feature = "cudarc", feature = "rayon"))]
-pub(crate) use per_process::PerProcess;
+/// A global of which each process has its own. A child never touches, or drops, its parent's.
+pub(crate) struct PerProcess<T: 'static> {
+    /// Null, or a leaked value with the id of the process that made it.
+    latest: AtomicPtr<(u32, T)>,
+    shared: PhantomData<&'static T>,
+}
 
-#[cfg(any(feature = "cudarc", feature = "rayon"))]
-mod per_process {
-    use std::marker::PhantomData;
-    use std::ptr::null_mut;
-    use std::sync::atomic::{AtomicPtr, Ordering};
-
-    /// A global of which each process has its own. A child never touches, or drops, its parent's.
-    pub(crate) struct PerProcess<T: 'static> {
-        /// Null, or a leaked value with the id of the process that made it.
-        latest: AtomicPtr<(u32, T)>,
-        shared: PhantomData<&'static T>,
+impl<T: Default + Sync> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self { latest: AtomicPtr::new(null_mut()), shared: PhantomData }
     }
 
-    impl<T: Default + Sync> PerProcess<T> {
-        pub(crate) const fn new() -> Self {
-            Self { latest: AtomicPtr::new(null_mut()), shared: PhantomData }
-        }
-
-        /// This process's value, which starts as the default.
-        pub(crate) fn get(&self) -> &'static T {
-            let process = std::process::id();
-            loop {
-                let latest = self.latest.load(Ordering::Acquire);
-                // SAFETY: a published value is never freed.
-                match unsafe { latest.as_ref() } {
-                    Some((owner, value)) if *owner == process => return value,
-                    _ => {}
-                }
-                let fresh = Box::into_raw(Box::new((process, T::default())));
-                let won = Ordering::AcqRel;
-                let lost = Ordering::Acquire;
-                if self.latest.compare_exchange(latest, fresh, won, lost).is_err() {
-                    // SAFETY: another thread was first, so this one was never published.
-                    drop(unsafe { Box::from_raw(fresh) });
-                }
+    /// This process's value, which starts as the default.
+    pub(crate) fn get(&self) -> &'static T {
+        let process = std::process::id();
+        loop {
+            let latest = self.latest.load(Ordering::Acquire);
+            // SAFETY: the pointer is null or was published below, and is then never freed.
+            match unsafe { latest.as_ref() } {
+                Some((owner, value)) if *owner == process => return value,
+                _ => {}
+            }
+            let fresh = Box::into_raw(Box::new((process, T::default())));
+            if self
+                .latest
+                .compare_exchange(latest, fresh, Ordering::AcqRel, Ordering::Acquire)
+                .is_err()
+            {
+                // SAFETY: another thread was first, so `fresh` was never published.
+                drop(unsafe { Box::from_raw(fresh) });
             }
         }
     }

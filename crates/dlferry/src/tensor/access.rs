@@ -1,10 +1,10 @@
 //! The checks that stand between a tensor and its bytes.
 
-use std::fmt::Write;
+use std::ops::Range;
 
 use super::{Descriptor, Tensor};
 use crate::borrow::watch::announce_write;
-use crate::borrow::{Access, Claim, Pattern, Region};
+use crate::borrow::{Access, Claim, Footprint};
 use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::{DType, DeviceType, Element};
@@ -14,7 +14,7 @@ use crate::{DType, DeviceType, Element};
 pub(crate) enum Writability {
     Writable,
     ReadOnly,
-    /// It came in a legacy capsule, which cannot say.
+    /// The memory came in a legacy capsule, which has no flag to say whether it may be written.
     Unproven,
 }
 
@@ -60,7 +60,7 @@ impl Drop for Borrow<'_> {
 }
 
 impl Tensor {
-    /// The same memory, marked so that nothing made from the result can write to it.
+    /// A tensor over the same memory, marked so that nothing made from the result can write to it.
     #[must_use]
     pub fn into_read_only(self) -> Self {
         Self { writability: Writability::ReadOnly, ..self }
@@ -68,7 +68,6 @@ impl Tensor {
 
     /// Drops the read-only mark that a legacy capsule gave, for a producer that is known to
     /// export only writable memory.
-    #[cfg(feature = "pyo3")]
     pub(crate) fn trusting_legacy_capsule(self) -> Self {
         match self.writability {
             Writability::Unproven => Self { writability: Writability::Writable, ..self },
@@ -87,7 +86,8 @@ impl Tensor {
     }
 
     /// Borrows the elements for access through [`Tensor::data_ptr`], which may be misaligned.
-    /// Ending a borrow for writing tells the owner of the write, so take it last.
+    /// Ending a borrow for writing tells the owner that the memory was written, so make every
+    /// other check before taking it.
     ///
     /// Fails for device memory, for a conflict, and for writing to memory that is read-only
     /// or overlaps itself.
@@ -102,16 +102,15 @@ impl Tensor {
     #[inline(always)]
     pub(crate) fn claim(&self, access: Access) -> Result<Borrow<'_>> {
         self.writability.permit(access)?;
-        let axes = (self.shape(), self.strides());
         let claim =
-            Claim::new(self.data_ptr().addr(), axes, self.item_bits(), self.extent, access)?;
+            Claim::new(self.data_ptr().addr(), self.axes(), self.item_bits(), self.extent, access)?;
         Ok(Borrow { claim: Some(claim), tensor: self, access })
     }
 
     /// Tells whoever watches the tensor's addresses that Rust has written to them.
     #[inline]
     pub(crate) fn announce_write(&self) {
-        announce_write(self.data_ptr().addr(), (self.shape(), self.strides()), self.item_bits());
+        announce_write(self.data_ptr().addr(), self.axes(), self.item_bits());
     }
 
     /// Whether two host tensors may share a byte. `false` is a proof.
@@ -119,24 +118,19 @@ impl Tensor {
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let ours = self.address_range();
         let theirs = other.address_range();
-        !self.is_empty()
-            && !other.is_empty()
-            && ours.start < theirs.end
+        let footprint = |it: &Self| Footprint::of(it.data_ptr().addr(), it.axes(), it.item_bits());
+        ours.start < theirs.end
             && theirs.start < ours.end
-            && {
-                let [our_pattern, their_pattern] = [self, other].map(|tensor| {
-                    Pattern::of(tensor.shape(), tensor.strides(), tensor.item_bits())
-                });
-                Region { pattern: our_pattern.as_ref(), ..ours }
-                    .meets(&Region { pattern: their_pattern.as_ref(), ..theirs })
-            }
+            && footprint(self)
+                .zip(footprint(other))
+                .is_some_and(|(a, b)| a.region().meets(&b.region()))
     }
 
     /// The addresses from the lowest byte that the tensor reaches to the highest, gaps included.
     #[inline]
-    pub(super) fn address_range(&self) -> Region<'static> {
+    pub(super) fn address_range(&self) -> Range<usize> {
         let start = self.data_ptr().addr().wrapping_sub(self.extent.before);
-        Region { start, end: start.wrapping_add(self.extent.span), pattern: None }
+        start..start.wrapping_add(self.extent.span)
     }
 }
 
@@ -151,7 +145,8 @@ pub(crate) fn mismatch(dtype: Option<DType>, ndim: Option<usize>, got: &Descript
     mismatch_on(DeviceType::CPU, dtype, ndim, got)
 }
 
-/// The same for a tensor that is wanted on any type of device.
+/// The error for a tensor that is not on a device of type `home`, or lacks the dtype or rank that
+/// is wanted.
 #[cold]
 pub(crate) fn mismatch_on(
     home: DeviceType,
@@ -166,10 +161,8 @@ pub(crate) fn mismatch_on(
     } else {
         ErrorKind::Device
     };
-    let mut wanted = ndim.map_or_else(String::new, |ndim| format!("{ndim}-D "));
-    if let Some(dtype) = dtype {
-        let _ = write!(wanted, "{dtype} ");
-    }
+    let rank = ndim.map_or(String::new(), |ndim| format!("{ndim}-D "));
+    let wanted = dtype.map_or(rank.clone(), |dtype| format!("{rank}{dtype} "));
     let article = if wanted.starts_with(['i', '8']) { "an" } else { "a" };
     let remedy = match got.device.device_type() {
         _ if kind != ErrorKind::Device => "",

@@ -63,13 +63,13 @@ impl Tensor {
         self.converted(dtype, Packing::Packed, Mode::Cast)
     }
 
-    /// [`cast`](Self::cast), but values beyond the range of `dtype` become its nearest finite
+    /// Casts as [`cast`](Self::cast) does, but values beyond the range of `dtype` become its nearest finite
     /// value. So do infinities, unless `dtype` has them and is at least as wide.
     pub fn cast_saturating(&self, dtype: DType) -> Result<Self> {
         self.converted(dtype, Packing::Packed, Mode::Saturate)
     }
 
-    /// [`cast`](Self::cast), but it fails instead of losing a value. Floats are still rounded, or
+    /// Casts as [`cast`](Self::cast) does, but fails instead of losing a value. Floats are still rounded, or
     /// truncated to integers.
     ///
     /// ```
@@ -109,7 +109,7 @@ impl Tensor {
         self.assign(source, Mode::Cast)
     }
 
-    /// [`copy_from`](Self::copy_from) by the rules of [`cast_saturating`](Self::cast_saturating).
+    /// Sets every element from `source`, casting by the rules of [`cast_saturating`](Self::cast_saturating).
     #[inline]
     pub fn copy_from_saturating(&self, source: &Self) -> Result<()> {
         self.assign(source, Mode::Saturate)
@@ -143,7 +143,7 @@ impl Tensor {
         }
         let conversion = Conversion::new(first.dtype, first.dtype, Mode::Cast)?;
         let shape = [&[tensors.len()], first.shape()].concat();
-        // SAFETY: the slots below cover the result, or else it is dropped.
+        // SAFETY: the loop below copies into every element, or else drops the result.
         let stacked = unsafe { first.allocate_destination(&shape, first.dtype, first.packing)? };
         let slot =
             Side { shape: first.shape(), strides: &stacked.strides()[1..], ..stacked.side() };
@@ -162,16 +162,8 @@ impl Tensor {
     /// If the dtype is not that of `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.expect_typed::<T>(None)?;
-        let len = self.len();
-        let mut values = Vec::<T>::new();
-        values.try_reserve_exact(len).map_err(|_| no_room(self.nbytes()))?;
-        // SAFETY: these are the bytes of the capacity that was just reserved. `write_as` sets them
-        // all or fails, and any bytes are a valid `T`.
-        unsafe {
-            let bytes = slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len * size_of::<T>());
-            self.write_as(Packing::Padded, bytes)?;
-            values.set_len(len);
-        }
+        let mut values = Self::reserve(self.len())?;
+        self.append(&mut values, self.len(), Packing::Padded)?;
         Ok(values)
     }
 
@@ -179,26 +171,38 @@ impl Tensor {
     /// of the last byte are zero.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         expect_host(&self.descriptor())?;
-        let mut bytes = Self::reserve_bytes(self.packed_nbytes())?;
+        let mut bytes = Self::reserve(self.packed_nbytes())?;
         self.append_bytes(&mut bytes)?;
         Ok(bytes)
     }
 
-    /// An empty vector with room for `len` bytes, for [`append_bytes`](Self::append_bytes).
-    pub(crate) fn reserve_bytes(len: usize) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|_| no_room(len))?;
-        advise_huge_pages(bytes.as_mut_ptr(), len);
-        Ok(bytes)
+    /// An empty vector with room for `len` values.
+    pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
+        let mut values = Vec::<T>::new();
+        values.try_reserve_exact(len).map_err(|_| no_room::<T>(len))?;
+        advise_huge_pages(values.as_mut_ptr().cast(), len * size_of::<T>());
+        Ok(values)
     }
 
-    /// [`to_bytes`](Self::to_bytes) onto the end of a vector, which grows if it must.
+    /// Appends the bytes that [`to_bytes`](Self::to_bytes) gives to a vector.
     pub(crate) fn append_bytes(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        let len = self.packed_nbytes();
-        bytes.try_reserve_exact(len).map_err(|_| no_room(len))?;
-        self.write_bytes(&mut bytes.spare_capacity_mut()[..len])?;
-        // SAFETY: `write_bytes` has initialised that many more.
-        unsafe { bytes.set_len(bytes.len() + len) };
+        self.append(bytes, self.packed_nbytes(), Packing::Packed)
+    }
+
+    /// Appends the elements to a vector, which grows if it must. Stored as `packing` says, they
+    /// must be as large as `len` values of `T`.
+    fn append<T: Element>(&self, values: &mut Vec<T>, len: usize, packing: Packing) -> Result<()> {
+        values.try_reserve_exact(len).map_err(|_| no_room::<T>(len))?;
+        let room = &mut values.spare_capacity_mut()[..len];
+        // SAFETY: these are the bytes of `room`. `write_as` sets them all or fails, and any bytes
+        // are a valid `T`.
+        unsafe {
+            self.write_as(
+                packing,
+                slice::from_raw_parts_mut(room.as_mut_ptr().cast(), size_of_val(room)),
+            )?;
+            values.set_len(values.len() + len);
+        }
         Ok(())
     }
 
@@ -218,7 +222,7 @@ impl Tensor {
         self.dtype.nbytes(self.len(), Packing::Packed).unwrap_or(usize::MAX)
     }
 
-    /// [`to_bytes`](Self::to_bytes) into memory of exactly that length, all of which it sets.
+    /// Sets all of `bytes` to what [`to_bytes`](Self::to_bytes) gives. The lengths must be equal.
     pub(crate) fn write_bytes(&self, bytes: &mut [MaybeUninit<u8>]) -> Result<()> {
         self.write_as(Packing::Packed, bytes)
     }
@@ -301,8 +305,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn side(&self) -> Side<'_> {
         let data = self.data_ptr();
-        let shape = self.shape();
-        let strides = self.strides();
+        let (shape, strides) = self.axes();
         Side { data, offset: 0, dtype: self.dtype, packing: self.packing, shape, strides }
     }
 
@@ -328,7 +331,7 @@ impl Tensor {
         self.converted_or(dtype, packing, mode, &|value| loss(value, dtype))
     }
 
-    /// `refuse` makes the error for a value that a checked cast has lost.
+    /// A copy in fresh memory. `refuse` makes the error for a value that a checked cast has lost.
     pub(crate) fn converted_or(
         &self,
         dtype: DType,
@@ -349,7 +352,7 @@ impl Tensor {
         }
     }
 
-    /// A checked cast that fails has still written every element.
+    /// Sets every element from `source`. A checked cast that fails has still written every element.
     pub(crate) fn assign(&self, source: &Self, mode: Mode) -> Result<()> {
         let conversion = Conversion::new(source.dtype, self.dtype, mode)?;
         let fits = |a: &Self, b: &Self| a.shape_as(b.dtype).is_ok_and(|shape| *shape == *b.shape());
@@ -398,6 +401,6 @@ fn loss(value: Scalar, dtype: DType) -> Error {
 }
 
 #[cold]
-fn no_room(len: usize) -> Error {
-    error!(OutOfMemory, "cannot allocate {len} bytes")
+fn no_room<T>(len: usize) -> Error {
+    error!(OutOfMemory, "cannot allocate {} bytes", len.saturating_mul(size_of::<T>()))
 }

@@ -15,70 +15,49 @@ use crate::{DType, Device, Element, Packing};
 
 /// A shape for [`Tensor::from_fn`], which also decides the type of the index: an array for
 /// an array, and a slice for a slice or a vector.
-pub trait Shape: AsRef<[usize]> + sealed::Counter {
+pub trait Shape: AsRef<[usize]> {
     /// What the function is called with.
     type Index<'a>;
 
     #[doc(hidden)]
+    type Counter: AsMut<[usize]>;
+    #[doc(hidden)]
+    fn counter(ndim: usize) -> Self::Counter;
+    #[doc(hidden)]
     fn index(counter: &Self::Counter) -> Self::Index<'_>;
-}
-
-mod sealed {
-    pub trait Counter {
-        #[doc(hidden)]
-        type Counter: AsMut<[usize]>;
-        #[doc(hidden)]
-        fn counter(&self) -> Self::Counter;
-    }
-}
-
-impl<const N: usize> sealed::Counter for [usize; N] {
-    type Counter = Self;
-
-    fn counter(&self) -> Self {
-        [0; N]
-    }
 }
 
 impl<const N: usize> Shape for [usize; N] {
     type Index<'a> = Self;
+    type Counter = Self;
+
+    fn counter(_: usize) -> Self {
+        [0; N]
+    }
 
     fn index(counter: &Self) -> Self {
         *counter
     }
 }
 
-impl<S: AsRef<[usize]> + ?Sized> sealed::Counter for &S {
-    type Counter = Vec<usize>;
+macro_rules! shape_of_any_rank {
+    ($($header:tt)*) => {
+        $($header)* {
+            type Index<'a> = &'a [usize];
+            type Counter = Vec<usize>;
 
-    fn counter(&self) -> Vec<usize> {
-        vec![0; (**self).as_ref().len()]
-    }
+            fn counter(ndim: usize) -> Vec<usize> {
+                vec![0; ndim]
+            }
+
+            fn index(counter: &Vec<usize>) -> &[usize] {
+                counter
+            }
+        }
+    };
 }
-
-impl<S: AsRef<[usize]> + ?Sized> Shape for &S {
-    type Index<'a> = &'a [usize];
-
-    fn index(counter: &Vec<usize>) -> &[usize] {
-        counter
-    }
-}
-
-impl sealed::Counter for Vec<usize> {
-    type Counter = Self;
-
-    fn counter(&self) -> Self {
-        vec![0; self.len()]
-    }
-}
-
-impl Shape for Vec<usize> {
-    type Index<'a> = &'a [usize];
-
-    fn index(counter: &Self) -> &[usize] {
-        counter
-    }
-}
+shape_of_any_rank!(impl<S: AsRef<[usize]> + ?Sized> Shape for &S);
+shape_of_any_rank!(impl Shape for Vec<usize>);
 
 /// Each constructor makes a row-major tensor on the CPU. Those that allocate align to 64
 /// bytes. All fail if the shape overflows, has more than 64 axes or does not match the
@@ -96,7 +75,7 @@ impl Tensor {
         let len = values.len();
         let (storage, data) = Storage::from_vec(values);
         // SAFETY: the storage owns the vector's elements.
-        unsafe { Self::adopt(shape.as_ref(), data, len, storage, Writability::Writable) }
+        unsafe { Self::adopt(shape.as_ref(), data, len, storage) }
     }
 
     /// Shares the memory of any owner, such as an `Arc<[T]>`, read-only and without a copy.
@@ -115,8 +94,10 @@ impl Tensor {
         // SAFETY: the owner has stopped moving, and is not touched again before its drop.
         let values = unsafe { &*owner }.as_ref();
         let data = values.as_ptr().cast_mut();
-        // SAFETY: the storage holds the owner that lent the slice.
-        unsafe { Self::adopt(shape.as_ref(), data, values.len(), storage, Writability::ReadOnly) }
+        // SAFETY: the storage holds the owner that lent the slice, and the result is marked
+        // read-only before anything can use it.
+        unsafe { Self::adopt(shape.as_ref(), data, values.len(), storage) }
+            .map(Self::into_read_only)
     }
 
     /// Takes over the memory of any owner, such as a `Box<[T]>`, writable and without a copy.
@@ -130,7 +111,7 @@ impl Tensor {
         let len = values.len();
         let data = values.as_mut_ptr();
         // SAFETY: the storage holds the owner that lent the slice for writing.
-        unsafe { Self::adopt(shape.as_ref(), data, len, storage, Writability::Writable) }
+        unsafe { Self::adopt(shape.as_ref(), data, len, storage) }
     }
 
     /// Copies positions into a tensor of `int64`, which every framework can index with.
@@ -145,7 +126,7 @@ impl Tensor {
     /// If their number is not that of the shape, or one is past `i64::MAX`.
     pub fn from_indices(shape: impl AsRef<[usize]>, indices: &[usize]) -> Result<Self> {
         let shape = shape.as_ref();
-        check_len(shape, measure(shape, DType::INT64, Packing::Packed)?.1, indices.len())?;
+        measure_values::<i64>(shape, indices.len())?;
         if let Some(index) = indices.iter().find(|&&index| i64::try_from(index).is_err()) {
             bail!(Argument, "the index {index} does not fit in int64");
         }
@@ -155,14 +136,11 @@ impl Tensor {
     /// Copies a slice.
     pub fn from_slice<T: Element>(shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
         let shape = shape.as_ref();
-        check_len(shape, measure(shape, checked_dtype::<T>(), Packing::Packed)?.1, values.len())?;
-        // SAFETY: there are as many values as slots, and each is written.
+        measure_values::<T>(shape, values.len())?;
+        // SAFETY: there are as many values as slots, and each slot is written.
         unsafe {
-            Self::build(shape, |slots: &mut [MaybeUninit<T>]| {
-                slots
-                    .as_mut_ptr()
-                    .cast::<T>()
-                    .copy_from_nonoverlapping(values.as_ptr(), slots.len());
+            Self::build::<T>(shape, |slots| {
+                values.as_ptr().copy_to_nonoverlapping(slots.as_mut_ptr().cast(), slots.len());
             })
         }
     }
@@ -182,11 +160,8 @@ impl Tensor {
     ) -> Result<Self> {
         // Asked once, since the caller's type could give other lengths the next time.
         let lengths = shape.as_ref();
-        let fill = |slots: &mut [MaybeUninit<T>]| {
-            fill_by_index::<T, S>(slots, lengths, shape.counter(), element);
-        };
-        // SAFETY: the rows cover every slot.
-        unsafe { Self::build(lengths, fill) }
+        // SAFETY: `fill_by_index` sets every slot of a tensor of these lengths.
+        unsafe { Self::build(lengths, |slots| fill_by_index::<T, S>(slots, lengths, element)) }
     }
 
     /// Repeats one value.
@@ -222,6 +197,8 @@ impl Tensor {
         unsafe { Self::build_like(shape, model, (dtype, Fill::Zeros), |_| ()) }
     }
 
+    /// Allocates a row-major tensor.
+    ///
     /// # Safety
     /// With [`Fill::Uninit`], every byte must be written before the tensor is read or
     /// handed out. Dropping it earlier is fine.
@@ -234,15 +211,13 @@ impl Tensor {
     ) -> Result<Self> {
         let (layout, extent) = measure(shape, dtype, packing)?;
         let (storage, data) = Storage::allocate(extent.span, fill)?;
-        let place = Place::at(data);
-        let packing = effective_packing(dtype, packing);
-        let writability = Writability::Writable;
-        let device = Device::CPU;
-        Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
+        // SAFETY: the storage owns `extent.span` bytes, which are zero or which the caller sets.
+        Ok(unsafe { Self::on_cpu(data, (layout, extent), dtype, packing, storage) })
     }
 
-    /// Elements of `dtype`, a byte or more each, with their axes in the order that they have in the
-    /// strides of `model`, or else row-major. The model may lack leading axes of length 1.
+    /// Allocates elements of `dtype`, a byte or more each, and has `write` set them. The axes are in
+    /// the order that they have in the strides of `model`, or else row-major.
+    /// The model may lack leading axes of length 1.
     ///
     /// # Safety
     /// With [`Fill::Uninit`], `write` must set every element, or panic.
@@ -253,7 +228,7 @@ impl Tensor {
         (dtype, fill): (DType, Fill),
         write: impl FnOnce(Side<'_>),
     ) -> Result<Self> {
-        let packing = effective_packing(dtype, Packing::Padded);
+        let packing = Packing::Padded;
         let (mut layout, mut extent) = measure(shape, dtype, packing)?;
         if let Some(model) = model.filter(|_| extent.len > 0) {
             // Any order of the axes reaches the same bytes.
@@ -263,12 +238,12 @@ impl Tensor {
         let (storage, data) = Storage::allocate(extent.span, fill)?;
         // The tensor is put together last, in its caller's memory, which saves copying it.
         write(Side { data, offset: 0, dtype, packing, shape, strides: layout.strides() });
-        let place = Place::at(data);
-        let writability = Writability::Writable;
-        let device = Device::CPU;
-        Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
+        // SAFETY: the storage owns `extent.span` bytes, which are zero or which `write` has set.
+        Ok(unsafe { Self::on_cpu(data, (layout, extent), dtype, packing, storage) })
     }
 
+    /// Allocates a row-major tensor of `T`, and has `fill` set its elements.
+    ///
     /// # Safety
     /// `fill` must write every slot, or panic.
     #[inline(always)]
@@ -286,42 +261,66 @@ impl Tensor {
         }
     }
 
+    /// A writable, row-major tensor over elements that exist already.
+    ///
     /// # Safety
-    /// `storage` must keep `len` initialised elements alive at `data`, writable if so marked.
+    /// `storage` must keep `len` initialised elements alive at `data`. If they are not writable,
+    /// the result must be marked read-only.
     #[inline(always)]
     unsafe fn adopt<T: Element>(
         shape: &[usize],
         data: *mut T,
         len: usize,
         storage: Storage,
-        writability: Writability,
     ) -> Result<Self> {
-        let dtype = checked_dtype::<T>();
-        let packing = effective_packing(dtype, Packing::Padded);
-        let (layout, extent) = measure(shape, dtype, packing)?;
-        check_len(shape, extent, len)?;
-        let place = Place::at(data.cast());
-        let device = Device::CPU;
-        Ok(Self { place, dtype, packing, writability, device, extent, layout, storage })
+        let measured = measure_values::<T>(shape, len)?;
+        // SAFETY: the layout covers exactly the `len` elements that the storage keeps.
+        Ok(unsafe { Self::on_cpu(data.cast(), measured, T::DTYPE, Packing::Padded, storage) })
+    }
+
+    /// Puts a writable CPU tensor together.
+    ///
+    /// # Safety
+    /// `extent` must be that of `layout`, and `storage` must keep all its bytes alive at `data`.
+    #[inline(always)]
+    unsafe fn on_cpu(
+        data: *mut u8,
+        (layout, extent): (Layout, Extent),
+        dtype: DType,
+        packing: Packing,
+        storage: Storage,
+    ) -> Self {
+        let place = Place::at(data);
+        let packing = effective_packing(dtype, packing);
+        Self {
+            place,
+            dtype,
+            packing,
+            writability: Writability::Writable,
+            device: Device::CPU,
+            extent,
+            layout,
+            storage,
+        }
     }
 }
 
 /// Sets every slot of a row-major tensor, row by row, to `element` of its index.
 ///
-/// A function of its own, so that the optimiser knows that `element` reads none of the slots. It
-/// is not compiled for each vector level: inlined into the caller, it loses the bounds checks of
-/// a view of the same shape, which gains more.
+/// This is a function of its own, so that the optimiser knows that `element` reads none of the
+/// slots. It is not compiled for each vector level, because it could then not be inlined. Inlining
+/// gains more: it removes the bounds checks when `element` indexes a view of the same shape.
 #[inline]
 fn fill_by_index<T, S: Shape>(
     slots: &mut [MaybeUninit<T>],
     lengths: &[usize],
-    mut counter: S::Counter,
     mut element: impl FnMut(S::Index<'_>) -> T,
 ) {
     let (&row_length, outer) = lengths.split_last().unwrap_or((&1, &[]));
     if row_length == 0 {
         return;
     }
+    let mut counter = S::counter(lengths.len());
     for row in slots.chunks_exact_mut(row_length) {
         for (column, slot) in (0..row_length).zip(row) {
             if let Some(last) = counter.as_mut().last_mut() {
@@ -348,10 +347,12 @@ pub(crate) fn measure(shape: &[usize], dtype: DType, packing: Packing) -> Result
     Ok((layout, extent))
 }
 
-#[inline]
-pub(crate) fn check_len(shape: &[usize], extent: Extent, len: usize) -> Result<()> {
+/// The row-major layout of `shape` and its size, which must be that of `len` values of `T`.
+#[inline(always)]
+pub(crate) fn measure_values<T: Element>(shape: &[usize], len: usize) -> Result<(Layout, Extent)> {
+    let (layout, extent) = measure(shape, checked_dtype::<T>(), Packing::Padded)?;
     if extent.len != len {
-        bail!(Shape, "shape {shape:?} holds {} elements, got {len}", extent.len);
+        bail!(Shape, "shape {shape:?} holds {} elements, got {len}", { extent.len });
     }
-    Ok(())
+    Ok((layout, extent))
 }

@@ -4,14 +4,14 @@ use super::Writability;
 use crate::borrow::{Access, Claim};
 use crate::element::checked_dtype;
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::layout::{Extent, Layout, row_major};
+use crate::layout::{Extent, row_major};
 use crate::{DType, Device, Element, Packing};
 
 /// Nothing is mapped below this. An address there is a null pointer that a slice has moved.
 const NULL_PAGE: usize = if cfg!(miri) { 1 } else { 4096 };
 
 /// What a producer says about its memory. None of it has been checked.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Descriptor<'a> {
     pub place: Place,
     pub device: Device,
@@ -22,18 +22,17 @@ pub(crate) struct Descriptor<'a> {
     pub strides: Strides<'a>,
 }
 
-/// As long as the shape, unless row-major.
-#[derive(Clone, Copy)]
+/// A producer's strides. A slice has one stride for each axis of the shape.
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Strides<'a> {
     RowMajor,
     Elements(&'a [isize]),
     /// For the formats of NumPy and the buffer protocol, whose items are never packed.
-    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     Bytes(&'a [isize]),
 }
 
 /// Where element `[0, 0, ...]` is. Once validated, an address has the offset folded in.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Place {
     pub data: *mut u8,
     pub byte_offset: usize,
@@ -77,7 +76,7 @@ impl Descriptor<'_> {
         let extent = match Extent::measure(shape, strides, self.dtype.item_bits(self.packing)) {
             Ok(extent) => extent,
             Err(overflow) => {
-                // Copies, so that the axes' address stays here and they can live in registers.
+                // The error is given copies, so that the originals can live in registers.
                 let shape = shape.to_vec();
                 let strides = strides.to_vec();
                 return Err(overflow.describe(ErrorKind::Malformed, &shape, &strides));
@@ -86,22 +85,8 @@ impl Descriptor<'_> {
         Ok((locate(self.place, self.device, extent)?, extent))
     }
 
-    /// Notes in a validated `layout` the strides that validation has replaced.
-    pub(super) fn remember_unit_strides(&self, layout: &mut Layout) {
-        let (strides, unit) = match self.strides {
-            Strides::RowMajor => return,
-            Strides::Elements(strides) => (strides, 1),
-            Strides::Bytes(strides) => (strides, self.dtype.itemsize() as isize),
-        };
-        for (axis, (&length, &stride)) in self.shape.iter().zip(strides).enumerate() {
-            if length == 1 && stride % unit == 0 {
-                layout.remember_stride(axis, stride / unit);
-            }
-        }
-    }
-
-    /// [`validate`](Self::validate), then a borrow of the elements, which must be aligned to
-    /// `alignment`. Gives their address too.
+    /// Validates the description and borrows its elements, which must be aligned to `alignment`.
+    /// Returns their address too.
     #[inline(always)]
     pub(crate) fn claim(
         &self,
@@ -118,7 +103,7 @@ impl Descriptor<'_> {
         Ok((data, extent, Claim::new(data.addr(), (shape, strides), item_bits, extent, access)?))
     }
 
-    /// [`claim`](Self::claim) for elements of `T`, once the dtype is known to be its own.
+    /// Validates the description and borrows its elements as `T`. The caller has checked the dtype.
     #[inline(always)]
     pub(crate) fn claim_as<T: Element>(
         &self,
@@ -144,12 +129,9 @@ pub(super) fn effective_packing(dtype: DType, packing: Packing) -> Packing {
 #[inline(always)]
 fn locate(place: Place, device: Device, extent: Extent) -> Result<Place> {
     let Place { data, byte_offset } = place;
+    let folded = Place::at(data.wrapping_add(byte_offset));
     if extent.len == 0 {
-        return Ok(if device.is_addressable() {
-            Place::at(data.wrapping_add(byte_offset))
-        } else {
-            place
-        });
+        return Ok(if device.is_addressable() { folded } else { place });
     }
     let fits = |first: usize, lowest: usize| {
         let start = first.checked_sub(extent.before).filter(|start| *start >= lowest);
@@ -159,7 +141,7 @@ fn locate(place: Place, device: Device, extent: Extent) -> Result<Place> {
         let first =
             data.addr().checked_add(byte_offset).filter(|_| byte_offset <= isize::MAX as usize);
         if !data.is_null() && first.is_some_and(|first| fits(first, NULL_PAGE)) {
-            return Ok(Place::at(data.wrapping_add(byte_offset)));
+            return Ok(folded);
         }
     } else if !data.is_null() && fits(byte_offset, 0) {
         return Ok(place);

@@ -12,12 +12,10 @@ mod tied;
 
 use std::fmt;
 
-#[cfg(all(feature = "cudarc", feature = "pyo3"))]
-pub(crate) use access::mismatch_on;
-pub(crate) use access::{Writability, expect_host, mismatch};
+pub(crate) use access::{Writability, expect_host, mismatch, mismatch_on};
 pub(crate) use compare::expect_shape;
 pub use create::Shape;
-pub(crate) use create::{check_len, measure};
+pub(crate) use create::{measure, measure_values};
 pub(crate) use describe::{Descriptor, Place, Strides};
 pub use raw::RawParts;
 pub(crate) use raw::Unowned;
@@ -139,7 +137,7 @@ impl Tensor {
     }
 
     /// The strides with which the tensor came, if they may differ from [`strides`](Self::strides).
-    /// A framework gets these back, since it may read a memory format from them.
+    /// A framework gets them back, since it may infer a memory format from them.
     #[inline]
     pub(crate) fn given_strides(&self) -> Option<Vec<isize>> {
         self.has_given_strides()
@@ -147,13 +145,8 @@ impl Tensor {
     }
 
     /// Notes the strides with which the tensor came, for its axes of length 1.
-    #[cfg(feature = "pyo3")]
     pub(crate) fn remember_strides(&mut self, given: &[isize]) {
-        for (axis, &stride) in given.iter().enumerate().take(self.ndim()) {
-            if self.shape()[axis] == 1 {
-                self.layout.remember_stride(axis, stride);
-            }
-        }
+        self.layout.remember_strides(given, 1);
     }
 
     #[inline]
@@ -161,14 +154,16 @@ impl Tensor {
         self.layout.has_given_strides() && !self.is_empty()
     }
 
-    /// The same tensor, which every consumer is given with [`strides`](Self::strides).
+    /// Forgets the strides with which the tensor came, so that every consumer gets
+    /// [`strides`](Self::strides).
     #[inline]
     pub(crate) fn without_given_strides(mut self) -> Self {
         self.layout.forget_given_strides();
         self
     }
 
-    /// Puts those strides back, for an export that points into this tensor and reads no element.
+    /// Puts the strides with which the tensor came back in its layout. This is only for an export,
+    /// which points into the layout and reads no element.
     #[inline(always)]
     pub(crate) fn restore_given_strides(&mut self) {
         if let Some(given) = self.given_strides() {
@@ -176,17 +171,18 @@ impl Tensor {
         }
     }
 
-    /// A tensor of `bool` as the bytes that it holds. Any other is left as it is.
-    #[cfg(feature = "pyo3")]
+    /// A tensor of `bool` as the bytes that it holds. Any other tensor is left as it is.
     pub(crate) fn as_bytes_of_bools(&self) -> Self {
-        self.retyped(if self.dtype == DType::BOOL { DType::UINT8 } else { self.dtype })
+        Self {
+            dtype: if self.dtype == DType::BOOL { DType::UINT8 } else { self.dtype },
+            ..self.clone()
+        }
     }
 
-    /// The same bits in any layout, as another dtype of the same size.
-    #[cfg(feature = "pyo3")]
-    pub(crate) fn retyped(&self, dtype: DType) -> Self {
-        assert_eq!(dtype.item_bits(self.packing), self.item_bits());
-        Self { dtype, ..self.clone() }
+    /// The shape and the strides.
+    #[inline]
+    pub(crate) fn axes(&self) -> (&[usize], &[isize]) {
+        (self.shape(), self.strides())
     }
 
     /// The bits from one element to the next.
@@ -200,12 +196,10 @@ impl Tensor {
         &self.storage
     }
 
-    #[cfg(feature = "cudarc")]
     pub(crate) fn storage_mut(&mut self) -> &mut Storage {
         &mut self.storage
     }
 
-    #[cfg(feature = "cudarc")]
     pub(crate) fn extent(&self) -> Extent {
         self.extent
     }
@@ -225,12 +219,7 @@ impl fmt::Display for Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tensor")
-            .field("dtype", &self.dtype)
-            .field("shape", &format_args!("{:?}", self.shape()))
-            .field("strides", &format_args!("{:?}", self.strides()))
-            .field("device", &self.device)
-            .field("read_only", &self.is_read_only())
-            .finish_non_exhaustive()
+        let access = if self.is_read_only() { "read-only" } else { "writable" };
+        write!(f, "Tensor({self}, strides {:?}, {access})", self.strides())
     }
 }

@@ -14,62 +14,54 @@ use crate::{DType, Device, Element, Packing, Stream};
 // SAFETY: the storage works from any thread, and the memory is only reached under a borrow,
 // which is tracked across threads.
 unsafe impl Send for Tensor {}
-// SAFETY: as above.
+// SAFETY: a shared tensor reaches its memory only under a borrow too, and its storage is `Sync`.
 unsafe impl Sync for Tensor {}
 
 /// A description of memory for [`Tensor::from_raw_parts`]. It starts as row-major, packed,
 /// read-only and on the CPU.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct RawParts<'a> {
-    data: *mut u8,
-    dtype: DType,
-    shape: &'a [usize],
-    strides: Option<&'a [isize]>,
-    byte_offset: usize,
-    device: Device,
-    packing: Packing,
-    writable: bool,
-}
+pub struct RawParts<'a>(Descriptor<'a>);
 
 impl<'a> RawParts<'a> {
     /// `data` is the address of element `[0, 0, ...]`, or a device's buffer handle.
+    #[inline]
     pub fn new(data: *mut c_void, dtype: DType, shape: &'a [usize]) -> Self {
-        Self {
-            data: data.cast(),
-            dtype,
-            shape,
-            strides: None,
-            byte_offset: 0,
+        Self(Descriptor {
+            place: Place::at(data.cast()),
             device: Device::CPU,
+            dtype,
             packing: Packing::Packed,
-            writable: false,
-        }
+            writability: Writability::ReadOnly,
+            shape: signed(shape),
+            strides: Strides::RowMajor,
+        })
     }
 
     /// Sets the step of each axis, in elements.
     pub fn strides(self, strides: &'a [isize]) -> Self {
-        Self { strides: Some(strides), ..self }
+        Self(Descriptor { strides: Strides::Elements(strides), ..self.0 })
     }
 
     /// Sets the bytes from `data` to element `[0, 0, ...]`.
-    pub fn byte_offset(self, byte_offset: usize) -> Self {
-        Self { byte_offset, ..self }
+    pub fn byte_offset(mut self, byte_offset: usize) -> Self {
+        self.0.place.byte_offset = byte_offset;
+        self
     }
 
     /// Sets where the memory lives.
     pub fn device(self, device: Device) -> Self {
-        Self { device, ..self }
+        Self(Descriptor { device, ..self.0 })
     }
 
     /// Sets how sub-byte elements are stored.
     pub fn packing(self, packing: Packing) -> Self {
-        Self { packing, ..self }
+        Self(Descriptor { packing, ..self.0 })
     }
 
     /// Sets whether the memory may be written.
     pub fn writable(self, writable: bool) -> Self {
-        Self { writable, ..self }
+        Self(Descriptor { writability: Writability::of(writable), ..self.0 })
     }
 }
 
@@ -88,32 +80,23 @@ impl Tensor {
     /// If the description is impossible: sizes that overflow, a null pointer with elements,
     /// or strides of another length than the shape.
     pub unsafe fn from_raw_parts(parts: RawParts<'_>, owner: impl Send + 'static) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the storage holds `owner`, which the caller says keeps the memory as described.
         unsafe { Self::from_storage(parts, Storage::from_owner(owner).0) }
     }
 
-    /// [`Tensor::from_raw_parts`] for an owner that is already a storage.
+    /// Makes a tensor over memory that a storage keeps alive.
     ///
     /// # Safety
-    /// As there.
+    /// `storage` must keep the memory as [`Tensor::from_raw_parts`] requires of an owner.
     #[inline(always)]
     pub(crate) unsafe fn from_storage(parts: RawParts<'_>, storage: Storage) -> Result<Self> {
-        let RawParts { data, dtype, shape, strides, byte_offset, device, packing, writable } =
-            parts;
-        if let Some(strides) = strides.filter(|strides| strides.len() != shape.len()) {
+        if let Descriptor { shape, strides: Strides::Elements(strides), .. } = parts.0
+            && strides.len() != shape.len()
+        {
             bail!(Shape, "expected one stride for each axis of shape {shape:?}, got {strides:?}");
         }
-        let descriptor = Descriptor {
-            place: Place { data, byte_offset },
-            device,
-            dtype,
-            packing,
-            writability: Writability::of(writable),
-            shape: signed(shape),
-            strides: strides.map_or(Strides::RowMajor, Strides::Elements),
-        };
-        // SAFETY: the caller's promise.
-        unsafe { descriptor.with_storage(storage) }
+        // SAFETY: the caller says that `storage` keeps the memory as described.
+        unsafe { parts.0.with_storage(storage) }
     }
 
     /// Drops the read-only mark, without a copy.
@@ -130,8 +113,8 @@ impl Tensor {
         Self { writability: Writability::Writable, ..self }
     }
 
-    /// The same memory, stated to be ready on `stream`: for a tensor from raw parts or a managed
-    /// tensor, or one that you have just queued a write to. Nothing waits.
+    /// States that the values are ready on `stream`. Nothing waits. This is for a tensor from raw
+    /// parts or from a managed tensor, and for a tensor that you have just queued a write to.
     ///
     /// # Safety
     /// Work that is queued on `stream` from now on must come after every pending write.
@@ -151,22 +134,26 @@ impl Tensor {
 }
 
 impl Descriptor<'_> {
-    /// It takes a reference because a failure drops `storage`, which may free the shape, and
-    /// references that are passed by value must last for the whole call.
+    /// Validates the description, and makes a tensor that `storage` keeps alive.
+    ///
+    /// A failure drops `storage`, which may free the shape. So `self` is not taken by value: the
+    /// references inside an argument must be valid for the whole call.
     ///
     /// # Safety
     /// If the description is valid, `storage` must keep the memory that it describes alive
     /// and initialised, and writable if it says so.
     #[inline(never)]
     pub(crate) unsafe fn with_storage(&self, storage: Storage) -> Result<Tensor> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller says that `storage` keeps the memory as described.
         unsafe { self.with_storage_inlined(storage) }
     }
 
-    /// For the few paths that are quick enough to feel a call. Each use adds 4 kB of code.
+    /// [`with_storage`](Self::with_storage), inlined. Each use adds 4 kB of code, so it is for the
+    /// few paths that are so quick that a call would slow them.
     ///
     /// # Safety
-    /// As for [`with_storage`](Self::with_storage).
+    /// If the description is valid, `storage` must keep the memory that it describes alive
+    /// and initialised, and writable if it says so.
     #[inline(always)]
     pub(crate) unsafe fn with_storage_inlined(&self, storage: Storage) -> Result<Tensor> {
         let mut layout = Layout::blank(self.shape.len())?;
@@ -174,7 +161,11 @@ impl Descriptor<'_> {
         let (place, extent) = self.validate(shape, strides)?;
         let Self { device, dtype, writability, .. } = *self;
         if self.shape.contains(&1) {
-            self.remember_unit_strides(&mut layout);
+            match self.strides {
+                Strides::RowMajor => {}
+                Strides::Elements(given) => layout.remember_strides(given, 1),
+                Strides::Bytes(given) => layout.remember_strides(given, dtype.itemsize() as isize),
+            }
         }
         let packing = effective_packing(dtype, self.packing);
         Ok(Tensor { place, dtype, packing, writability, device, extent, layout, storage })

@@ -9,7 +9,7 @@ use crate::error::{ErrorKind, Result, bail, error};
 use crate::layout::{Extent, Layout};
 use crate::{DType, Packing};
 
-/// These share memory with `self`, on any device, and fail on an axis, index or shape that
+/// These methods give a tensor that shares memory with `self`, on any device. They fail on an axis, index or shape that
 /// does not fit. A tensor of packed sub-byte elements cannot start within a byte.
 impl Tensor {
     /// The indices of `axis` that are in `range`.
@@ -44,7 +44,7 @@ impl Tensor {
         self.rearranged(self.layout.select(axis, index)?)
     }
 
-    /// [`select`](Self::select) for each index of `axis`.
+    /// A tensor for each index of `axis`, without that axis.
     pub fn unstack(&self, axis: usize) -> Result<Vec<Self>> {
         let (length, _) = self.layout.axis(axis)?;
         let mut parts = Vec::new();
@@ -84,7 +84,7 @@ impl Tensor {
         self.rearranged((self.layout.broadcast(shape.as_ref())?, 0))
     }
 
-    /// The same elements in row-major order under another shape, in which one length may be
+    /// The elements in row-major order under another shape, in which one length may be
     /// -1 for whatever is left. As in NumPy, it copies only if no strides can describe that.
     ///
     /// ```
@@ -99,7 +99,7 @@ impl Tensor {
         }
     }
 
-    /// [`reshape`](Self::reshape) that fails with [`ErrorKind::CopyNeeded`] instead of copying.
+    /// Reshapes as [`reshape`](Self::reshape) does, but fails with [`ErrorKind::CopyNeeded`] instead of copying.
     pub fn reshape_view<I: Copy + TryInto<i128>>(&self, shape: impl AsRef<[I]>) -> Result<Self> {
         self.rearranged((self.layout.reshape(shape.as_ref(), "")?, 0))
     }

@@ -87,7 +87,7 @@ impl<T: Element, R: Rank, Owner, const WRITE: bool> Claimed<T, R, Owner, WRITE> 
         View(unsafe { Strided::new(self.first, shape, strides) })
     }
 
-    /// The same borrow with a single axis, if the elements are contiguous.
+    /// Gives the borrow a single axis, if the elements are contiguous.
     #[inline(always)]
     pub(super) fn flattened(self) -> Option<Claimed<T, Fixed<1>, Owner, WRITE>> {
         let axes = ([self.view().as_slice()?.len()], [1]);

@@ -63,7 +63,7 @@ impl<T: Element, R: Rank> ReadGuard<T, R> {
 }
 
 impl<T: Element> ReadGuard<T> {
-    /// The same borrow with a single axis, if the elements are contiguous.
+    /// Gives the borrow a single axis, if the elements are contiguous.
     #[inline(always)]
     pub(crate) fn flattened(self) -> Option<ReadGuard<T, Fixed<1>>> {
         self.0.flattened().map(ReadGuard)

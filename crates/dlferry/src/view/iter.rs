@@ -3,14 +3,14 @@
 use std::fmt;
 use std::iter::FusedIterator;
 
-use super::walk::Walk;
+use super::walk::Cursor;
 use super::{AnyRank, Rank, Reference, Strided};
 use crate::Element;
 
 /// The elements of a view in row-major order, from [`View::iter`](crate::View::iter) or
 /// [`ViewMut::iter_mut`](crate::ViewMut::iter_mut). The item `P` is `&T` or `&mut T`.
 pub struct Iter<P: Reference, R: Rank = AnyRank>(
-    Elements<<P::Slice as IntoIterator>::IntoIter, Walk<P, R>>,
+    Elements<<P::Slice as IntoIterator>::IntoIter, Cursor<P, R>>,
 );
 
 /// The variant never changes, so the compiler lifts the choice out of a loop. A contiguous view is
@@ -26,7 +26,7 @@ impl<P: Reference, R: Rank> Strided<P, R> {
     pub(crate) fn iter(self) -> Iter<P, R> {
         Iter(match self.into_slice() {
             Ok(slice) => Elements::Contiguous(slice.into_iter()),
-            Err(strided) => Elements::Strided(Walk::new(strided)),
+            Err(strided) => Elements::Strided(Cursor::new(strided)),
         })
     }
 }
@@ -38,7 +38,7 @@ impl<P: Reference, R: Rank> Iterator for Iter<P, R> {
     fn next(&mut self) -> Option<P> {
         match &mut self.0 {
             Elements::Contiguous(slice) => slice.next(),
-            Elements::Strided(walk) => walk.next(),
+            Elements::Strided(cursor) => cursor.next(),
         }
     }
 
@@ -46,7 +46,7 @@ impl<P: Reference, R: Rank> Iterator for Iter<P, R> {
     fn size_hint(&self) -> (usize, Option<usize>) {
         match &self.0 {
             Elements::Contiguous(slice) => slice.size_hint(),
-            Elements::Strided(walk) => walk.size_hint(),
+            Elements::Strided(cursor) => cursor.size_hint(),
         }
     }
 
@@ -54,7 +54,7 @@ impl<P: Reference, R: Rank> Iterator for Iter<P, R> {
     fn fold<B, F: FnMut(B, P) -> B>(self, state: B, visit: F) -> B {
         match self.0 {
             Elements::Contiguous(slice) => slice.fold(state, visit),
-            Elements::Strided(walk) => walk.fold(state, visit),
+            Elements::Strided(cursor) => cursor.fold(state, visit),
         }
     }
 }
@@ -64,7 +64,7 @@ impl<P: Reference, R: Rank> DoubleEndedIterator for Iter<P, R> {
     fn next_back(&mut self) -> Option<P> {
         match &mut self.0 {
             Elements::Contiguous(slice) => slice.next_back(),
-            Elements::Strided(walk) => walk.next_back(),
+            Elements::Strided(cursor) => cursor.next_back(),
         }
     }
 }

@@ -213,7 +213,7 @@ macro_rules! read_methods {
                     self.part()?.permute(axes.as_ref()).map(Subview)
                 }
 
-                /// The same elements in row-major order under another shape, without a copy. One
+                /// The elements in row-major order under another shape, without a copy. One
                 /// length may be -1, for whatever is left.
                 ///
                 /// # Errors

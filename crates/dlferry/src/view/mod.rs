@@ -36,22 +36,20 @@ pub use views::{Subview, SubviewMut, View, ViewMut};
 
 use crate::error::{Result, bail};
 
-/// A [`View`] with one axis.
-pub type View1<'a, T> = View<'a, T, Fixed<1>>;
-/// A [`View`] with two axes.
-pub type View2<'a, T> = View<'a, T, Fixed<2>>;
-/// A [`View`] with three axes.
-pub type View3<'a, T> = View<'a, T, Fixed<3>>;
-/// A [`View`] with four axes.
-pub type View4<'a, T> = View<'a, T, Fixed<4>>;
-/// A [`ViewMut`] with one axis.
-pub type ViewMut1<'a, T> = ViewMut<'a, T, Fixed<1>>;
-/// A [`ViewMut`] with two axes.
-pub type ViewMut2<'a, T> = ViewMut<'a, T, Fixed<2>>;
-/// A [`ViewMut`] with three axes.
-pub type ViewMut3<'a, T> = ViewMut<'a, T, Fixed<3>>;
-/// A [`ViewMut`] with four axes.
-pub type ViewMut4<'a, T> = ViewMut<'a, T, Fixed<4>>;
+macro_rules! fixed_ranks {
+    ($($n:literal $shared:ident $mutable:ident)*) => {$(
+        #[doc = concat!("A [`View`] of rank ", $n, ".")]
+        pub type $shared<'a, T> = View<'a, T, Fixed<$n>>;
+        #[doc = concat!("A [`ViewMut`] of rank ", $n, ".")]
+        pub type $mutable<'a, T> = ViewMut<'a, T, Fixed<$n>>;
+    )*};
+}
+fixed_ranks! {
+    1 View1 ViewMut1
+    2 View2 ViewMut2
+    3 View3 ViewMut3
+    4 View4 ViewMut4
+}
 
 #[inline]
 pub(crate) fn same_shape(a: &[usize], b: &[usize]) -> Result<()> {

@@ -9,11 +9,10 @@ use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use super::{AnyRank, Fixed, IndexFor, OuterRank, Rank, View, ViewMut};
-use crate::element::checked_dtype;
+use crate::Element;
 use crate::error::Result;
 use crate::layout::{Layout, dense_start, is_contiguous, offset_at};
-use crate::tensor::{check_len, measure};
-use crate::{Element, Packing};
+use crate::tensor::measure_values;
 
 /// `&T` or `&mut T`, so that one piece of code serves both shared and mutable views.
 pub trait Reference: Send + Sync + Sized {
@@ -130,7 +129,7 @@ impl<P: Reference, R: Rank> Strided<P, R> {
         self.axes().0.iter().product()
     }
 
-    /// The same elements, to read for as long as `self` is borrowed.
+    /// Lends the elements to read, for as long as `self` is borrowed.
     #[inline]
     pub(super) fn shared(&self) -> Strided<&P::Element, R> {
         Strided { first: self.first, axes: self.axes, references: PhantomData }
@@ -241,7 +240,7 @@ impl<'a, T: Element, R: Rank> Strided<&'a T, R> {
 }
 
 impl<T: Element, R: Rank> Strided<&mut T, R> {
-    /// The same elements, to write for as long as `self` is borrowed.
+    /// Lends the elements to write, for as long as `self` is borrowed.
     #[inline]
     pub(super) fn reborrow(&mut self) -> Strided<&mut T, R> {
         Strided { ..*self }
@@ -253,8 +252,7 @@ impl<P: Reference, const N: usize> Strided<P, Fixed<N>> {
     #[inline]
     pub(crate) fn reshaping(values: P::Slice, shape: [usize; N]) -> Result<Self> {
         let values = values.into();
-        let (layout, extent) = measure(&shape, checked_dtype::<P::Element>(), Packing::Padded)?;
-        check_len(&shape, extent, values.len())?;
+        let (layout, _) = measure_values::<P::Element>(&shape, values.len())?;
         // SAFETY: the layout covers the slice exactly once, and the slice's access passes on.
         Ok(unsafe { Self::new(values.cast(), &shape, layout.strides()) })
     }

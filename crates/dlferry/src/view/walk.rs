@@ -5,8 +5,8 @@
 use super::{Rank, Reference, Strided, same_shape};
 use crate::element::checked_dtype;
 use crate::engine::Side;
-use crate::engine::walk::{self, Operand, Order, Role};
-use crate::error::{Result, error};
+use crate::engine::walk::{Operand, Order, Role, Walk};
+use crate::error::Result;
 use crate::layout::{Layout, offset_at};
 use crate::storage::Fill;
 use crate::{Element, Packing, Tensor};
@@ -17,7 +17,7 @@ const FEW_ELEMENTS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
 /// The elements of a view in row-major order, taken as *runs* of evenly spaced elements. A run is
 /// as many of the innermost axes as can be merged.
 #[derive(Clone)]
-pub(super) struct Walk<P, R: Rank> {
+pub(super) struct Cursor<P, R: Rank> {
     /// Only the elements that have not been given out may be reached through this.
     whole: Strided<P, R>,
     /// The number of axes outside a run.
@@ -36,7 +36,7 @@ pub(super) struct Walk<P, R: Rank> {
     last_start: isize,
 }
 
-impl<P: Reference, R: Rank> Walk<P, R> {
+impl<P: Reference, R: Rank> Cursor<P, R> {
     #[inline]
     pub(super) fn new(whole: Strided<P, R>) -> Self {
         let (shape, strides) = whole.axes();
@@ -95,7 +95,7 @@ impl<P: Reference, R: Rank> Walk<P, R> {
     }
 }
 
-impl<P: Reference, R: Rank> Iterator for Walk<P, R> {
+impl<P: Reference, R: Rank> Iterator for Cursor<P, R> {
     type Item = P;
 
     #[inline]
@@ -148,7 +148,7 @@ impl<P: Reference, R: Rank> Iterator for Walk<P, R> {
     }
 }
 
-impl<P: Reference, R: Rank> DoubleEndedIterator for Walk<P, R> {
+impl<P: Reference, R: Rank> DoubleEndedIterator for Cursor<P, R> {
     #[inline]
     fn next_back(&mut self) -> Option<P> {
         let (start, index) = if self.begun == self.runs {
@@ -190,7 +190,7 @@ impl<T: Element, R: Rank> Strided<&T, R> {
         unsafe {
             Tensor::build_like(shape, None, (checked_dtype::<U>(), Fill::Uninit), |result| {
                 let operands = [self.operand(Role::Read), Operand::new(result, Role::Write)];
-                walk::Walk::new(shape, &operands, Order::RowMajor).for_each(
+                Walk::new(shape, &operands, Order::RowMajor).for_each(
                     #[inline(always)]
                     move |at| at.element::<U>(1).write(f(*at.element(0))),
                 );
@@ -212,7 +212,7 @@ impl<T: Element, R: Rank> Strided<&T, R> {
             Tensor::build_like(shape, None, (checked_dtype::<V>(), Fill::Uninit), |result| {
                 let result = Operand::new(result, Role::Write);
                 let operands = [self.operand(Role::Read), other.operand(Role::Read), result];
-                walk::Walk::new(shape, &operands, Order::RowMajor).for_each(
+                Walk::new(shape, &operands, Order::RowMajor).for_each(
                     #[inline(always)]
                     move |at| at.element::<V>(2).write(f(*at.element(0), *at.element(1))),
                 );
@@ -221,13 +221,11 @@ impl<T: Element, R: Rank> Strided<&T, R> {
     }
 
     pub(crate) fn to_vec(self) -> Result<Vec<T>> {
-        let mut values = Vec::<T>::new();
         let len = self.len();
-        let failed = |_| error!(OutOfMemory, "cannot allocate {len} elements of {}", T::DTYPE);
-        values.try_reserve_exact(len).map_err(failed)?;
+        let mut values = Tensor::reserve::<T>(len)?;
         match self.into_slice() {
             Ok(flat) => values.extend_from_slice(flat),
-            Err(_) if len < FEW_ELEMENTS => Walk::new(self).for_each(|value| values.push(*value)),
+            Err(_) if len < FEW_ELEMENTS => Cursor::new(self).for_each(|value| values.push(*value)),
             Err(_) => {
                 let source = self.operand(Role::Read);
                 let layout = Layout::new(source.side.shape, None)?;
@@ -237,7 +235,7 @@ impl<T: Element, R: Rank> Strided<&T, R> {
                     [source, Operand::new(Side { data, strides, ..source.side }, Role::Write)];
                 // SAFETY: the view may be read, and the walk fills the room that was reserved.
                 unsafe {
-                    walk::Walk::new(layout.shape(), &operands, Order::Any)
+                    Walk::new(layout.shape(), &operands, Order::Any)
                         .for_each(|at| at.element::<T>(1).write(*at.element(0)));
                     values.set_len(len);
                 }
@@ -257,7 +255,7 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
         let order = if in_order { Order::RowMajor } else { Order::Any };
         // SAFETY: the elements are distinct, and only `self` can reach them.
         unsafe {
-            walk::Walk::new(self.axes().0, &[self.operand(Role::Update)], order).for_each(
+            Walk::new(self.axes().0, &[self.operand(Role::Update)], order).for_each(
                 #[inline(always)]
                 move |at| f(&mut *at.element(0)),
             );
@@ -277,7 +275,7 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
             let pair = |(ours, theirs): (&mut T, &U)| f(ours, *theirs);
             match (self.reborrow().into_slice(), other.into_slice()) {
                 (Ok(ours), Ok(theirs)) => ours.iter_mut().zip(theirs).for_each(pair),
-                _ => Walk::new(self).zip(Walk::new(other)).for_each(pair),
+                _ => Cursor::new(self).zip(Cursor::new(other)).for_each(pair),
             }
             return Ok(());
         }
@@ -285,7 +283,7 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
         // SAFETY: both views have this shape. Only `self` can reach its elements, which are
         // distinct, and the other view's elements may be read.
         unsafe {
-            walk::Walk::new(shape, &operands, Order::RowMajor).for_each(
+            Walk::new(shape, &operands, Order::RowMajor).for_each(
                 #[inline(always)]
                 move |at| f(&mut *at.element(0), *at.element(1)),
             );

@@ -48,7 +48,7 @@ impl Message {
     }
 
     pub(super) fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = Tensor::reserve_bytes(self.nbytes)?;
+        let mut bytes = Tensor::reserve(self.nbytes)?;
         self.parts.iter().try_for_each(|part| part.append_bytes(&mut bytes))?;
         Ok(bytes)
     }

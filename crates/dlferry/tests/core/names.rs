@@ -8,10 +8,11 @@ use crate::assert_fails;
 fn every_dtype_survives_its_name_and_its_parts() {
     for &lane in DType::ALL {
         assert_eq!(lane.name(), Some(&*lane.to_string()));
+        assert_eq!(DType::from_name(&lane.to_string()), Some(lane));
         for dtype in [lane, lane.with_lanes(4).unwrap()] {
             let (code, bits, lanes) = dtype.parts();
             assert_eq!(DType::new(code, bits, lanes).unwrap(), dtype);
-            assert_eq!(DType::from_name(&dtype.to_string()), Some(dtype));
+            assert_eq!(dtype.to_string().parse::<DType>().unwrap(), dtype);
             assert_eq!(dtype.to_string().to_uppercase().parse::<DType>().unwrap(), dtype);
             assert!(dtype.is_known());
         }
@@ -84,7 +85,6 @@ fn rust_types_have_their_dtypes() {
     assert_eq!(DType::of::<Bool>(), DType::BOOL);
     assert_eq!(DType::of::<Complex<f32>>(), DType::COMPLEX64);
     assert_eq!(DType::of::<[u8; 3]>().to_string(), "uint8_x3");
-    assert!(DType::INT32.is::<i32>() && !DType::INT32.is::<u32>());
 }
 
 #[test]
@@ -96,10 +96,10 @@ fn dispatch_names_what_it_takes() {
 
 #[test]
 #[cfg(feature = "half")]
-fn dispatch_reaches_every_dtype_that_has_a_rust_type() {
+fn dispatch_reaches_every_real_dtype_that_has_a_rust_type() {
     for &dtype in DType::ALL {
-        let has_type = !dtype.is_subbyte() && !dtype.is_handle();
-        let bound = dispatch!(dtype, T in all => DType::of::<T>());
+        let has_type = !dtype.is_subbyte() && !dtype.is_handle() && !dtype.is_complex();
+        let bound = dispatch!(dtype, T in real => DType::of::<T>());
         assert_eq!(bound.ok(), has_type.then_some(dtype));
     }
 }

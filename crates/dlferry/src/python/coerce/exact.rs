@@ -60,7 +60,8 @@ impl Range {
 
     /// A checked cast would truncate a fraction, so floats are looked at here.
     fn check_floats(&self, tensor: &Tensor) -> Result<()> {
-        let is_ready = tensor.dtype().is::<f64>() && tensor.data_ptr().cast::<f64>().is_aligned();
+        let is_ready =
+            tensor.dtype() == DType::FLOAT64 && tensor.data_ptr().cast::<f64>().is_aligned();
         let wide = if is_ready { tensor.clone() } else { tensor.cast(DType::FLOAT64)? };
         let values = wide.read::<f64>()?;
         let check = |value: &f64| self.check((*value).into());

@@ -22,7 +22,7 @@ use super::capi::{header_size, is_attached};
 use crate::borrow::{Footprint, Pattern, Region};
 use crate::dlpack::Consumer;
 use crate::storage::Storage;
-use crate::sync::{HeldAcrossFork, SpinLock, hold_across_fork};
+use crate::sync::{SpinLock, hold_across_fork};
 
 /// Work for an attached thread.
 pub(super) enum Job {
@@ -275,17 +275,11 @@ fn set_drain_trigger(py: Python<'_>) {
 
 /// Hooks the queue to `fork` and to the interpreter's exit.
 pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
-    struct QueueLock;
-    impl HeldAcrossFork for QueueLock {
-        fn lock() -> impl std::any::Any {
-            QUEUE.lock()
-        }
-    }
     static HOOKED: AtomicBool = AtomicBool::new(false);
     if HOOKED.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
-    hold_across_fork::<QueueLock>();
+    hold_across_fork!(QUEUE.lock());
     set_drain_trigger(py);
     let close = PyCFunction::new_closure(py, None, None, |arguments, _| {
         QUEUE.lock().closed = true;

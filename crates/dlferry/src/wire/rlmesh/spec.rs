@@ -109,7 +109,7 @@ impl Spec {
             bail!(Data, "a tensor has at most {MAX_RANK} axes, got a shape of {nbytes} bytes");
         }
         // Given a slice, prost would copy the bounds itself, and abort if memory ran out.
-        let mut copy = Tensor::reserve_bytes(message.len())?;
+        let mut copy = Tensor::reserve(message.len())?;
         copy.extend_from_slice(message);
         let message = SpaceSpec::decode(Bytes::from(copy)).map_err(corrupt)?;
         Self::from_message(message, numbering).map_err(|error| match error.kind() {

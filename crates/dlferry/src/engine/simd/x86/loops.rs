@@ -322,7 +322,7 @@ unsafe fn decode_byte(params: &Params, src: *const u8, dst: *mut u8, count: usiz
 fn truncation(from: DType, to: DType) -> Option<(Loop, Option<ScreenedLoop>)> {
     macro_rules! loops {
         ($float:ty, $screens:literal: $($integer:ty),*) => {$(
-            if from.is::<$float>() && to.is::<$integer>() {
+            if from == DType::of::<$float>() && to == DType::of::<$integer>() {
                 define_body!(Plain, |x: $float| -> $integer { x as $integer });
                 const SIGNED: bool = <$integer>::MIN != 0;
                 let screened: ScreenedLoop = truncate::<Plain, SIGNED, $screens>;

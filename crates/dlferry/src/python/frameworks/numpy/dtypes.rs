@@ -65,8 +65,7 @@ pub(super) fn known_extension(scalar_type: *mut ffi::PyObject) -> Option<DType> 
 pub(super) fn learn_extension(scalar_type: &Bound<'_, PyAny>) -> PyResult<bool> {
     let Some(module) = loaded_module(scalar_type.py(), "ml_dtypes")? else { return Ok(false) };
     let name: String = scalar_type.getattr("__name__")?.extract()?;
-    if let Some(index) =
-        DType::from_name(&name).filter(|dtype| dtype.lanes() == 1).and_then(DType::index)
+    if let Some(index) = DType::from_name(&name).and_then(DType::index)
         && module.getattr_opt(name)?.is_some_and(|own| own.is(scalar_type))
     {
         let _ = EXTENSIONS[index].set(scalar_type.clone().unbind());
