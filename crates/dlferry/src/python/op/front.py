@@ -76,7 +76,7 @@ class Definition:
         """The dtypes of `T` that would round a result before the backward function reads it."""
         lines = [line.removeprefix(" ") for line in fields["doc"].splitlines()]
         self.doc = "\n".join([*lines, "", f"Core shapes: {fields['signature']}"]).strip()
-        defaults = {
+        defaults: dict[int, float | None] = {
             it.position: it.default for it in self.forward.scalars if it.default is not None
         }
         defaults |= {it.position: None for it in self.forward.inputs if it.is_optional}

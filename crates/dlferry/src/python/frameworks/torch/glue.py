@@ -38,7 +38,7 @@ class Arithmetic:
 
     @staticmethod
     def is_known(condition: Any) -> bool:
-        return condition if isinstance(condition, bool) else symbolic().guard_or_false(condition)  # type: ignore[no-any-return]
+        return condition if isinstance(condition, bool) else symbolic().guard_or_false(condition)
 
     @staticmethod
     def holds(condition: Any) -> bool:
@@ -147,7 +147,8 @@ def is_untraced(arguments: Arguments) -> bool:
     """Whether, as far as PyTorch's public names can tell, nothing records a call."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return not (torch.jit.is_tracing() or get_proxy_mode()) and all(
+    jit: Any = torch.jit
+    return not (jit.is_tracing() or get_proxy_mode()) and all(
         type(it) in (torch.Tensor, torch.nn.Parameter) and torch.func.debug_unwrap(it) is it
         for it in arguments
         if isinstance(it, torch.Tensor)
