@@ -56,7 +56,7 @@ lint: env
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 	for file in $$(git ls-files -co --exclude-standard 'crates/dlferry/src/*.py'); do \
-		$(PY) -m mypy --untyped-calls-exclude jax --untyped-calls-exclude torch $$file || exit; done
+		MYPYPATH=crates/dlferry/src/python/op $(PY) -m mypy --untyped-calls-exclude jax --untyped-calls-exclude torch $$file || exit; done
 
 ## ci: what is too heavy for `make test`, but runs on every change
 ci: test-public-apis test-each-feature test-heavy-adapters test-old-ndarray test-compiled \

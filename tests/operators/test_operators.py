@@ -208,17 +208,17 @@ BAD_CALLS = [
     ),
     (
         ops.axpy,
-        (1, X, X.astype("f8")),
-        TypeError,
-        "argument 'y': expected float32, as 'x' is, got float64",
-    ),
-    (
-        ops.axpy,
-        (1, X.astype("i4"), X),
+        (1, X.astype("i4"), X.astype("i4")),
         TypeError,
         "argument 'x': expected one of float32, .*got int32",
     ),
-    (ops.axpy, (1, [1.0], X), TypeError, "argument 'x': expected a tensor .* got list"),
+    (
+        ops.axpy,
+        (1, [X[0]], X),
+        TypeError,
+        "argument 'x': expected a tensor or numbers, got ndarray",
+    ),
+    (ops.axpy, (1, X, 1j), TypeError, "argument 'y': expected float32, as 'x' is, got complex128"),
     (ops.axpy, (1, X, None), TypeError, "argument 'y': expected a tensor .* got NoneType"),
     (ops.axpy, (1, None, None), TypeError, "argument 'x': expected a tensor"),
     (
@@ -348,3 +348,56 @@ def test_an_array_with_a_mask_or_units_is_no_tensor_and_no_scalar():
     with pytest.raises(BufferError, match="mask"):
         ops.axpy(np.ma.array(2.0, mask=True), x, x)
     assert ops.axpy(np.ma.array(2.0), x, x).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("x", ["f2", "f4", "f8", "i2"])
+@pytest.mark.parametrize(
+    "y",
+    [0.3, 2, True, [1.5, 2, 3], range(3), np.float32(0.3), np.float16([1, 2, 3]), np.ones(3)],
+    ids=repr,
+)
+def test_numbers_lists_and_mixed_floats_are_promoted_as_numpy_does(x, y):
+    x = np.arange(6, dtype=x).reshape(2, 3)
+    expected = np.add(x, y)
+    if expected.dtype.kind != "f":
+        with pytest.raises(TypeError, match="argument 'x': expected one of float32"):
+            ops.axpy(1, x, y)
+        return
+    for got in (ops.axpy(1, x, y), ops.axpy(1, y, x), ops.axpy(1, x, y, out=expected * 0)):
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_numbers_alone_are_numpys():
+    np.testing.assert_array_equal(ops.axpy(2, [1, 2], 1), np.float64([3, 5]), strict=True)
+    assert ops.top_k([[1, 3, 2]], 1)[1].tolist() == [[1]]
+
+
+def test_a_fixed_dtype_takes_what_it_can_hold():
+    assert probe.pick(np.float32([5, 6, 7]), [2, 0]).tolist() == [7, 5]
+    assert probe.touchy([1, 2]).dtype == probe.touchy(np.float16([1])).dtype == np.float32
+    assert (
+        probe.sample([[1, 2, 3]], 1)[0].tolist()
+        == probe.sample(np.uint8([[1, 2, 3]]), 1)[0].tolist()
+    )
+    for call in [
+        lambda: probe.pick(X, 0.5),
+        lambda: probe.touchy(np.ones(2)),
+        lambda: probe.sample([[0.5] * 3], 1),
+    ]:
+        with pytest.raises(TypeError, match="got float64"):
+            call()
+    with pytest.raises(OverflowError):
+        probe.sample([[256] * 3], 1)
+
+
+def test_a_list_that_contains_itself_is_refused():
+    endless = []
+    endless += [endless, endless]
+    with pytest.raises(ValueError):
+        ops.axpy(1, X, endless)
+
+
+def test_a_broadcast_input_does_not_decide_the_layout():
+    x = np.broadcast_to(np.ones((3, 1)), (3, 4))
+    assert ops.axpy(1, x, np.ones((3, 4))).flags.c_contiguous
+    assert ops.axpy(1, x, np.ones((4, 3)).T).flags.f_contiguous

@@ -99,6 +99,7 @@ impl Call<'_> {
     }
 
     /// The instance of the function that takes the inputs' dtypes.
+    #[inline(always)]
     pub fn instance(self) -> Result<&'static Instance> {
         self.function.instance(self.dtypes())
     }
@@ -167,10 +168,14 @@ impl Call<'_> {
     }
 
     /// A result, which is row-major. An elementwise function's result is laid out as the first input
-    /// of its shape is.
+    /// of its shape is, apart from an input that is itself broadcast.
     #[inline(always)]
     fn allocate(self, dtype: DType, shape: &[usize]) -> Result<Fresh> {
-        let model = self.inputs.iter().flatten().find(|input| input.shape().iter().eq(shape));
+        let is_model = |input: &&&Tensor| {
+            input.shape().iter().eq(shape)
+                && (input.is_contiguous() || !input.strides().contains(&0))
+        };
+        let model = self.inputs.iter().flatten().find(is_model);
         let model = model.filter(|model| !model.is_contiguous() && self.function.is_elementwise());
         // SAFETY: a `Fresh` is never read, and gives its tensor up only once it has been written.
         let tensor = unsafe {

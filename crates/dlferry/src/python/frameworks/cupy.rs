@@ -25,6 +25,8 @@ pub(super) const SPEC: Spec = Spec {
     allocate: Some(allocate),
     current_stream: Some(current_stream),
     work_stream: Some(|py, device| current_stream(py, device).map(Some)),
+    #[cfg(feature = "op")]
+    glue: Some(include_str!("numpy/glue.py")),
     ..Spec::new("cupy", module_named!("cupy"), export)
 };
 

@@ -59,6 +59,11 @@ pub(crate) struct Spec {
     /// The stream of its kernels, if it releases device memory while those are still queued.
     #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     pub work_stream: Option<WorkStream>,
+    /// The source of a Python module with a class `Adapter`. Its method `prepare` serves the calls of
+    /// an operator that have numbers or mixed dtypes for inputs, and its other methods the calls that
+    /// the framework has to see.
+    #[cfg(feature = "op")]
+    pub glue: Option<&'static str>,
     /// How operators get a place in its graphs, if it has any.
     #[cfg(feature = "op")]
     pub operators: Option<Operators>,
@@ -73,15 +78,12 @@ pub(crate) type CheckConstant = fn(&Object<'_>) -> PyResult<()>;
 
 #[cfg(feature = "op")]
 pub(crate) struct Operators {
-    /// The source of a Python module with a class `Adapter`, whose methods serve the calls that the
-    /// framework has to see.
-    pub glue: &'static str,
     /// How much of a call it has to see, given the inputs that are present, all the arguments, and `out`.
     pub dispatch: ChooseDispatch,
-    /// Whether it would now cast the inputs of a call that it sees.
-    pub is_casting: fn(Python<'_>) -> PyResult<bool>,
     /// The limit that its user has set, if there is one.
     pub most_threads: fn(Python<'_>) -> Option<usize>,
+    /// Whether it takes NumPy's arrays as constants beside its own.
+    pub takes_numpy: bool,
     /// Whether one of its arrays can stand for a scalar, with no risk of losing a gradient.
     pub has_scalar_arrays: bool,
     /// `None` if a CUDA body is to be reached only through the glue.
@@ -147,6 +149,8 @@ impl Spec {
             allocate: None,
             current_stream: None,
             work_stream: None,
+            #[cfg(feature = "op")]
+            glue: None,
             #[cfg(feature = "op")]
             operators: None,
             #[cfg(feature = "op")]

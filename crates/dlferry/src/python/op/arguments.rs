@@ -3,13 +3,14 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
+use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyRange, PyTuple, PyType};
 
 use crate::DType;
 use crate::error::bail;
 use crate::op::definition::{Function, Number, NumberKind, ScalarParameter};
+use crate::op::host::PerTensor;
 use crate::python::frameworks::numpy;
-use crate::python::frameworks::spec::{Object, Spec};
+use crate::python::frameworks::spec::{Dispatch, Object, Spec};
 use crate::python::import;
 use crate::python::interp::values::{prefixed, qualified_name};
 use crate::python::route::type_info;
@@ -36,25 +37,73 @@ impl<'a, 'py> Arguments<'a, 'py> {
         parameters.filter_map(move |(at, input)| Some((self.input(at).ok()??, input.name)))
     }
 
-    /// The framework that all the inputs must be of.
+    /// The framework of the call, and whether the inputs are all its own arrays. Numbers and lists go
+    /// with any framework that has glue, and so do NumPy's arrays with a framework that takes them.
     #[inline(always)]
-    pub fn framework(self) -> PyResult<Option<&'static Spec>> {
+    pub fn framework(self) -> PyResult<(Option<&'static Spec>, bool)> {
         let mut present = self.present();
-        let Some((first, first_name)) = present.next() else { return Ok(None) };
-        let spec = spec_of(&first)?;
-        for (input, name) in present {
-            if input.get_type_ptr() != first.get_type_ptr() {
-                expect_same_framework((&first, first_name), (&input, name))?;
+        let Some((first, _)) = present.next() else { return Ok((None, true)) };
+        let is_plain = |parameter: &ScalarParameter| {
+            self.values.get_borrowed_item(parameter.position).is_ok_and(|it| is_plain_number(&it))
+        };
+        if let spec @ Some(_) = spec_of(&first)?
+            && present.all(|(input, _)| input.get_type_ptr() == first.get_type_ptr())
+            && self.function.scalars.iter().all(is_plain)
+        {
+            return Ok((spec, true));
+        }
+        self.framework_of_mixed()
+    }
+
+    #[inline(never)]
+    fn framework_of_mixed(self) -> PyResult<(Option<&'static Spec>, bool)> {
+        let is_numpy = |spec: Option<&Spec>| spec.is_some_and(|spec| spec.name == numpy::SPEC.name);
+        let hooks = |spec: Option<&'static Spec>| spec?.operators.as_ref();
+        let mut arrays = PerTensor::new();
+        for (input, name) in self.present() {
+            let is_list = input.is_instance_of::<PyList>() || input.is_instance_of::<PyTuple>();
+            let is_number = input.is_instance_of::<PyInt>()
+                || input.is_instance_of::<PyFloat>()
+                || input.is_instance_of::<PyComplex>();
+            let spec = spec_of(&input)?;
+            // NumPy's scalars are numbers to the other frameworks.
+            let is_array = spec
+                .map_or(!is_list && !is_number && !input.is_instance_of::<PyRange>(), |_| {
+                    !is_numpy(spec) || type_info(&input).is_ok_and(|info| info.is_array)
+                });
+            arrays.extend(is_array.then_some((input, name, spec)));
+        }
+        let mut are_all_own = arrays.len() == self.present().count();
+        if let Some(&(leader, leader_name, spec)) = arrays.iter().find(|it| !is_numpy(it.2)) {
+            for &(array, name, own) in &arrays {
+                if is_numpy(own) && hooks(spec).is_some_and(|hooks| hooks.takes_numpy) {
+                    are_all_own = false;
+                } else if array.get_type_ptr() != leader.get_type_ptr() {
+                    let mut pair = [(&*leader, leader_name), (&*array, name)];
+                    pair.sort_by_key(|it| self.present().position(|(_, name)| name == it.1));
+                    expect_same_framework(pair[0], pair[1])?;
+                }
+            }
+            return Ok((spec, are_all_own));
+        }
+        // A traced scalar makes the call its framework's, although every tensor is a constant.
+        for parameter in self.function.scalars {
+            let spec = spec_of(&*self.values.get_borrowed_item(parameter.position)?)?;
+            if let Some(hooks) = hooks(spec).filter(|hooks| hooks.takes_numpy)
+                && (hooks.dispatch)(&[], self.values, None)? == Dispatch::Traced
+            {
+                return Ok((spec, false));
             }
         }
-        Ok(spec)
+        numpy::SPEC.import(self.values.py())?;
+        Ok((Some(&numpy::SPEC), are_all_own))
     }
 
     /// Whether the function takes the inputs' dtypes as they are.
     pub fn have_accepted_dtypes(self) -> bool {
         let dtype = |at| self.input(at).ok()??.getattr("dtype").ok()?.extract::<DType>().ok();
-        let dtypes: Vec<_> = (0..self.function.reads).map(dtype).collect();
-        self.function.instance(dtypes.into_iter()).is_ok()
+        let dtypes: PerTensor<_> = (0..self.function.reads).map(dtype).collect();
+        self.function.instance(dtypes.iter().copied()).is_ok()
     }
 
     /// The arrays of `out=`: one for each result, and of the inputs' framework.
@@ -112,6 +161,13 @@ pub(super) fn about_argument(py: Python<'_>, name: &str, error: PyErr) -> PyErr 
     prefixed(py, format_args!("argument '{name}'"), error)
 }
 
+#[inline(always)]
+fn is_plain_number(value: &Object<'_>) -> bool {
+    value.is_exact_instance_of::<PyFloat>()
+        || value.is_exact_instance_of::<PyInt>()
+        || value.is_instance_of::<PyBool>()
+}
+
 /// A scalar argument, checked against its parameter's type.
 #[inline(always)]
 pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<Number> {
@@ -122,8 +178,7 @@ pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResul
             NumberKind::Bool => Number::Bool(value.extract()?),
         })
     };
-    let is_plain = value.is_exact_instance_of::<PyFloat>() || value.is_exact_instance_of::<PyInt>();
-    let number = if is_plain {
+    let number = if is_plain_number(value) {
         extract(value)
     } else {
         lossless(value, parameter.kind).and_then(|it| extract(&it))

@@ -77,14 +77,16 @@ fn describe<'py, R>(
     work(Described { call, spec, inputs: &inputs, example })
 }
 
-/// The forward function's results: one array, or a tuple of them.
+/// The forward function's results: one array, or a tuple of them. If `may_promote` is set, inputs of
+/// dtypes that the function does not take give `None`, and not an error.
 #[inline(always)]
 pub(super) fn run<'py>(
     definition: &'static Definition,
     values: &Bound<'py, PyTuple>,
     spec: Option<&'static Spec>,
     out: Option<&Object<'py>>,
-) -> PyResult<Object<'py>> {
+    may_promote: bool,
+) -> PyResult<Option<Object<'py>>> {
     let arguments = Arguments { function: &definition.forward, values };
     // Importing `out` can run Python code, so that too comes before the inputs are described.
     let out = out.map(|out| outputs(arguments, out)).transpose()?;
@@ -96,6 +98,9 @@ pub(super) fn run<'py>(
         #[inline(always)]
         |described| {
             let Described { call, example, .. } = described;
+            if may_promote && call.instance().is_err() {
+                return Ok(());
+            }
             #[cfg(feature = "cudarc")]
             if described.is_on_gpu() {
                 results.extend(super::cuda::run(described, super::cuda::targets(call, out)?)?);
@@ -114,8 +119,8 @@ pub(super) fn run<'py>(
         },
     )?;
     match results.len() {
-        1 => Ok(results.swap_remove(0)),
-        _ => Ok(PyTuple::new(values.py(), results)?.into_any()),
+        0 | 1 => Ok(results.pop()),
+        _ => Ok(Some(PyTuple::new(values.py(), results)?.into_any())),
     }
 }
 
@@ -133,7 +138,7 @@ pub(super) fn run_backward<'py>(
         false => Argument::output(gradient).map(Target::Given),
     };
     let targets = gradients.iter().map(target).collect::<PyResult<Vec<_>>>()?;
-    describe(definition, arguments, arguments.framework()?, |described| {
+    describe(definition, arguments, arguments.framework()?.0, |described| {
         #[cfg(feature = "cudarc")]
         if described.is_on_gpu() {
             return super::cuda::run(described, targets).map(drop);

@@ -9,105 +9,13 @@ import functools
 import linecache
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-
-class Tensor(NamedTuple):
-    name: str
-    position: int
-    """Among the arguments, or else among the results."""
-    core_rank: int
-    is_optional: bool
-    dtype: str | None
-    """None if it is the operator's generic one."""
-    origin: int
-    """Which of the forward function's inputs and then outputs it is, or is the gradient of."""
-    is_gradient: bool
-    holds_indices: bool
-
-
-class Scalar(NamedTuple):
-    name: str
-    position: int
-    kind: str
-    default: float | None
-    origin: int
-    is_length: bool
-
-
-class Function:
-    """The parameters of a forward or a backward function."""
-
-    def __init__(self, inputs: list[Any], outputs: list[Any], scalars: list[Any]) -> None:
-        self.inputs = [Tensor(*fields) for fields in inputs]
-        self.outputs = [Tensor(*fields) for fields in outputs]
-        self.scalars = [Scalar(*fields) for fields in scalars]
-        self.arguments: list[Tensor | Scalar] = [*self.inputs, *self.scalars]
-        self.arguments.sort(key=lambda argument: argument.position)
-
-
-class Definition:
-    def __init__(self, module: str, native: Any) -> None:
-        fields = native.describe()
-        self.native = native
-        self.adapters: dict[str, Any] = native.adapters
-        self.name: str = fields["name"]
-        # maturin puts the module `name` in a package `name`.
-        package, _, last = module.rpartition(".")
-        self.home = package if package.rpartition(".")[2] == last else module
-        self.dtypes: list[str] = [dtype for dtype, _ in fields["instances"] if dtype]
-        self.is_differentiable: bool = fields["is_differentiable"]
-        self.has_cuda_body: bool = fields["has_cuda_body"]
-        self.forward = Function(*fields["forward"])
-        self.backward = Function(*fields["backward"]) if fields["backward"] else None
-        reads_a_result = self.backward is not None and any(
-            it.origin >= len(self.forward.inputs) and not it.is_gradient and it.dtype is None
-            for it in self.backward.inputs
-        )
-        generic = next((it.origin for it in self.forward.inputs if it.dtype is None), 0)
-        self.lossy_dtypes: list[str] = [
-            dtype
-            for dtype, seen in fields["instances"]
-            if reads_a_result and seen[generic] != dtype
-        ]
-        """The dtypes of `T` that would round a result before the backward function reads it."""
-        lines = [line.removeprefix(" ") for line in fields["doc"].splitlines()]
-        self.doc = "\n".join([*lines, "", f"Core shapes: {fields['signature']}"]).strip()
-        defaults: dict[int, float | None] = {
-            it.position: it.default for it in self.forward.scalars if it.default is not None
-        }
-        defaults |= {it.position: None for it in self.forward.inputs if it.is_optional}
-        self.defaults = tuple(defaults[position] for position in sorted(defaults))
-
-    def contract(self) -> str:
-        """All that a traced graph depends on: everything but the docs and the functions' code."""
-        return repr([self.native.describe() | {"doc": ""}, SOURCES])
-
-    def check_gradients(self, wanted: Sequence[bool], given: Sequence[bool], stop: str) -> None:
-        """Raises unless the backward function takes each output's gradient that is given, and
-        computes each input's that is wanted. `stop` is the framework's way to do without one."""
-        if self.backward is None:
-            raise NotImplementedError(
-                f"{self.name}() has no backward function, so it cannot be differentiated; give it "
-                f"one, declare it not_differentiable, or use {stop} on its result"
-            )
-        tensors = self.backward.inputs + self.backward.outputs
-        listed = {tensor.origin for tensor in tensors if tensor.is_gradient}
-        for origin, tensor in enumerate(self.forward.inputs + self.forward.outputs):
-            if [*wanted, *given][origin] and origin not in listed:
-                raise NotImplementedError(
-                    f"{self.name}() cannot be differentiated through '{tensor.name}', since its "
-                    f"backward function has no grad_{tensor.name}; use {stop} on '{tensor.name}'"
-                )
-
-    def refusal(self, derivative: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"{self.name}() has no {derivative} derivative: an operator has only a first "
-            "derivative, in reverse mode"
-        )
+if TYPE_CHECKING:
+    from definition import Definition
 
 
 class Adapters(dict[str, Any]):
@@ -119,9 +27,9 @@ class Adapters(dict[str, Any]):
 
 
 DEFINITIONS: list[Definition] = []
-# The source of each framework's glue, by the name of the framework's module.
+# The source of `definition.py`, and of each framework's glue by the name of its module.
 SOURCES: dict[str, str] = {}
-GLUE: dict[str, ModuleType] = {}
+LOADED: dict[str, ModuleType] = {}
 LOCK = threading.RLock()
 private_parts_of_torch: Callable[[], dict[str, Any]]
 
@@ -165,7 +73,7 @@ def show_in_tracebacks(file: str, source: str) -> None:
 
 
 def add(module: str, native: Any) -> Callable[..., Any]:
-    definition = Definition(module, native)
+    definition = load("definition").Definition(module, native, SOURCES)
     names = ", ".join(argument.name for argument in definition.forward.arguments)
     with LOCK:
         source = TEMPLATE.format(name=definition.name, names=names, number=len(DEFINITIONS))
@@ -184,20 +92,26 @@ def add(module: str, native: Any) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
+def load(name: str) -> ModuleType:
+    """Runs one of the sources, once."""
+    with LOCK:
+        if name not in LOADED:
+            module = sys.modules[f"{__name__}_{name}"] = ModuleType(f"{__name__}_{name}")
+            file = f"{__name__}/{name}.py"
+            show_in_tracebacks(file, SOURCES[name])
+            exec(compile(SOURCES[name], file, "exec"), vars(module))
+            if name == "torch":
+                module.PRIVATE.update(private_parts_of_torch())
+            LOADED[name] = module
+        return LOADED[name]
+
+
 def register(framework: str) -> None:
     """Tells a framework, which has been imported, of each operator that it does not know."""
     with LOCK:
-        if framework not in GLUE:
-            glue = sys.modules[f"{__name__}_{framework}"] = ModuleType(f"{__name__}_{framework}")
-            file = f"{__name__}/{framework}_glue.py"
-            show_in_tracebacks(file, SOURCES[framework])
-            exec(compile(SOURCES[framework], file, "exec"), vars(glue))
-            if framework == "torch":
-                glue.PRIVATE.update(private_parts_of_torch())
-            GLUE[framework] = glue
         for definition in DEFINITIONS:
             if framework not in definition.adapters:
-                definition.adapters[framework] = GLUE[framework].Adapter(definition)
+                definition.adapters[framework] = load(framework).Adapter(definition)
 
 
 # What follows is for PyTorch, and is needed before its glue can be loaded.

@@ -3,6 +3,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `front.py` | make the function that users call, and tell each framework of it |
+//! | `definition.py` | the operator's parameters for each framework's glue, and how mixed inputs are promoted |
 //! | `native` | the object behind that function: it chooses the way for each call |
 //! | `arguments` | find a call's framework, and read its scalars |
 //! | `eager` | describe arrays that have memory, and run the function on the host |
@@ -83,10 +84,11 @@ fn front<'py>(first: &Bound<'py, PyModule>) -> PyResult<&'py Bound<'py, PyModule
         )?;
         let glue = PyDict::new(py);
         for (_, spec) in frameworks::ALL {
-            if let Some(operators) = &spec.operators {
-                glue.set_item(spec.module.path, operators.glue)?;
+            if let Some(source) = spec.glue {
+                glue.set_item(spec.module.path, source)?;
             }
         }
+        glue.set_item("definition", include_str!("definition.py"))?;
         let private = wrap_pyfunction!(frameworks::torch::private_for_glue, py)?;
         module.call_method1("start", (SOURCE, glue, private, frameworks::torch::CONSTANT_MARK))?;
         PyResult::Ok(module.unbind())

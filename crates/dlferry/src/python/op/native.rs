@@ -17,8 +17,23 @@ use crate::python::protocol::dlpack::stated_device;
 use crate::{DType, Device, Operator};
 
 /// [`call`] for one operator.
-type Call =
-    for<'py> fn(&Native, &Bound<'py, PyTuple>, Option<&Object<'py>>, bool) -> PyResult<Object<'py>>;
+type Call = for<'py> fn(
+    &Native,
+    &Bound<'py, PyTuple>,
+    Option<&Object<'py>>,
+    Stage,
+) -> PyResult<Object<'py>>;
+
+/// How far a call has come.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// The arguments are as the user gave them.
+    New,
+    /// The glue has made arrays of the inputs and promoted them, as far as it can.
+    Prepared,
+    /// The framework has seen all that it needs to, so only the function is left to run.
+    Dispatched,
+}
 
 #[pyclass(name = "Operator", module = "dlferry", frozen)]
 pub(super) struct Native {
@@ -32,27 +47,34 @@ pub(super) struct Native {
     adapters: Py<PyAny>,
 }
 
-/// Calls an operator. Unless `is_unseen` is set, the framework of its arguments may choose to see the
-/// call. Each operator has its own copy of this, in which its definition is a constant and most
-/// checks fold away.
+/// Takes a call through the stages that it has left. Each operator has its own copy of this, in which
+/// its definition is a constant and most checks fold away.
 fn call<'py, O: Operator>(
     native: &Native,
     values: &Bound<'py, PyTuple>,
     out: Option<&Object<'py>>,
-    is_unseen: bool,
+    stage: Stage,
 ) -> PyResult<Object<'py>> {
     let py = values.py();
     let arguments = Arguments { function: &O::DEFINITION.forward, values };
-    let spec = native.named(py, arguments.framework())?;
+    let (spec, are_all_own) = native.named(py, arguments.framework())?;
+    let may_prepare = stage == Stage::New && spec.is_some_and(|spec| spec.glue.is_some());
+    let mut method = (may_prepare && !are_all_own).then(|| intern!(py, "prepare"));
     if let Some(spec) = spec
-        && !is_unseen
+        && method.is_none()
+        && stage != Stage::Dispatched
         && (spec.operators.is_some() || spec.check_constant.is_some())
-        && let Some(method) = native.glue_method(arguments, spec, out)?
     {
-        let adapter = native.adapters.bind(py).get_item(spec.module.path)?;
-        return adapter.call_method1(method, (values, out));
+        method = native.glue_method(arguments, spec, out, may_prepare)?;
     }
-    native.named(py, eager::run(O::DEFINITION, values, spec, out))
+    if method.is_none()
+        && let Some(results) =
+            native.named(py, eager::run(O::DEFINITION, values, spec, out, may_prepare))?
+    {
+        return Ok(results);
+    }
+    let adapter = native.adapters.bind(py).get_item(spec.map(|spec| spec.module.path))?;
+    adapter.call_method1(method.unwrap_or_else(|| intern!(py, "prepare")), (values, out))
 }
 
 impl Native {
@@ -78,6 +100,7 @@ impl Native {
         arguments: Arguments<'_, 'py>,
         spec: &Spec,
         out: Option<&Object<'py>>,
+        may_prepare: bool,
     ) -> PyResult<Option<&'py Bound<'py, PyString>>> {
         let py = arguments.values.py();
         // A framework without glue takes the results for constants, which must be what is wanted.
@@ -94,10 +117,12 @@ impl Native {
         // For some frameworks, only their own graph reaches their allocator and their stream.
         let needs_graph = hooks.gpu.is_none() && !self.definition.forward.cuda.is_empty();
         let is_traced = dispatch == Dispatch::Traced
-            || needs_graph && stated_device(&inputs[0])?.is_some_and(Device::is_cuda_memory)
-            || (hooks.is_casting)(py)? && !arguments.have_accepted_dtypes();
+            || needs_graph && stated_device(&inputs[0])?.is_some_and(Device::is_cuda_memory);
         Ok(match dispatch {
             _ if is_traced => Some(intern!(py, "dispatch")),
+            Dispatch::Recorded if may_prepare && !arguments.have_accepted_dtypes() => {
+                Some(intern!(py, "prepare"))
+            }
             Dispatch::Recorded => Some(intern!(py, "record")),
             _ => None,
         })
@@ -116,7 +141,16 @@ impl Native {
         values: &Bound<'py, PyTuple>,
         out: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
-        (self.call)(self, values, out, false)
+        (self.call)(self, values, out, Stage::New)
+    }
+
+    /// Goes on with a call whose arguments the glue's `prepare` has seen to.
+    fn call_prepared<'py>(
+        &self,
+        values: &Bound<'py, PyTuple>,
+        out: Option<&Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        (self.call)(self, values, out, Stage::Prepared)
     }
 
     /// Runs the forward function on arrays that have memory, unseen by their framework.
@@ -126,7 +160,7 @@ impl Native {
         values: &Bound<'py, PyTuple>,
         out: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
-        (self.call)(self, values, out, true)
+        (self.call)(self, values, out, Stage::Dispatched)
     }
 
     /// Runs the backward function, unseen by the framework. Each of `gradients` is an array to write,
@@ -145,8 +179,8 @@ impl Native {
     /// Whether nothing in the framework needs to see a call of the backward function.
     fn is_backward_direct(&self, values: &Bound<'_, PyTuple>) -> PyResult<bool> {
         let arguments = self.backward(values)?;
-        let Some(spec) = arguments.framework()? else { return Ok(true) };
-        Ok(self.glue_method(arguments, spec, None)?.is_none())
+        let (Some(spec), _) = arguments.framework()? else { return Ok(true) };
+        Ok(self.glue_method(arguments, spec, None, false)?.is_none())
     }
 
     /// The operator's parameters, as plain data.

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 if TYPE_CHECKING:
-    from front import Definition, Function, Scalar, Tensor
+    from definition import Definition, Function, Scalar, Tensor
 
 Arguments = tuple[Any, ...]
 Outline = tuple[tuple[Any, ...], Any]
@@ -123,6 +123,10 @@ class Adapter:
                 target, self.native.handler(True, is_backward), platform="CUDA"
             )
         return target
+
+    def prepare(self, arguments: Arguments, out: Any) -> Any:
+        """A call whose inputs are not all arrays of dtypes that the function takes."""
+        return self.native.call_prepared(arguments, out)
 
     def dispatch(self, arguments: Arguments, out: Any) -> Any:
         forward = self.definition.forward

@@ -46,6 +46,8 @@ pub(super) const SPEC: Spec = Spec {
     work_stream: Some(compute_stream),
     #[cfg(feature = "op")]
     operators: Some(operators::OPERATORS),
+    #[cfg(feature = "op")]
+    glue: Some(include_str!("glue.py")),
     ..Spec::new("jax", module_named!("jax"), export)
 };
 
@@ -375,9 +377,8 @@ mod operators {
     use crate::python::interp::capi::derives_from;
 
     pub(super) const OPERATORS: Operators = Operators {
-        glue: include_str!("glue.py"),
         dispatch,
-        is_casting: |_| Ok(false),
+        takes_numpy: true,
         most_threads: |_| None,
         has_scalar_arrays: true,
         gpu: None,

@@ -37,6 +37,8 @@ pub(crate) const SPEC: Spec = Spec {
     },
     accepts_unlisted: Some(accepts_registered),
     recognise,
+    #[cfg(feature = "op")]
+    glue: Some(include_str!("glue.py")),
     ..Spec::new("numpy", module_named!("numpy"), export)
 };
 

@@ -14,7 +14,7 @@ import torch
 from torch.autograd import forward_ad
 
 if TYPE_CHECKING:
-    from front import Definition, Function
+    from definition import Definition, Function
 
 # The private parts of PyTorch that `private.rs` lists for this file, by the names that it gives
 # them. The loader fills this in. It stays empty unless all of them can be used.
@@ -275,6 +275,10 @@ class Adapter:
         return arguments + self.definition.defaults[-missing:] if missing else arguments
 
     # The ways in.
+
+    def prepare(self, arguments: Arguments, out: Any) -> Any:
+        """A call whose inputs are not all tensors of dtypes that the function takes."""
+        return self.native.call_prepared(self.widened_if_autocast(arguments), out)
 
     def record(self, arguments: Arguments, _: None) -> Any:
         """A call on plain tensors that autograd follows."""

@@ -55,6 +55,8 @@ pub(crate) const SPEC: Spec = Spec {
     work_stream: Some(|py, device| cuda::current_stream(py, device).map(Some)),
     #[cfg(feature = "op")]
     operators: Some(operators::OPERATORS),
+    #[cfg(feature = "op")]
+    glue: Some(include_str!("glue.py")),
     ..Spec::new("torch", module_named!("torch"), |py, tensor, _| export(py, tensor))
 };
 

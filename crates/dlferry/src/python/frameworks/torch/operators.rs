@@ -7,9 +7,8 @@ use super::{ExactTensor, SPEC, Torch};
 use crate::python::frameworks::spec::{Dispatch, GpuCopies, Object, Operators};
 
 pub(super) const OPERATORS: Operators = Operators {
-    glue: include_str!("glue.py"),
     dispatch,
-    is_casting: |py| Torch::get(py)?.shortcuts.may_autocast(py),
+    takes_numpy: false,
     most_threads: |py| SPEC.import(py).ok()?.call_method0("get_num_threads").ok()?.extract().ok(),
     has_scalar_arrays: false,
     gpu: Some(GpuCopies {

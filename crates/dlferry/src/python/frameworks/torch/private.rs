@@ -39,7 +39,6 @@ pub(super) static NAMES: PrivateNames = PrivateNames {
         (HAS_FUNCTION_MODE, FOR_OPERATORS, THROUGH_DISPATCHER),
         (DISPATCH_MODES, FOR_OPERATORS, THROUGH_DISPATCHER),
         (HAS_TRANSFORMS, FOR_OPERATORS, THROUGH_DISPATCHER),
-        (HAS_AUTOCAST, FOR_OPERATORS, THROUGH_DISPATCHER),
         (FOR_GLUE[0].1, FOR_OPERATORS, PUBLIC_FUNCTION),
         (FOR_GLUE[1].1, FOR_OPERATORS, PUBLIC_FUNCTION),
         (FOR_GLUE[2].1, FOR_OPERATORS, PUBLIC_FUNCTION),
@@ -64,7 +63,6 @@ const FORWARD_AD_LEVEL: &str = "torch.autograd.forward_ad._current_level";
 const HAS_FUNCTION_MODE: &str = "torch._C._is_torch_function_mode_enabled";
 const DISPATCH_MODES: &str = "torch._C._len_torch_dispatch_stack";
 const HAS_TRANSFORMS: &str = "torch._C._are_functorch_transforms_active";
-const HAS_AUTOCAST: &str = "torch._C._is_any_autocast_enabled";
 /// What `glue.py` records operators with, each beside the glue's own name for it.
 const FOR_GLUE: [(&str, &str); 6] = [
     ("Function", "torch.autograd.function._SingleLevelFunction"),
@@ -103,7 +101,7 @@ pub(super) struct Shortcuts {
     thread_keys: Option<ThreadKeys>,
     /// The globals of `torch.autograd.forward_ad`, and their level while no `dual_level` is open.
     forward_ad: Option<(Py<PyDict>, Py<PyAny>)>,
-    /// Functions that tell whether the thread has autocast, a mode for `__torch_function__`, a mode
+    /// Functions that tell whether the thread has a mode for `__torch_function__`, a mode
     /// for `__torch_dispatch__`, a transform of `torch.func`, or `torch.jit.trace`, in that order.
     #[cfg(feature = "op")]
     questions: Option<Vec<Py<PyAny>>>,
@@ -122,7 +120,7 @@ impl Shortcuts {
             thread_keys: ThreadKeys::find(torch).ok().flatten(),
             forward_ad,
             #[cfg(feature = "op")]
-            questions: [HAS_AUTOCAST, HAS_FUNCTION_MODE, DISPATCH_MODES, HAS_TRANSFORMS]
+            questions: [HAS_FUNCTION_MODE, DISPATCH_MODES, HAS_TRANSFORMS]
                 .map(|name| lookup(py, name))
                 .into_iter()
                 .chain([torch.getattr("jit").and_then(|jit| jit.getattr("is_tracing")).ok()])
@@ -131,18 +129,12 @@ impl Shortcuts {
         }
     }
 
-    /// Whether autocast may be on, for any device.
-    #[cfg(feature = "op")]
-    pub(super) fn may_autocast(&self, py: Python<'_>) -> PyResult<bool> {
-        self.questions.as_ref().map_or(Ok(true), |all| all[0].bind(py).call0()?.is_truthy())
-    }
-
     /// Whether something on this thread may intercept operations on plain tensors.
     #[cfg(feature = "op")]
     pub(super) fn may_intercept(&self, py: Python<'_>) -> PyResult<bool> {
         let Some(all) = &self.questions else { return Ok(true) };
         // All but the first of these switch a dispatch key on.
-        let questions = if self.rule_out_tracing() { &all[1..2] } else { &all[1..] };
+        let questions = if self.rule_out_tracing() { &all[..1] } else { &all[..] };
         for question in questions {
             if question.bind(py).call0()?.is_truthy()? {
                 return Ok(true);

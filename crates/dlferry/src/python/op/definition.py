@@ -1,0 +1,194 @@
+"""An operator's parameters as the frameworks' glue sees them, and the rules that glue shares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Complex, Integral, Real
+from typing import Any, NamedTuple, Protocol
+
+# The kinds of Python number, from the narrowest up, each with a value that stands for it.
+SAMPLES: dict[type, complex] = {bool: False, Integral: 0, Real: 0.0, Complex: 0j}
+LISTS = (list, tuple, range)
+MAX_RANK = 64
+
+
+class Rules(Protocol):
+    """One framework's way with the arguments of its own operators. A dtype is given by its name."""
+
+    @property
+    def index_dtype(self) -> str: ...
+
+    def dtype_of(self, value: Any) -> str | None:
+        """The dtype of one of its arrays, or None for anything else."""
+
+    def sample_of_list(self, widest: complex) -> Any:
+        """What a list counts as in `result_type`. `widest` is a number of its widest kind."""
+
+    def result_type(self, *operands: Any) -> str:
+        """The dtype that arrays, Python numbers and dtypes are promoted to."""
+
+    def convert(self, value: Any, dtype: str | None, like: Any) -> Any:
+        """An array of a value, in `dtype` unless that is None. `like` is another input that is an
+        array, or None."""
+
+
+class Tensor(NamedTuple):
+    name: str
+    position: int
+    """Among the arguments, or else among the results."""
+    core_rank: int
+    is_optional: bool
+    dtype: str | None
+    """None if it is the operator's generic one."""
+    origin: int
+    """Which of the forward function's inputs and then outputs it is, or is the gradient of."""
+    is_gradient: bool
+    holds_indices: bool
+
+
+class Scalar(NamedTuple):
+    name: str
+    position: int
+    kind: str
+    default: float | None
+    origin: int
+    is_length: bool
+
+
+class Function:
+    """The parameters of a forward or a backward function."""
+
+    def __init__(self, inputs: list[Any], outputs: list[Any], scalars: list[Any]) -> None:
+        self.inputs = [Tensor(*fields) for fields in inputs]
+        self.outputs = [Tensor(*fields) for fields in outputs]
+        self.scalars = [Scalar(*fields) for fields in scalars]
+        self.arguments: list[Tensor | Scalar] = [*self.inputs, *self.scalars]
+        self.arguments.sort(key=lambda argument: argument.position)
+
+
+class Definition:
+    def __init__(self, module: str, native: Any, glue: dict[str, str]) -> None:
+        fields = native.describe()
+        self.glue = glue
+        self.native = native
+        self.adapters: dict[str, Any] = native.adapters
+        self.name: str = fields["name"]
+        # maturin puts the module `name` in a package `name`.
+        package, _, last = module.rpartition(".")
+        self.home = package if package.rpartition(".")[2] == last else module
+        self.instances: dict[str | None, list[str]] = dict(fields["instances"])
+        """For each dtype of `T`, the dtype that the function sees in each tensor."""
+        self.dtypes = [dtype for dtype in self.instances if dtype]
+        self.is_differentiable: bool = fields["is_differentiable"]
+        self.has_cuda_body: bool = fields["has_cuda_body"]
+        self.forward = Function(*fields["forward"])
+        self.backward = Function(*fields["backward"]) if fields["backward"] else None
+        reads_a_result = self.backward is not None and any(
+            it.origin >= len(self.forward.inputs) and not it.is_gradient and it.dtype is None
+            for it in self.backward.inputs
+        )
+        generic = next((it.origin for it in self.forward.inputs if it.dtype is None), 0)
+        self.lossy_dtypes: list[str] = [
+            dtype
+            for dtype, seen in fields["instances"]
+            if reads_a_result and seen[generic] != dtype
+        ]
+        """The dtypes of `T` that would round a result before the backward function reads it."""
+        lines = [line.removeprefix(" ") for line in fields["doc"].splitlines()]
+        self.doc = "\n".join([*lines, "", f"Core shapes: {fields['signature']}"]).strip()
+        defaults: dict[int, float | None] = {
+            it.position: it.default for it in self.forward.scalars if it.default is not None
+        }
+        defaults |= {it.position: None for it in self.forward.inputs if it.is_optional}
+        self.defaults = tuple(defaults[position] for position in sorted(defaults))
+
+    def contract(self) -> str:
+        """All that a traced graph depends on: everything but the docs and the functions' code."""
+        return repr([self.native.describe() | {"doc": ""}, self.glue])
+
+    def promoted(self, arguments: Sequence[Any], rules: Rules) -> tuple[Any, ...]:
+        """The arguments, with arrays for numbers and lists, and with mixed dtypes promoted as the
+        framework would. What cannot be promoted is left for the call to refuse."""
+        values = list(arguments)
+        inputs = {it: values[it.position] for it in self.forward.inputs}
+        inputs = {it: value for it, value in inputs.items() if value is not None}
+        arrays = {it: value for it, value in inputs.items() if rules.dtype_of(value)}
+        numbers = {it: self.widest_number(it, inputs[it]) for it in inputs if it not in arrays}
+        generic = [it for it in inputs if it.dtype is None]
+        operands = [
+            rules.sample_of_list(numbers[it])
+            if isinstance(inputs[it], LISTS)
+            else arrays.get(it, numbers.get(it))
+            for it in generic
+        ]
+        common = rules.result_type(*operands) if generic else None
+        if generic and not any(it in arrays for it in generic):
+            # Numbers alone have no dtype of their own, so they take the first that can hold them.
+            choices = [
+                it for it in [common, rules.result_type(0.0), *self.dtypes] if it in self.dtypes
+            ]
+            samples = [numbers[it] for it in generic]
+            common = next((it for it in choices if rules.result_type(it, *samples) == it), common)
+        seen = self.instances.get(common)
+        like = next(iter(arrays.values()), None)
+        for parameter, value in inputs.items():
+            own = rules.dtype_of(value)
+            wanted = None
+            if seen and parameter.dtype is None:
+                wanted = common
+            elif seen and (own is None or "float" in own):
+                fixed = rules.index_dtype if parameter.holds_indices else seen[parameter.origin]
+                if rules.result_type(fixed, own or numbers[parameter]) == fixed:
+                    wanted = fixed
+            if own is None or wanted not in (None, own):
+                values[parameter.position] = rules.convert(value, wanted, like)
+        return tuple(values)
+
+    def widest_number(self, parameter: Tensor, value: Any) -> complex:
+        """A number of the widest kind that there is in a number, or in nested lists of numbers."""
+        types = {type(value)}
+        lists = [value] if isinstance(value, LISTS) else []
+        for _ in range(MAX_RANK):
+            if not lists:
+                break
+            items = [item for it in lists for item in it]
+            types |= set(map(type, items))
+            # Each list is visited once at each depth, since a list can contain itself.
+            lists = list({id(it): it for it in items if isinstance(it, LISTS)}.values())
+        if lists:
+            raise ValueError(
+                f"{self.name}(): argument '{parameter.name}': a tensor has at most {MAX_RANK} axes"
+            )
+        leaves = [it for it in types if not issubclass(it, LISTS)]
+        for kind, sample in SAMPLES.items():
+            if all(issubclass(it, kind) for it in leaves):
+                return sample
+        # An array in a list would lose its gradient, its mask or its units on becoming numbers.
+        got = min(it.__name__ for it in leaves if not issubclass(it, Complex))
+        raise TypeError(
+            f"{self.name}(): argument '{parameter.name}': expected a tensor or numbers, got {got}; "
+            "make one array of it first, as with stack()"
+        )
+
+    def check_gradients(self, wanted: Sequence[bool], given: Sequence[bool], stop: str) -> None:
+        """Raises unless the backward function takes each output's gradient that is given, and
+        computes each input's that is wanted. `stop` is the framework's way to do without one."""
+        if self.backward is None:
+            raise NotImplementedError(
+                f"{self.name}() has no backward function, so it cannot be differentiated; give it "
+                f"one, declare it not_differentiable, or use {stop} on its result"
+            )
+        tensors = self.backward.inputs + self.backward.outputs
+        listed = {tensor.origin for tensor in tensors if tensor.is_gradient}
+        for origin, tensor in enumerate(self.forward.inputs + self.forward.outputs):
+            if [*wanted, *given][origin] and origin not in listed:
+                raise NotImplementedError(
+                    f"{self.name}() cannot be differentiated through '{tensor.name}', since its "
+                    f"backward function has no grad_{tensor.name}; use {stop} on '{tensor.name}'"
+                )
+
+    def refusal(self, derivative: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{self.name}() has no {derivative} derivative: an operator has only a first "
+            "derivative, in reverse mode"
+        )
