@@ -120,6 +120,12 @@ impl<const N: usize> Axes<N> {
         }
     }
 
+    /// Adds axes in place. That is cheaper than `collect`, which moves the whole list.
+    #[inline]
+    pub fn extend(&mut self, axes: impl IntoIterator<Item = Axis<N>>) {
+        axes.into_iter().for_each(|axis| self.push(axis));
+    }
+
     /// Makes the strides of operand `leader` positive and ascending, with its broadcast axes last,
     /// and then joins the axes. Returns the offset of the new first item.
     #[inline]
@@ -168,7 +174,7 @@ impl<const N: usize> FromIterator<Axis<N>> for Axes<N> {
     #[inline]
     fn from_iter<I: IntoIterator<Item = Axis<N>>>(items: I) -> Self {
         let mut axes = Self::new();
-        items.into_iter().for_each(|axis| axes.push(axis));
+        axes.extend(items);
         axes
     }
 }
@@ -210,19 +216,22 @@ pub fn split_run(axes: &[Axis], src_size: usize, dst_size: usize) -> (usize, &[A
     }
 }
 
-/// Visits every position from `start`, the first axis fastest.
+/// Visits every position from `offset`, the first axis fastest.
 #[inline]
 pub fn for_each_offset<const N: usize>(
     axes: &[Axis<N>],
-    start: Offset<N>,
+    mut offset: Offset<N>,
     visit: &mut impl FnMut(Offset<N>),
 ) {
-    match axes {
-        [] => visit(start),
-        [axis] => (0..axis.len).for_each(|step| visit(start + axis.offset(step))),
-        [inner @ .., axis] => {
-            (0..axis.len).for_each(|step| for_each_offset(inner, start + axis.offset(step), visit));
+    // `visit` is called in one place only, so that it is inlined.
+    let (axis, inner) = axes.split_last().unwrap_or((&Axis::UNIT, axes));
+    for _ in 0..axis.len {
+        if inner.is_empty() {
+            visit(offset)
+        } else {
+            for_each_offset(inner, offset, visit)
         }
+        offset = offset + Offset(axis.strides);
     }
 }
 

@@ -1,13 +1,13 @@
 //! Cuts the index space into equal boxes that make long runs on both sides.
 
-use crate::engine::axes::{Axis, Offset, windows};
+use crate::engine::axes::{Axis, Offset};
 use crate::layout::sort_axes;
 
 /// Boxes of one shape that cover some axes. Those at the far edges overlap their neighbours,
-/// so that one plan serves all.
+/// so that one plan serves all the boxes.
 pub struct Tiling<'a> {
     axes: &'a [Axis],
-    /// The same axes, cut to the lengths of one box. Some have length 1.
+    /// The axes, cut to the lengths of one box. Some have length 1.
     pub tile: Vec<Axis>,
     /// The indices of the axes in the source's memory order.
     source_order: Vec<usize>,
@@ -44,17 +44,17 @@ impl<'a> Tiling<'a> {
         Self { axes, tile, source_order }
     }
 
-    /// Visits the first item of each box.
-    pub fn for_each(&self, visit: &mut dyn FnMut(Offset)) {
-        self.visit_from(&self.source_order, Offset::ZERO, visit);
-    }
-
-    fn visit_from(&self, order: &[usize], start: Offset, visit: &mut dyn FnMut(Offset)) {
-        let Some((&index, inner)) = order.split_last() else { return visit(start) };
-        let axis = self.axes[index];
-        for step in windows(axis.len, self.tile[index].len) {
-            self.visit_from(inner, start + axis.offset(step), visit);
-        }
+    /// The offset of the first item of each box, in the source's memory order.
+    pub fn corners(&self) -> impl Iterator<Item = Offset> {
+        let count = |index: usize| self.axes[index].len.div_ceil(self.tile[index].len);
+        (0..(0..self.axes.len()).map(count).product()).map(move |mut number: usize| {
+            self.source_order.iter().fold(Offset::ZERO, |corner, &index| {
+                let width = self.tile[index].len;
+                let step = (number % count(index) * width).min(self.axes[index].len - width);
+                number /= count(index);
+                corner + self.axes[index].offset(step)
+            })
+        })
     }
 }
 

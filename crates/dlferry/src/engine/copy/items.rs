@@ -8,15 +8,12 @@ use crate::engine::axes::{Axis, Offset, for_each_offset, pieces, split_inner, sp
 use crate::engine::bounds::{Cursor, Ends};
 use crate::engine::cast::Cast;
 
-/// Copies the items, of a given size, along an axis.
+/// The best loop that copies items of `size` bytes along an axis.
 ///
-/// # Safety
-/// Both sides must hold them and be disjoint, and the loop must be [`item_loop`]'s for that size.
-pub type ItemLoop = unsafe fn(Ends, Axis, usize);
-
-/// The best loop for items of `size` bytes.
+/// To call the loop, both sides must hold the items and be disjoint, and its last argument must be
+/// `size`.
 #[inline]
-pub fn item_loop(size: usize) -> ItemLoop {
+pub fn item_loop(size: usize) -> unsafe fn(Ends, Axis, usize) {
     match size {
         1 => exact::<1>,
         2 => exact::<2>,
@@ -116,7 +113,7 @@ unsafe fn move_bytes<const N: usize>(ends: Ends, skip: usize) {
 }
 
 /// # Safety
-/// The ends must meet the conditions of an [`ItemLoop`].
+/// The arguments must be as [`item_loop`] requires.
 unsafe fn exact<const N: usize>(ends: Ends, axis: Axis, _: usize) {
     ends.check_row(axis, N);
     // SAFETY: every step lands on an item of `N` bytes.
@@ -133,7 +130,7 @@ unsafe fn exact<const N: usize>(ends: Ends, axis: Axis, _: usize) {
 /// The loop for sizes from `N` to twice that. Its two moves overlap.
 ///
 /// # Safety
-/// The ends must meet the conditions of an [`ItemLoop`].
+/// The arguments must be as [`item_loop`] requires.
 unsafe fn in_two_moves<const N: usize>(ends: Ends, axis: Axis, size: usize) {
     debug_assert!((N..=2 * N).contains(&size));
     ends.check_row(axis, size);
@@ -172,7 +169,7 @@ pub unsafe fn copy_run(ends: Ends, len: usize) {
 }
 
 /// # Safety
-/// The ends must meet the conditions of an [`ItemLoop`].
+/// The arguments must be as [`item_loop`] requires.
 unsafe fn by_memcpy(ends: Ends, axis: Axis, size: usize) {
     for step in 0..axis.len {
         let item = ends.at(axis.offset(step));

@@ -232,11 +232,11 @@ impl Transfer {
     /// The items along the axes given to [`Transfer::new`] must meet the conditions of
     /// [`copy_bytes`].
     #[inline]
-    pub unsafe fn run(&mut self, ends: Ends, next: impl FnOnce() -> Cursor) {
+    pub unsafe fn run(&self, ends: Ends, next: impl FnOnce() -> Cursor) {
         let ends = ends.at(self.start);
         // SAFETY: the simplified axes reach the caller's items, in another order.
         unsafe {
-            match &mut self.plan {
+            match &self.plan {
                 Some(plan) => plan.run(
                     ends,
                     &self.cast,

@@ -339,9 +339,8 @@ unsafe fn two_at_a_time<P: Pair, const N: usize>(
 #[inline(always)]
 pub(super) unsafe fn shuffle<P: Pair>(plan: &Shuffle, ends: Ends, ahead: &mut Ahead) {
     for cells in &plan.cells {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|index| ends.at(cells[index]));
-        let src = [a, b, c, d].map(|cell| cell.src.address().cast_const());
-        let dst = [a, b, c, d].map(|cell| cell.dst.address());
+        let src = cells.map(|cell| ends.at(cell).src.address());
+        let dst = cells.map(|cell| ends.at(cell).dst.address());
         let mut terms = plan.terms.as_slice();
         ahead.fetch(CELLS * BLOCK * plan.blocks.len());
         for &(at, count) in &plan.blocks {

@@ -2,10 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use super::LOOP_OPERANDS;
+use std::ops::Range;
+use std::ptr::null_mut;
+
 use super::totals::{LANES, PIECE, Totals};
+use super::{LOOP_OPERANDS, Operand, Walk};
 use crate::engine::Level;
-use crate::engine::axes::Axis;
+use crate::engine::axes::{Axis, pieces, split_inner};
+use crate::engine::bounds::{CHECKED, Cursor};
 use crate::error::Result;
 
 pub type Kernel<'a, const N: usize = LOOP_OPERANDS> = &'a mut dyn FnMut(&Block<N>) -> Result<()>;
@@ -20,6 +24,29 @@ pub struct Block<const N: usize = LOOP_OPERANDS> {
 }
 
 impl<const N: usize> Block<N> {
+    /// The block along the first two of `axes`, which is still to be placed, and the other axes.
+    #[inline(always)]
+    pub(super) fn new<'a>(walk: &Walk<'_>, axes: &'a [Axis<N>]) -> (Self, &'a [Axis<N>]) {
+        let (row, outer) = split_inner(axes);
+        let (rows, outer) = split_inner(outer);
+        let mut strides = walk.operands.iter().zip(&row.strides);
+        let is_dense = strides.all(|(operand, &stride)| stride == operand.seen.itemsize() as isize);
+        (Self { starts: [null_mut(); N], row, rows, is_dense }, outer)
+    }
+
+    /// Puts an operand's first core at `start`. A checked build makes sure that the operand's
+    /// corners of the block are in bounds.
+    #[inline(always)]
+    pub(super) fn place(&mut self, at: usize, operand: &Operand<'_>, start: Cursor) {
+        self.starts[at] = start.address();
+        if CHECKED {
+            let [right, down] = [self.row, self.rows].map(|axis| axis.offset(axis.len - 1).0[at]);
+            for corner in [0, right, down, right + down] {
+                start.offset(corner).span(operand.core_bytes(operand.seen));
+            }
+        }
+    }
+
     /// The number of rows, and their length.
     pub(crate) fn shape(&self) -> [usize; 2] {
         [self.rows.len, self.row.len]
@@ -122,10 +149,10 @@ impl Block {
     ) {
         // Unlike the block itself, a copy cannot seem to alias the totals, so it is read only once.
         let block = Self { ..*self };
-        // First come all the whole groups of `LANES` columns. Their constant indices let the lanes
-        // stay in registers.
-        let in_groups = if block.is_dense { block.row.len / LANES * LANES } else { 0 };
-        let mut piece = totals.piece;
+        let dense_len = if block.is_dense { block.row.len } else { 0 };
+        let in_pieces = dense_len / PIECE * PIECE;
+        let in_groups = dense_len / LANES * LANES;
+        // Constant indices let the lanes stay in registers.
         let mut fold_group = {
             #[inline(always)]
             |piece: &mut [S; LANES], row, first| {
@@ -136,53 +163,83 @@ impl Block {
                 }
             }
         };
+
+        // First come the whole pieces of long rows, whose loop costs the least.
         let mut row = 0;
-        while row < block.rows.len && in_groups > 0 {
-            let mut column = 0;
-            while column < in_groups {
-                let end = in_groups.min(column + PIECE);
-                totals.make_room(&mut piece, end - column, combine);
-                if !(end - column).is_multiple_of(2 * LANES) {
-                    fold_group(&mut piece, row, column);
-                    column += LANES;
-                }
+        while row < block.rows.len && in_pieces > 0 {
+            for first in (0..in_pieces).step_by(PIECE) {
+                let mut piece = [totals.identity; LANES];
                 // Two groups in each turn halve the cost of counting the turns.
-                while column < end {
-                    fold_group(&mut piece, row, column);
-                    fold_group(&mut piece, row, column + LANES);
-                    column += 2 * LANES;
-                    prevent_vectors();
+                for turn in 0..PIECE / (2 * LANES) {
+                    fold_group(&mut piece, row, first + 2 * turn * LANES);
+                    fold_group(&mut piece, row, first + (2 * turn + 1) * LANES);
+                    keep_groups_apart();
                 }
+                totals.add(piece, combine);
             }
             row += 1;
         }
+
+        // Then come the other whole groups of `LANES` columns.
+        let mut piece = totals.piece;
+        block.for_each_piece(
+            in_pieces..in_groups,
+            #[inline(always)]
+            |rows, columns| {
+                totals.make_room(&mut piece, rows.len() * columns.len(), combine);
+                for row in rows {
+                    let mut column = columns.start;
+                    while column < columns.end {
+                        fold_group(&mut piece, row, column);
+                        column += LANES;
+                        keep_groups_apart();
+                    }
+                }
+            },
+        );
 
         // The other columns take the lanes in turn, in a copy that has to be in memory.
         let mut rest = piece;
-        let mut row = 0;
-        while row < block.rows.len && in_groups < block.row.len {
-            let mut column = in_groups;
-            while column < block.row.len {
-                let end = block.row.len.min(column + PIECE);
-                let mut lane = totals.make_room(&mut rest, end - column, combine);
-                while column < end {
-                    rest[lane] = combine(rest[lane], map(block.at(row, column, false)));
-                    lane = (lane + 1) % LANES;
-                    column += 1;
-                    prevent_vectors();
+        block.for_each_piece(
+            in_groups..block.row.len,
+            #[inline(always)]
+            |rows, columns| {
+                let mut lane = totals.make_room(&mut rest, rows.len() * columns.len(), combine);
+                for row in rows {
+                    for column in columns.clone() {
+                        rest[lane] = combine(rest[lane], map(block.at(row, column, false)));
+                        lane = (lane + 1) % LANES;
+                    }
                 }
-            }
-            row += 1;
-        }
+            },
+        );
         totals.piece = rest;
+    }
+
+    /// Cuts some columns into rectangles of at most [`PIECE`] positions, and visits the rows and
+    /// the columns of each.
+    #[inline(always)]
+    fn for_each_piece(
+        &self,
+        columns: Range<usize>,
+        mut visit: impl FnMut(Range<usize>, Range<usize>),
+    ) {
+        if columns.is_empty() {
+            return;
+        }
+        for (top, height) in pieces(self.rows.len, (PIECE / columns.len()).max(1)) {
+            for (done, width) in pieces(columns.len(), PIECE) {
+                let left = columns.start + done;
+                visit(top..top + height, left..left + width);
+            }
+        }
     }
 }
 
-/// Stops the compiler from making vectors across the turns of a loop in a fold. It would do so
-/// where the order cannot matter, as for a maximum, and then gather each vector one element at a
-/// time. For the last few columns, it would spend more on its checks than it saves.
+/// Stops the compiler from making vectors across the groups of a fold. It would do so where the
+/// order cannot matter, as for a maximum, and then gather each vector one element at a time.
 #[inline(always)]
-fn prevent_vectors() {
+fn keep_groups_apart() {
     #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
     // SAFETY: there is no instruction, so nothing is read or changed.
     unsafe {

@@ -2,23 +2,21 @@
 
 #![allow(unsafe_code)]
 
-use std::array::from_fn;
+use std::iter::zip;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use super::block::{Block, Kernel, Position};
-use super::tiles::{Tile, TilePlan, Tiles};
+use super::tiles::{Stage, Tile, TilePlan, Tiles};
 use super::{LOOP_OPERANDS, MAX_OPERANDS, Operand, Role, SHARE_WORK, Share, Walk, sums};
-use crate::dtype::DType;
 use crate::element::Element;
 use crate::engine::axes::{Axes, Axis, Offset, for_each_offset, pieces, split_inner};
-use crate::engine::bounds::{Buffer, CHECKED, Cursor, Ends};
+use crate::engine::bounds::{Buffer, Cursor, Ends};
 use crate::engine::copy::{cast_row, item_loop};
-use crate::engine::{Conversion, DefaultFloatMode, MINIATURE, Mode, Side, threads};
+use crate::engine::{DefaultFloatMode, MINIATURE, threads};
 use crate::error::{Result, bail};
-use crate::layout::MAX_RANK;
 
 /// The bytes of each operand's buffer for part of a row. Several fit in L1.
 const ROW_BUFFER: usize = if MINIATURE { 192 } else { 4096 };
@@ -105,7 +103,8 @@ impl Walk<'_> {
             } else if stages_rows {
                 self.run_by_rows(&axes, &self.cursors(&start), staged, kernel)
             } else {
-                self.run_in_place(&axes, &self.cursors(&start), kernel)
+                let (mut block, outer) = Block::new(self, &axes);
+                self.run_blocks(&mut block, outer, &self.cursors(&start), kernel)
             }
         }
     }
@@ -130,13 +129,18 @@ impl Walk<'_> {
         let written = self.operands.iter().filter(|operand| operand.is_written());
         let mut written = written.filter(|operand| !operand.side.shape.contains(&0)).peekable();
         if self.shape.contains(&0) || written.peek().is_none() {
-            // SAFETY: the operands are writable, and only a sum has elements if there are no calls.
-            return written.try_for_each(|empty_sum| unsafe { set_to_zero(&empty_sum.side) });
+            // If there are no calls, only a sum has elements, and they are zeros.
+            return written.try_for_each(|sum| {
+                let operands = &[Operand::new(sum.side, Role::Overwrite)];
+                let walk = Walk { shape: sum.side.shape, operands, ..*self };
+                // SAFETY: the sum is writable. Its role puts it in a buffer, which starts as zeros.
+                unsafe { walk.run_operator(0, 1, &|_| Ok(())) }
+            });
         }
         let threads = threads.min(work / SHARE_WORK).max(1);
         // Slow calls on small cores must still make enough tiles for the threads.
         let most = SHARE_WORK / (work / self.shape.iter().product::<usize>()).max(1);
-        for operands in &mut self.passes() {
+        for operands in self.passes() {
             let walk = Walk { operands: &operands, ..*self };
             let mut axes = Axes::new();
             let start = walk.list_axes(&mut axes);
@@ -177,7 +181,7 @@ impl Walk<'_> {
                     pairs.for_each(|(part, totals)| sums::add_each(part, totals));
                 }
                 // SAFETY: the caller vouches for the operands, and the other threads have finished.
-                unsafe { worker.store_totals(&tiles.locate(group * tiles.group_len)) };
+                unsafe { worker.store_totals(group * tiles.group_len) };
             }
         }
         Ok(())
@@ -193,50 +197,28 @@ impl Walk<'_> {
         cursors
     }
 
-    /// Gives `kernel` the blocks along `axes`, with no staging.
+    /// Gives `kernel` the block at each position along `outer`, until it fails.
     ///
     /// # Safety
-    /// The axes must lead from `starts` to cores that are as the kernel expects them.
+    /// The block and the axes must lead from `starts` to cores that are as the kernel expects.
     #[inline(always)]
-    unsafe fn run_in_place<const N: usize>(
+    unsafe fn run_blocks<const N: usize>(
         &self,
-        axes: &[Axis<N>],
+        block: &mut Block<N>,
+        outer: &[Axis<N>],
         starts: &[Cursor; N],
         kernel: Kernel<'_, N>,
     ) -> Result<()> {
-        let (row, outer) = split_inner(axes);
-        let (rows, outer) = split_inner(outer);
-        let mut block = self.block(row, rows);
         let mut outcome = Ok(());
         for_each_offset(outer, Offset::ZERO, &mut |first| {
-            self.place(&mut block, &from_fn(|at| starts[at].offset(first.0[at])));
+            for (at, operand) in self.operands.iter().enumerate() {
+                block.place(at, operand, starts[at].offset(first.0[at]));
+            }
             if outcome.is_ok() {
-                outcome = kernel(&block);
+                outcome = kernel(block);
             }
         });
         outcome
-    }
-
-    /// A block along these axes, which is still to be placed.
-    #[inline(always)]
-    fn block<const N: usize>(&self, row: Axis<N>, rows: Axis<N>) -> Block<N> {
-        let mut strides = self.operands.iter().zip(&row.strides);
-        let is_dense = strides.all(|(operand, &stride)| stride == operand.seen.itemsize() as isize);
-        Block { starts: [null_mut(); N], row, rows, is_dense }
-    }
-
-    /// Moves a block to `starts`. A checked build makes sure that its corners are in bounds.
-    #[inline(always)]
-    fn place<const N: usize>(&self, block: &mut Block<N>, starts: &[Cursor; N]) {
-        block.starts = starts.map(Cursor::address);
-        if CHECKED {
-            let [right, down] = [block.row, block.rows].map(|axis| axis.offset(axis.len - 1));
-            for corner in [Offset::ZERO, right, down, right + down] {
-                for (at, operand) in self.operands.iter().enumerate() {
-                    starts[at].offset(corner.0[at]).span(operand.core_bytes(operand.seen));
-                }
-            }
-        }
     }
 
     /// Stages part of a row at a time, on the stack, so that a loop over one short row is cheap.
@@ -256,41 +238,36 @@ impl Walk<'_> {
         let mut buffers = RowBuffers([MaybeUninit::uninit(); LOOP_OPERANDS]);
         let (row, outer) = split_inner(axes);
         let mut seen_row = row;
-        let mut seen = *starts;
         let mut most = row.len;
         for at in self.places().filter(|&at| staged[at]) {
             let size = self.operands[at].seen.itemsize();
             seen_row.strides[at] = size as isize;
-            seen[at] = Cursor::of_buffer(buffers.0[at].as_mut_ptr(), 1);
             most = most.min(ROW_BUFFER >> size.next_power_of_two().ilog2());
         }
-        let mut block = self.block(seen_row, Axis::UNIT);
+        let buffers = buffers.0.each_mut().map(|buffer| Cursor::of_buffer(buffer.as_mut_ptr(), 1));
+        let mut block = Block::new(self, &[seen_row]).0;
         for_each_offset(outer, Offset::ZERO, &mut |first| {
             for (done, len) in pieces(row.len, most) {
                 let held =
                     |at: usize| starts[at].offset(first.0[at] + row.strides[at] * done as isize);
+                let inward = |at: usize| Axis::new(len, row.strides[at], seen_row.strides[at]);
+                block.row.len = len;
                 for (at, operand) in self.operands.iter().enumerate() {
+                    block.place(at, operand, if staged[at] { buffers[at] } else { held(at) });
                     // A value that repeats along the row is still there from the first piece.
-                    let is_new = done == 0 || row.strides[at] != 0;
-                    if !staged[at] {
-                        seen[at] = held(at);
-                    } else if operand.is_loaded() && is_new {
-                        let ends = Ends { src: held(at), dst: seen[at] };
-                        let axis = Axis::new(len, row.strides[at], seen_row.strides[at]);
+                    if staged[at] && operand.is_loaded() && (done == 0 || row.strides[at] != 0) {
+                        let ends = Ends { src: held(at), dst: buffers[at] };
                         // SAFETY: the piece is inside the row, and fits the buffer.
-                        unsafe { self.copy_piece(operand, ends, axis, true) };
+                        unsafe { self.copy_piece(operand, ends, inward(at), true) };
                     }
                 }
-                block.row.len = len;
-                self.place(&mut block, &seen);
                 // A loop's kernel cannot fail.
                 _ = kernel(&block);
                 for (at, operand) in self.operands.iter().enumerate() {
                     if staged[at] && operand.is_written() {
-                        let ends = Ends { src: seen[at], dst: held(at) };
-                        let axis = Axis::new(len, seen_row.strides[at], row.strides[at]);
+                        let ends = Ends { src: buffers[at], dst: held(at) };
                         // SAFETY: the piece is inside the row, and the kernel has filled the buffer.
-                        unsafe { self.copy_piece(operand, ends, axis, false) };
+                        unsafe { self.copy_piece(operand, ends, inward(at).backwards(), false) };
                     }
                 }
             }
@@ -316,18 +293,6 @@ impl Walk<'_> {
             });
         }
     }
-}
-
-/// # Safety
-/// The side must be floats that can be written, with no overlap.
-unsafe fn set_to_zero(side: &Side<'_>) -> Result<()> {
-    let mut zero = 0_u64;
-    let strides = &[0; MAX_RANK][..side.shape.len()];
-    assert!(side.dtype.itemsize() <= size_of_val(&zero), "only floats are summed");
-    let zeros = Side { data: (&raw mut zero).cast(), strides, ..*side };
-    // SAFETY: the source is one element that repeats, and the caller lets `side` be written.
-    unsafe { Conversion::new(side.dtype, side.dtype, Mode::Cast)?.copy(side, &zeros) };
-    Ok(())
 }
 
 /// What one thread needs to run tiles. Each list has an entry for each stage.
@@ -361,12 +326,11 @@ impl<'a, const N: usize> Worker<'a, N> {
         let stores_totals =
             share.count <= tiles.groups && tiles.stages.iter().any(|stage| stage.totals > 0);
         for number in tiles.numbers(share) {
-            let tile = tiles.locate(number);
             // SAFETY: the tile is in this share alone, and so is its group if that is stored.
             unsafe {
-                self.run_tile(&tile, number, kernel)?;
+                self.run_tile(number, kernel)?;
                 if stores_totals && (number + 1).is_multiple_of(tiles.group_len) {
-                    self.store_totals(&tile);
+                    self.store_totals(number);
                 }
             }
         }
@@ -375,88 +339,67 @@ impl<'a, const N: usize> Worker<'a, N> {
 
     /// # Safety
     /// The conditions of [`Worker::run`] must hold, and no other thread may run this tile.
-    unsafe fn run_tile(
-        &mut self,
-        tile: &Tile<N>,
-        number: usize,
-        kernel: Kernel<'_, N>,
-    ) -> Result<()> {
-        let Self { tiles, buffers, totals, plans } = self;
-        let walk = tiles.walk;
-        let plan = plan_for(plans, tiles, tile);
-        let held =
-            |at: usize, tile: &Tile<N>| walk.operands[at].side.cursor().offset(tile.offset.0[at]);
-        let mut seen = walk.cursors(&tile.offset);
-        for ((stage, copies), (buffer, holds)) in
-            tiles.stages.iter().zip(&mut plan.copies).zip(&mut *buffers)
+    unsafe fn run_tile(&mut self, number: usize, kernel: Kernel<'_, N>) -> Result<()> {
+        let Tiles { walk, stages, .. } = self.tiles;
+        let tile = self.tiles.locate(number);
+        let TilePlan { block, outer, copies, .. } = plan_for(&mut self.plans, self.tiles, &tile);
+        let held = walk.cursors(&tile.offset);
+        let mut seen = held;
+        for ((&Stage { at, .. }, copies), (buffer, holds)) in
+            zip(stages, &*copies).zip(&mut self.buffers)
         {
-            let at = stage.at;
-            let ends = Ends { src: seen[at], dst: buffer.start() };
             seen[at] = buffer.start();
             // A broadcast operand's tile is often the same as the last.
             let wanted = Some((tile.offset.0[at], tile.edges));
-            if let Some(load) = copies.load.as_mut().filter(|_| *holds != wanted) {
+            if let Some(load) = copies.load.as_ref().filter(|_| *holds != wanted) {
                 *holds = wanted;
+                let next = || walk.cursors(&self.tiles.locate(number + 1).offset)[at];
                 // SAFETY: the tile is inside the operand, and the buffer is made for it.
                 unsafe {
-                    load.run(ends, || held(at, &tiles.locate(number + 1)));
+                    load.run(Ends { src: held[at], dst: seen[at] }, next);
                     check_indices(&walk.operands[at], buffer.values())?;
                 }
             }
         }
 
         // SAFETY: the plan's axes lead through the buffers, and through the other operands' tiles.
-        let run = || unsafe { walk.run_in_place(&plan.axes, &seen, kernel) };
+        let run = || unsafe { walk.run_blocks(block, outer, &seen, kernel) };
         // After a panic, what the kernel has written is still stored. After an error, it is not.
         let panic = match catch_unwind(AssertUnwindSafe(run)) {
             Ok(outcome) => outcome.map(|()| None)?,
             Err(panic) => Some(panic),
         };
 
-        for (index, (stage, copies)) in tiles.stages.iter().zip(&mut plan.copies).enumerate() {
-            let Some(store) = &mut copies.store else { continue };
-            let operand = &walk.operands[stage.at];
-            let buffer = &buffers[index].0;
+        for (index, (&Stage { at, .. }, copies)) in zip(stages, copies).enumerate() {
+            let operand = &walk.operands[at];
+            let buffer = &self.buffers[index].0;
             // SAFETY: the kernel has finished with the buffer, which is made for the tile. The tile
             // is inside the operand, and no other thread has it.
             unsafe {
-                if operand.role != Role::Sum {
+                if operand.role == Role::Sum {
+                    #[cfg(feature = "op")]
+                    crate::dispatch!(operand.seen, T in Float => {
+                        sums::add::<T>(buffer.values(), &mut self.totals[index], &copies.adding, walk.level)
+                    })?;
+                } else if let Some(store) = &copies.store {
                     check_indices(operand, buffer.values())?;
-                    store.run(Ends { src: buffer.start(), dst: held(stage.at, tile) }, || {
-                        buffer.start()
-                    });
-                    continue;
-                }
-                let totals = &mut totals[index];
-                let axes = &copies.adding;
-                match operand.seen {
-                    DType::FLOAT32 => sums::add::<f32>(buffer.values(), totals, axes, walk.level),
-                    DType::FLOAT64 => sums::add::<f64>(buffer.values(), totals, axes, walk.level),
-                    #[cfg(feature = "op")]
-                    DType::FLOAT16 => {
-                        sums::add::<half::f16>(buffer.values(), totals, axes, walk.level)
-                    }
-                    #[cfg(feature = "op")]
-                    DType::BFLOAT16 => {
-                        sums::add::<half::bf16>(buffer.values(), totals, axes, walk.level)
-                    }
-                    other => unreachable!("only floats are summed, and {other} is none"),
+                    store.run(Ends { src: seen[at], dst: held[at] }, || seen[at]);
                 }
             }
         }
         panic.map_or(Ok(()), |panic| resume_unwind(panic))
     }
 
-    /// Stores the totals of a tile's group, and clears them.
+    /// Stores the totals of the group that has the tile with that number, and clears them.
     ///
     /// # Safety
     /// The conditions of [`Worker::run`] must hold, and no other thread may store this group.
-    unsafe fn store_totals(&mut self, tile: &Tile<N>) {
+    unsafe fn store_totals(&mut self, number: usize) {
+        let tile = self.tiles.locate(number);
         let held = self.tiles.walk.cursors(&tile.offset);
-        let copies = &mut plan_for(&mut self.plans, self.tiles, tile).copies;
-        for ((stage, copies), totals) in self.tiles.stages.iter().zip(copies).zip(&mut self.totals)
-        {
-            if let Some(store) = copies.store.as_mut().filter(|_| stage.totals > 0) {
+        let copies = &plan_for(&mut self.plans, self.tiles, &tile).copies;
+        for ((stage, copies), totals) in zip(&self.tiles.stages, copies).zip(&mut self.totals) {
+            if let Some(store) = copies.store.as_ref().filter(|_| stage.totals > 0) {
                 let src = Cursor::of_buffer(totals.as_mut_ptr(), totals.len());
                 // SAFETY: the tile is inside the operand, and the totals are made for it.
                 unsafe { store.run(Ends { src, dst: held[stage.at] }, || src) };
@@ -466,6 +409,7 @@ impl<'a, const N: usize> Worker<'a, N> {
     }
 }
 
+/// The plan for a tile's shape, which is made unless `plans` has it.
 #[inline]
 fn plan_for<'a, const N: usize>(
     plans: &'a mut [Option<TilePlan<N>>; 2],
@@ -473,7 +417,9 @@ fn plan_for<'a, const N: usize>(
     tile: &Tile<N>,
 ) -> &'a mut TilePlan<N> {
     let plan = &mut plans[tile.edges.count_ones() as usize % 2];
-    plan.take_if(|plan| plan.edges != tile.edges);
+    if plan.as_ref().is_some_and(|plan| plan.edges != tile.edges) {
+        *plan = None;
+    }
     plan.get_or_insert_with(|| tiles.plan(tile.edges))
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::plan::closest_axis;
-use super::{Order, Role, Share, Walk};
+use super::{Block, Order, Role, Share, Walk};
 use crate::dtype::DType;
 use crate::engine::axes::{Axes, Axis, Offset};
 use crate::engine::cast::Cast;
@@ -50,12 +50,14 @@ pub struct Tile<const N: usize> {
 /// What is done to each tile of one shape.
 pub struct TilePlan<const N: usize> {
     pub edges: u64,
-    /// The tile's axes as the kernel walks them.
-    pub axes: Vec<Axis<N>>,
+    /// The block that the kernel is given, and the axes along which it moves through the tile.
+    pub block: Block<N>,
+    pub outer: Vec<Axis<N>>,
     /// The copies of each stage.
     pub copies: Vec<Copies>,
 }
 
+/// How one staged operand gets into and out of its buffer.
 pub struct Copies {
     /// From the operand to its buffer.
     pub load: Option<Transfer>,
@@ -131,7 +133,10 @@ impl<'a, const N: usize> Tiles<'a, N> {
             let first = number % count * self.seen[axis].len;
             number /= count;
             tile.edges |= u64::from(self.axes[axis].len - first < self.seen[axis].len) << axis;
-            tile.offset = tile.offset + self.axes[axis].offset(first);
+            let offsets = tile.offset.0.iter_mut().take(self.walk.operands.len());
+            offsets
+                .zip(&self.axes[axis].strides)
+                .for_each(|(at, step)| *at += step * first as isize);
         }
         tile
     }
@@ -145,29 +150,35 @@ impl<'a, const N: usize> Tiles<'a, N> {
             }
         }
         let copies = self.stages.iter().map(|stage| self.copies(stage.at, &tile)).collect();
-        let mut joined: Axes<N> = tile.iter().copied().collect();
+        let mut joined = Axes::new();
+        joined.extend(tile.iter().copied());
         joined.join();
         let mut axes = joined.to_vec();
         // An axis of one element is not listed, but only the first axis has runs without gaps.
         if self.walk.is_elementwise() && tile.first().is_some_and(|row| row.len == 1) {
             axes.insert(0, tile[0]);
         }
-        TilePlan { edges, axes, copies }
+        let (block, outer) = Block::new(self.walk, &axes);
+        TilePlan { edges, block, outer: outer.to_vec(), copies }
     }
 
     fn copies(&self, at: usize, tile: &[Axis<N>]) -> Copies {
         let operand = &self.walk.operands[at];
         let held = operand.side.dtype;
-        let cast = |from, to| Cast::between(from, to, self.walk.level);
-        // The axes of a copy from the operand to cores of `dtype` that are laid out as `layout`.
-        let inward = |layout: &[Axis<N>], dtype| {
-            let mut axes: Axes = operand.core_axes(dtype).collect();
+        // Plans the copy between the operand and cores of `dtype` that are laid out as `layout`.
+        let transfer = |layout: &[Axis<N>], dtype, is_load: bool, prefetch| {
+            let mut axes = Axes::new();
+            axes.extend(operand.core_axes(dtype));
             for ((axis, whole), staged) in tile.iter().zip(self.axes).zip(layout) {
                 if staged.strides[at] != 0 {
                     axes.push(Axis::new(axis.len, whole.strides[at], staged.strides[at]));
                 }
             }
-            axes
+            if !is_load {
+                axes.iter_mut().for_each(|axis| *axis = axis.backwards());
+            }
+            let (from, to) = if is_load { (held, dtype) } else { (dtype, held) };
+            Transfer::new(&mut axes, Cast::between(from, to, self.walk.level), prefetch)
         };
         let load = operand.is_loaded().then(|| {
             // A tile that is cut for another operand may take a few bytes from each of very many
@@ -176,7 +187,7 @@ impl<'a, const N: usize> Tiles<'a, N> {
             let has_whole_lines = tile.get(closest).is_some_and(|it| it.len * distance >= LINE);
             let len = operand.side.shape.iter().product::<usize>();
             let prefetch = has_whole_lines && !is_cached(len.saturating_mul(held.itemsize()));
-            Transfer::new(&mut inward(tile, operand.seen), cast(held, operand.seen), prefetch)
+            transfer(tile, operand.seen, true, prefetch)
         });
 
         let mut adding = Axes::new();
@@ -191,11 +202,7 @@ impl<'a, const N: usize> Tiles<'a, N> {
         } else {
             (tile, operand.seen)
         };
-        let store = operand.is_written().then(|| {
-            let mut axes = inward(layout, dtype);
-            axes.iter_mut().for_each(|axis| *axis = axis.backwards());
-            Transfer::new(&mut axes, cast(dtype, held), false)
-        });
+        let store = operand.is_written().then(|| transfer(layout, dtype, false, false));
         Copies { load, store, adding: adding.to_vec() }
     }
 }

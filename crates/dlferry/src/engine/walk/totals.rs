@@ -16,7 +16,7 @@ pub const PIECE: usize = 32 * LANES;
 const BATCH: usize = 16;
 
 pub struct Totals<S> {
-    identity: S,
+    pub(super) identity: S,
     /// The piece that is being filled, and how many elements it has taken.
     pub(super) piece: [S; LANES],
     used: usize,
@@ -56,7 +56,7 @@ impl<S: Copy> Totals<S> {
 
     /// Adds a finished piece.
     #[inline(always)]
-    fn add(&mut self, piece: [S; LANES], combine: &impl Fn(S, S) -> S) {
+    pub(super) fn add(&mut self, piece: [S; LANES], combine: &impl Fn(S, S) -> S) {
         for (total, value) in self.lanes.iter_mut().zip(piece) {
             *total = combine(*total, value);
         }

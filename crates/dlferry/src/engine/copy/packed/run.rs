@@ -63,7 +63,7 @@ pub unsafe fn copy(axes: &[Axis], dst: Origin, src: Origin, cast: &Cast) {
     tile.simplify(DST);
     let unpacked =
         |side: usize| links[side].as_ref().map(|(buffer, link)| (buffer.start(), &link[..]));
-    tiling.for_each(&mut |at| copy_tile(&tile, at, unpacked(SRC), unpacked(DST)));
+    tiling.corners().for_each(|at| copy_tile(&tile, at, unpacked(SRC), unpacked(DST)));
 }
 
 /// If `side` is packed, visits each row of its tile, and the row's place in the buffer.

@@ -2,8 +2,7 @@
 
 use super::{shuffle, transposition};
 use crate::engine::Level;
-use crate::engine::axes::{Axis, Offset, positions, split_run};
-use crate::engine::copy::items::{ItemLoop, item_loop};
+use crate::engine::axes::{Axis, split_run};
 use crate::engine::simd::blocks::BlockKernels;
 use crate::engine::simd::tables::{Shuffle, Transposition};
 
@@ -14,7 +13,7 @@ const MANY_TERMS: usize = 5;
 pub(super) enum Gather {
     Transpose(&'static BlockKernels, Transposition),
     Shuffle(&'static BlockKernels, Shuffle),
-    Items { copy_row: ItemLoop, size: usize, row: Axis, cells: Vec<Offset>, groups: Vec<Offset> },
+    Items { size: usize, row: Axis, outer: Vec<Axis> },
 }
 
 impl Gather {
@@ -54,12 +53,8 @@ impl Gather {
         // Each row costs an indirect call, so the row is a long axis even if it is not innermost.
         let long = axes.iter().position(|axis| axis.len >= 8);
         let long = long.or_else(|| (0..axes.len()).max_by_key(|&index| axes[index].len));
-        let mut axes = axes.to_vec();
-        let row = long.map_or(Axis::UNIT, |index| axes.remove(index));
-        // Two nested tables, since a single one could take more memory than the tile.
-        let (inner, outer) = axes.split_at(axes.len().div_ceil(2));
-        let cells = positions(inner);
-        let groups = positions(outer);
-        Self::Items { copy_row: item_loop(size), size, row, cells, groups }
+        let mut outer = axes.to_vec();
+        let row = long.map_or(Axis::UNIT, |index| outer.remove(index));
+        Self::Items { size, row, outer }
     }
 }

@@ -5,9 +5,10 @@
 use super::gather::Gather;
 use super::plan::{Cached, Plan, is_cached, tiling};
 use super::staging::{Exit, Inbox, Outbox};
-use crate::engine::axes::{Axis, Offset, pieces};
+use crate::engine::axes::{Axis, Offset, for_each_offset, pieces};
 use crate::engine::bounds::{Cursor, Ends};
 use crate::engine::cast::Cast;
+use crate::engine::copy::item_loop;
 use crate::engine::simd::blocks::BlockKernels;
 use crate::engine::simd::prefetch::{Ahead, LINE};
 use crate::engine::simd::prefetch_line;
@@ -20,20 +21,11 @@ use crate::engine::simd::prefetch_line;
 pub unsafe fn copy(axes: &[Axis], ends: Ends, cast: &Cast, whole: usize) {
     let cached = is_cached(whole);
     let tiling = tiling(axes, cast, cached);
-    let mut plan = Plan::new(&tiling.tile, cast, Cached { src: cached, dst: cached });
-    let mut run = |at: Offset, next: Option<Offset>| {
+    let plan = Plan::new(&tiling.tile, cast, Cached { src: cached, dst: cached });
+    let mut tiles = tiling.corners().map(|corner| ends.at(corner)).peekable();
+    while let Some(tile) = tiles.next() {
         // SAFETY: each tile is inside the caller's layouts, and the plan is made for a tile.
-        unsafe { plan.run(ends.at(at), cast, next.map(|next| ends.at(next).src)) }
-    };
-    // Each tile runs one step late, so that the next one is known and can be prefetched.
-    let mut waiting = None;
-    tiling.for_each(&mut |next| {
-        if let Some(at) = waiting.replace(next) {
-            run(at, Some(next));
-        }
-    });
-    if let Some(at) = waiting {
-        run(at, None);
+        unsafe { plan.run(tile, cast, tiles.peek().map(|next| next.src)) }
     }
 }
 
@@ -44,7 +36,7 @@ impl Plan {
     /// The items along the planned axes must meet the conditions of [`copy`], and `cast` must be the
     /// one that was planned for.
     #[inline]
-    pub unsafe fn run(&mut self, Ends { mut src, dst }: Ends, cast: &Cast, next: Option<Cursor>) {
+    pub unsafe fn run(&self, Ends { mut src, dst }: Ends, cast: &Cast, next: Option<Cursor>) {
         let lines = if next.is_some() { &self.lines[..] } else { &[] };
         let ahead = &mut Ahead::new(next.unwrap_or(src).address(), lines, self.work);
         // SAFETY: the caller vouches for the tile, and each part of the plan is made for the one before.
@@ -73,15 +65,15 @@ impl Gather {
             match self {
                 Self::Transpose(kernels, plan) => kernels.transpose(plan, ends, ahead),
                 Self::Shuffle(kernels, plan) => kernels.shuffle(plan, ends, ahead),
-                &Self::Items { copy_row, size, row, ref cells, ref groups } => {
+                &Self::Items { size, row, ref outer } => {
+                    let copy_items = item_loop(size);
                     let piece = (1024 / size).max(1);
-                    let group = |&start: &Offset| cells.iter().map(move |&cell| start + cell);
-                    for cell in groups.iter().flat_map(group) {
+                    for_each_offset(outer, Offset::ZERO, &mut |start| {
                         for (done, len) in pieces(row.len, piece) {
                             ahead.fetch(len * size);
-                            copy_row(ends.at(cell + row.offset(done)), row.with_len(len), size);
+                            copy_items(ends.at(start + row.offset(done)), row.with_len(len), size);
                         }
-                    }
+                    });
                 }
             }
         }
