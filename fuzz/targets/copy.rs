@@ -9,7 +9,7 @@ use dlferry::{DType, ErrorKind, Packing, Scalar, Tensor, Zip, dispatch};
 use dlferry_fuzz::{Layout, clear_bits, for_each_index, noise, same_bits, shape};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 
-/// The same bits, or NaN on both sides.
+/// Whether two values have equal bits, or are both NaN.
 fn same(a: Scalar, b: Scalar) -> bool {
     let float = |a: f64, b: f64| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
     match (a, b) {

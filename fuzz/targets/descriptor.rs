@@ -63,7 +63,8 @@ fn reach(shape: &[i64], strides: Option<&[i64]>, bits: i128) -> Option<(i128, [i
         *side = side.checked_add(stride.checked_mul(i128::from(length) - 1)?)?;
         count = count.checked_mul(length.into())?;
     }
-    let [low, high] = [low.checked_mul(bits)?, high.checked_mul(bits)?.checked_add(7)?];
+    let low = low.checked_mul(bits)?;
+    let high = high.checked_mul(bits)?.checked_add(7)?;
     Some((count, [low.div_euclid(8), high / 8]))
 }
 

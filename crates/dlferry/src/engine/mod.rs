@@ -1,9 +1,9 @@
-//! Copies, casts and walks over strided memory. This module knows pointers and strides, not tensors.
+//! Copies, casts and walks over strided memory. It knows pointers and strides, not tensors.
 //!
 //! | Part | Job |
 //! |---|---|
 //! | `copy` | change layout and dtype in one pass |
-//! | `walk` | give the operands of a loop or an operator to its kernel, staged by copies if need be |
+//! | `walk` | give the operands of a loop or an operator to its kernel, staged if need be |
 //! | `cast` | convert contiguous values, and find those that a checked cast loses |
 //! | `simd` | the loops that depend on the processor |
 //! | `threads` | share work between threads |

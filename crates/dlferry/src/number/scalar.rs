@@ -100,8 +100,9 @@ impl Scalar {
             Kind::Float(format) => Self::Float(format.decode(raw as u64)),
             Kind::Complex(part) => {
                 let format = float_format(part)?;
-                let [re, im] = [raw & ones(width / 2), raw >> (width / 2)];
-                Self::Complex(Complex::new(format.decode(re as u64), format.decode(im as u64)))
+                let re = format.decode((raw & ones(width / 2)) as u64);
+                let im = format.decode((raw >> (width / 2)) as u64);
+                Self::Complex(Complex::new(re, im))
             }
             Kind::Handle => return None,
         })

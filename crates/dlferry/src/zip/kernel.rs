@@ -38,7 +38,8 @@ pub unsafe trait Lent {
 }
 
 macro_rules! lent {
-    ($($bound:ident, $view:ty => $item:ty, $writes:literal, |$this:ident| $operand:expr, |$element:ident| $lend:expr;)*) => {$(
+    ($($bound:ident, $view:ty => $item:ty, $writes:literal,
+        |$this:ident| $operand:expr, |$element:ident| $lend:expr;)*) => {$(
         // SAFETY: a view borrows its elements, and a mutable view borrows them exclusively. Only a
         // mutable view lends references, and each item has the type that the operand is seen in.
         unsafe impl<T: $bound, R: Rank> Lent for $view {

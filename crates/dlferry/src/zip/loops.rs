@@ -134,7 +134,8 @@ impl<O> fmt::Debug for ParallelZip<O> {
     }
 }
 
-// Each closure is wrapped in one that takes a tuple, and that must not stand in the way of inlining.
+// Each closure is wrapped in one that takes a tuple, and that must not stand in the way of
+// inlining.
 macro_rules! loops {
     ($($type:ident $name:ident $index:tt),+) => {
         impl<$($type: Operand),+> Zip<($($type,)+)> {

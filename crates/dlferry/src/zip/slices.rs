@@ -51,7 +51,8 @@ pub fn vectorize<T>(work: impl FnOnce() -> T) -> T {
 /// ```
 /// use dlferry::{F8E5M2, narrow_slice, widen_slice};
 ///
-/// let (mut bytes, mut buffer) = ([F8E5M2::default(); 2], Vec::new());
+/// let mut bytes = [F8E5M2::default(); 2];
+/// let mut buffer = Vec::new();
 /// narrow_slice(&[1.0, 2.6], &mut bytes)?;
 /// assert_eq!(widen_slice(&bytes, &mut buffer)?, [1.0, 2.5]);
 /// # Ok::<(), dlferry::Error>(())

@@ -1,8 +1,8 @@
 //! Finds the values that a checked cast would lose, while the cast has them in the cache.
 //!
 //! [`Scalar::survives`] has the rule, but takes one value at a time. So each piece of a cast is
-//! first screened in a vector loop, which looks at the raw bits and catches every value that could be
-//! lost. Only a piece in which something is caught is read value by value.
+//! first screened in a vector loop, which looks at the raw bits and catches every value that could
+//! be lost. Only a piece in which something is caught is read value by value.
 
 use std::sync::OnceLock;
 

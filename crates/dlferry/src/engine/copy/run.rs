@@ -32,13 +32,14 @@ impl Conversion {
         if src.shape.contains(&0) {
             return None;
         }
-        // SAFETY: the caller vouches for the sides, which are not empty, and these are their origins.
+        // SAFETY: the caller vouches for the sides, which are not empty, and these are their
+        // origins.
         unsafe { self.copy_between((dst, dst.origin()), (src, src.origin())) }
     }
 
     /// # Safety
-    /// The sides must meet the conditions of [`Conversion::copy`], and not be empty. Each comes with
-    /// its origin.
+    /// The sides must meet the conditions of [`Conversion::copy`], and not be empty. Each comes
+    /// with its origin.
     #[inline(always)]
     unsafe fn copy_between(
         self,
@@ -131,8 +132,8 @@ unsafe impl Sync for Job<'_> {}
 
 impl Job<'_> {
     /// # Safety
-    /// The items along `axes` from `start` must meet the conditions of [`Conversion::copy`]. No other
-    /// thread may write to their bytes meanwhile.
+    /// The items along `axes` from `start` must meet the conditions of [`Conversion::copy`]. No
+    /// other thread may write to their bytes meanwhile.
     #[inline]
     unsafe fn run(&self, axes: &[Axis], start: Offset) {
         let dst = self.dst.at(start.0[DST]);

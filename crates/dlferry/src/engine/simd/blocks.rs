@@ -289,7 +289,8 @@ unsafe fn two_at_a_time<P: Pair, const N: usize>(
         let mut along = 0;
         while along < last + N {
             ahead.fetch(2 * height * width * size);
-            let [first, second] = [along.min(last), (along + N).min(last)];
+            let first = along.min(last);
+            let second = (along + N).min(last);
             let [first, second] =
                 if stacked { [(first, 0), (second, 0)] } else { [(band, first), (band, second)] };
             // SAFETY: both squares are inside the tables, which the caller vouches for.

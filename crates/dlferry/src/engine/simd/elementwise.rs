@@ -171,7 +171,8 @@ define_body!(PackSixes, |x: u32| -> [u8; 3] {
 macro_rules! define_truncation {
     ($name:ident, $float:ty => $integer:ty, within $low:ty, $high:ty) => {
         define_body!($name, |x: $float, Params::Limits(low, high)| -> $integer {
-            let [low, high] = [<$float>::from(low as $low), <$float>::from(high as $high)];
+            let low = <$float>::from(low as $low);
+            let high = <$float>::from(high as $high);
             let x = if x.is_nan() { 0.0 } else { x };
             let x = if x > low { x } else { low };
             let x = if x < high { x } else { high };

@@ -44,6 +44,9 @@ pub(crate) enum Level {
     Avx2,
 }
 
+/// A loop, and its twin with a screen in it if it has one.
+type Twins = (Loop, Option<ScreenedLoop>);
+
 /// The kernels that a level may have written by hand. A byte holds any signed float of 8 bits or
 /// fewer.
 pub(super) struct Kernels {
@@ -59,8 +62,8 @@ pub(super) struct Kernels {
     pub sixes: [Loop; 2],
     /// The loop from `f32` to a narrower float, with a screen in it.
     pub screened_encoder: fn(DType) -> Option<ScreenedLoop>,
-    /// The loop from `f32` or `f64` to an integer, and any twin with a screen in it.
-    pub truncation: fn(DType, DType) -> Option<(Loop, Option<ScreenedLoop>)>,
+    /// The loop from `f32` or `f64` to an integer.
+    pub truncation: fn(DType, DType) -> Option<Twins>,
     /// The kernels that rearrange bytes in registers.
     pub blocks: Option<&'static BlockKernels>,
 }

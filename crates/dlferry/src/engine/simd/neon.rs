@@ -192,7 +192,8 @@ impl Pair for Blocks {
 /// dropped.
 ///
 /// A thread may flush subnormals to zero, round another way or trap, as after
-/// `torch.set_flush_denormal(True)`, and a pool thread keeps the mode of the thread that started it.
+/// `torch.set_flush_denormal(True)`, and a pool thread keeps the mode of the thread that started
+/// it.
 pub struct DefaultFloatMode {
     /// The thread's own FPCR, if it had to be changed.
     replaced: Option<u64>,

@@ -114,7 +114,7 @@ pub struct Shuffle {
     pub(super) cells: Vec<[Offset; CELLS]>,
     /// Whether each cell of a group moves straight through its own part of the source, which the
     /// hardware prefetcher can follow.
-    pub sweeps: bool,
+    pub is_sequential: bool,
 }
 
 impl Shuffle {
@@ -124,11 +124,11 @@ impl Shuffle {
         blocks: Vec<(isize, usize)>,
         terms: Vec<Term>,
         cells: Vec<[Offset; CELLS]>,
-        sweeps: bool,
+        is_sequential: bool,
     ) -> Self {
         let unused = blocks.iter().try_fold(terms.len(), |left, block| left.checked_sub(block.1));
         assert_eq!(unused, Some(0), "a shuffle's blocks must use up its terms");
-        Self { blocks, terms, cells, sweeps }
+        Self { blocks, terms, cells, is_sequential }
     }
 
     /// The average number of loads that make a block, rounded down.

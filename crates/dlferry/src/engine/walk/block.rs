@@ -104,7 +104,8 @@ impl Block {
     /// what that closure captures would seem to alias the elements, and rule out vectors.
     #[inline(always)]
     pub(crate) fn for_each(&self, level: Level, mut visit: impl FnMut(Position<'_>)) {
-        // The compiler does not unroll a loop with unknown strides, and counting is much of its cost.
+        // The compiler does not unroll a loop with unknown strides, and counting is much of its
+        // cost.
         const GROUP: usize = 4;
         level.call(
             #[inline(always)]

@@ -211,7 +211,8 @@ impl Walk<'_> {
             None => SMALL_TILE / all_bytes,
             Some(_) if self.order == Order::RowMajor => staged.len().min(2) * BAND / staged_bytes,
             Some(at) => {
-                // A few channels are whole in any tile, so a tile that fits in L1 has long runs too.
+                // A few channels are whole in any tile, so a tile that fits in L1 has long runs
+                // too.
                 let has_channels = axes[closest_axis(axes, at).0].len < SHORT_RUN;
                 let bytes = match self.order {
                     _ if has_channels => LARGE_TILE / 8,

@@ -266,7 +266,8 @@ impl Walk<'_> {
                 for (at, operand) in self.operands.iter().enumerate() {
                     if staged[at] && operand.is_written() {
                         let ends = Ends { src: buffers[at], dst: held(at) };
-                        // SAFETY: the piece is inside the row, and the kernel has filled the buffer.
+                        // SAFETY: the piece is inside the row, and the kernel has filled the
+                        // buffer.
                         unsafe { self.copy_piece(operand, ends, inward(at).backwards(), false) };
                     }
                 }

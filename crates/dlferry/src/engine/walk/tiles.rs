@@ -111,9 +111,11 @@ impl<'a, const N: usize> Tiles<'a, N> {
         let counts = axes.iter().zip(&seen).map(|(axis, tile)| axis.len.div_ceil(tile.len));
         let mut cuts: Vec<_> = counts.enumerate().filter(|(_, count)| *count > 1).collect();
         sort_axes(&mut cuts, |(axis, _)| !is_summed(*axis));
-        let [groups, group_len] = [false, true].map(|summed| {
+        let product = |summed| {
             cuts.iter().filter(|(axis, _)| is_summed(*axis) == summed).map(|cut| cut.1).product()
-        });
+        };
+        let groups = product(false);
+        let group_len = product(true);
         Self { walk, axes, start, seen, totals, stages, cuts, groups, group_len }
     }
 

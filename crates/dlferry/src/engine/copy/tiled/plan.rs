@@ -75,8 +75,9 @@ impl Plan {
             tile.simplify(DST);
             gather = Gather::new(&tile, size, level);
         }
-        let sweeps = inbox.is_none() && matches!(&gather, Gather::Shuffle(_, plan) if plan.sweeps);
-        let lines = if cached.src || sweeps { Vec::new() } else { source_lines(axes, size) };
+        let is_sequential =
+            inbox.is_none() && matches!(&gather, Gather::Shuffle(_, plan) if plan.is_sequential);
+        let lines = if cached.src || is_sequential { Vec::new() } else { source_lines(axes, size) };
         let passes = 1 + usize::from(inbox.is_some()) + usize::from(outbox.is_some());
         let work = passes * volume(&tile) * size;
         Self { inbox, gather, outbox, lines, work }

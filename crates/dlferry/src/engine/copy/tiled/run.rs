@@ -33,13 +33,14 @@ impl Plan {
     /// Copies one tile, and meanwhile prefetches the source of the `next`.
     ///
     /// # Safety
-    /// The items along the planned axes must meet the conditions of [`copy`], and `cast` must be the
-    /// one that was planned for.
+    /// The items along the planned axes must meet the conditions of [`copy`], and `cast` must be
+    /// the one that was planned for.
     #[inline]
     pub unsafe fn run(&self, Ends { mut src, dst }: Ends, cast: &Cast, next: Option<Cursor>) {
         let lines = if next.is_some() { &self.lines[..] } else { &[] };
         let ahead = &mut Ahead::new(next.unwrap_or(src).address(), lines, self.work);
-        // SAFETY: the caller vouches for the tile, and each part of the plan is made for the one before.
+        // SAFETY: the caller vouches for the tile, and each part of the plan is made for the one
+        // before.
         unsafe {
             if let Some(Inbox { buffer, gather }) = &self.inbox {
                 gather.run(Ends { src, dst: buffer.start() }, ahead);

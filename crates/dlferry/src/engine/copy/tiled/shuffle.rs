@@ -56,11 +56,12 @@ pub(super) fn plan(axes: &[Axis], size: usize) -> Option<Shuffle> {
     cells.resize(cells.len().next_multiple_of(CELLS), *cells.last()?);
     // Where it can, each cell of a group takes its own quarter: the hardware prefetcher is fastest
     // on several sequential streams.
-    let sweeps = outer.is_empty() && last - first < cut.offset(steps).0[SRC];
+    let is_sequential = outer.is_empty() && last - first < cut.offset(steps).0[SRC];
     let groups = cells.len() / CELLS;
-    let index = |group, cell| if sweeps { cell * groups + group } else { group * CELLS + cell };
+    let index =
+        |group, cell| if is_sequential { cell * groups + group } else { group * CELLS + cell };
     let group = |group| std::array::from_fn(|cell| cells[index(group, cell)]);
-    Some(Shuffle::new(blocks, terms, (0..groups).map(group).collect(), sweeps))
+    Some(Shuffle::new(blocks, terms, (0..groups).map(group).collect(), is_sequential))
 }
 
 /// How much of `axis` a pattern takes: whole blocks if possible, and about two cache lines.

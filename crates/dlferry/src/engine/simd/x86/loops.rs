@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering;
 use crate::dtype::DType;
 use crate::engine::simd::blocks::Pair;
 use crate::engine::simd::elementwise::{
-    Body, DecodeByte, DecodeHalf, EncodeBfloat16, EncodeByte, EncodeHalf, Loop, PackSixes, Params,
+    Body, DecodeByte, DecodeHalf, EncodeBfloat16, EncodeByte, EncodeHalf, PackSixes, Params,
     ScreenedLoop, UnpackSixes, define_body, run, run_screened,
 };
 use crate::engine::simd::screen::Screen;
-use crate::engine::simd::{CHOSEN, Kernels, Level};
+use crate::engine::simd::{CHOSEN, Kernels, Level, Twins};
 
 /// The `Loop` that a `ScreenedLoop` is when its last parameter turns the screen off.
 macro_rules! unscreened {
@@ -72,8 +72,8 @@ macro_rules! in_rounds {
     }};
 }
 
-/// [`in_rounds`] for a loop from `f32`, which gives what a `ScreenedLoop` returns. Unless `SCREENS`,
-/// it does not look.
+/// [`in_rounds`] for a loop from `f32`, which gives what a `ScreenedLoop` returns. Unless
+/// `SCREENS`, it does not look.
 macro_rules! in_screened_rounds {
     ($at:ident in $count:ident, $src:ident, $screen:ident, else $fallback:expr, $body:block) => {{
         let keep = _mm256_set1_epi32($screen.keep as i32);
@@ -120,6 +120,13 @@ unsafe fn plainly<B: Body>(params: &Params, src: *const u8, dst: *mut u8, count:
     unsafe { run::<B>(params, src, dst, count) }
 }
 
+/// Puts in order the bytes that two rounds of packing have made of four vectors.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(bytes: __m256i) -> __m256i {
+    _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn has_nan([a, b, c, d]: [__m256i; 4]) -> bool {
@@ -144,8 +151,8 @@ unsafe fn encode_half<const SCREENS: bool>(
             for at in [at, at + 8, at + 16, at + 24] {
                 let floats = load(src.add(at * 4));
                 let mut halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats);
-                // An empty barrier: LLVM would fuse the store into `vcvtps2ph`, and that form runs at
-                // half the rate on Zen.
+                // An empty barrier: LLVM would fuse the store into `vcvtps2ph`, and that form runs
+                // at half the rate on Zen.
                 asm!("/* {} */", inout(xmm_reg) halves, options(pure, nomem, nostack));
                 store(dst.add(at * 2), halves);
             }
@@ -260,7 +267,7 @@ unsafe fn encode_byte<const SCREENS: bool>(
         let sign_bit = _mm256_andnot_si256(_mm256_cmpeq_epi8(signed, zero), sign_bit);
         let code =
             _mm256_or_si256(code, _mm256_and_si256(_mm256_cmpgt_epi8(zero, signs), sign_bit));
-        _mm256_permutevar8x32_epi32(code, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        in_order(code)
     };
     // SAFETY: every round lies within the caller's `count` values.
     unsafe {
@@ -319,14 +326,15 @@ unsafe fn decode_byte(params: &Params, src: *const u8, dst: *mut u8, count: usiz
 
 /// The loop that casts `f32` or `f64` to an integer dtype as `as` does, if there is one here.
 /// A loop from `f32` to a narrow integer comes with a twin that has a screen in it.
-fn truncation(from: DType, to: DType) -> Option<(Loop, Option<ScreenedLoop>)> {
+fn truncation(from: DType, to: DType) -> Option<Twins> {
     macro_rules! loops {
         ($float:ty, $screens:literal: $($integer:ty),*) => {$(
             if from == DType::of::<$float>() && to == DType::of::<$integer>() {
                 define_body!(Plain, |x: $float| -> $integer { x as $integer });
                 const SIGNED: bool = <$integer>::MIN != 0;
                 let screened: ScreenedLoop = truncate::<Plain, SIGNED, $screens>;
-                return Some((unscreened!(truncate::<Plain, SIGNED, false>), $screens.then_some(screened)));
+                let screened = $screens.then_some(screened);
+                return Some((unscreened!(truncate::<Plain, SIGNED, false>), screened));
             }
         )*};
     }
@@ -413,8 +421,11 @@ unsafe fn truncate<B: Body, const SIGNED: bool, const SCREENS: bool>(
                 store(dst, _mm256_permute4x64_epi64::<0b11_01_10_00>(ab));
                 store(dst.add(32), _mm256_permute4x64_epi64::<0b11_01_10_00>(cd));
             } else {
-                let bytes = if SIGNED { _mm256_packs_epi16(ab, cd) } else { _mm256_packus_epi16(ab, cd) };
-                store(dst, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+                let bytes = match SIGNED {
+                    true => _mm256_packs_epi16(ab, cd),
+                    false => _mm256_packus_epi16(ab, cd),
+                };
+                store(dst, in_order(bytes));
             }
         })
     }
@@ -512,7 +523,8 @@ unsafe fn pack_sixes(params: &Params, src: *const u8, dst: *mut u8, groups: usiz
 /// dropped.
 ///
 /// A thread may flush subnormals to zero, round another way or trap, as after
-/// `torch.set_flush_denormal(True)`, and a pool thread keeps the mode of the thread that started it.
+/// `torch.set_flush_denormal(True)`, and a pool thread keeps the mode of the thread that started
+/// it.
 pub struct DefaultFloatMode {
     /// The thread's own MXCSR, if it had to be changed.
     replaced: Option<u32>,
