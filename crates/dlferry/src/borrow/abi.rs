@@ -15,11 +15,11 @@ pub(crate) mod names {
     pub(crate) const WATCH_TABLE: &CStr = c"dlferry.watch_table";
     /// The module of the Python package that pickles and shares any extension's `Tensor`.
     pub(crate) const PICKLE_MODULE: &str = "dlferry._pickle";
-    /// That module's function that pickles a tensor, given the tensor and a pickle protocol.
+    /// The function in [`PICKLE_MODULE`] that pickles a tensor, given it and a pickle protocol.
     pub(crate) const REDUCE: &str = "reduce";
-    /// That module's function that copies a tensor into shared memory.
+    /// The function in [`PICKLE_MODULE`] that copies a tensor into shared memory.
     pub(crate) const SHARE: &str = "share";
-    /// That module's function that says whether a tensor is in shared memory.
+    /// The function in [`PICKLE_MODULE`] that says whether a tensor is in shared memory.
     pub(crate) const IS_SHARED: &str = "is_shared";
 }
 

@@ -32,22 +32,22 @@ impl Ledger {
     }
 
     /// Whether a live borrow conflicts with the one that is described.
-    #[inline]
+    #[inline(always)]
     pub(super) fn blocks(
         &mut self,
         occupied: &Occupied,
         region: &Region<'_>,
         access: Access,
     ) -> bool {
-        #[cold]
-        fn meets(map: &mut RegionMap<()>, region: &Region<'_>) -> bool {
-            map.meeting(region).next().is_some()
-        }
         self.live(occupied).any(|(held, how)| how.excludes(access) && held.region().meets(region))
-            || access.conflicts().any(|how| {
-                let map = &mut self.overflow[how as usize];
-                !map.is_empty() && meets(map, region)
-            })
+            || (!self.overflow.iter().all(RegionMap::is_empty)
+                && self.overflow_blocks(region, access))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn overflow_blocks(&mut self, region: &Region<'_>, access: Access) -> bool {
+        access.conflicts().any(|how| self.overflow[how as usize].meeting(region).next().is_some())
     }
 
     /// Records a borrow. Returns its slot, or a number from `SLOTS` up for [`Ledger::remove`].

@@ -55,14 +55,18 @@ impl Footprint {
     }
 }
 
-/// The axes longer than 1, ordered by the size of their stride.
+/// The axes longer than 1, ordered by the size of their stride. The caller provides the empty
+/// vector, because returning one would copy its whole capacity.
 #[inline(always)]
-fn sorted_axes(shape: &[usize], strides: &[isize]) -> ArrayVec<Repeat, MAX_RANK> {
-    let mut axes = ArrayVec::new();
+fn sorted_axes<'a>(
+    axes: &'a mut ArrayVec<Repeat, MAX_RANK>,
+    shape: &[usize],
+    strides: &[isize],
+) -> &'a [Repeat] {
     for (&length, stride) in shape.iter().zip(strides).rev().filter(|(length, _)| **length > 1) {
         axes.push(Repeat { stride: stride.unsigned_abs(), count: length - 1 });
     }
-    sort_axes(&mut axes, |axis| axis.stride);
+    sort_axes(axes, |axis| axis.stride);
     axes
 }
 
@@ -70,7 +74,7 @@ fn sorted_axes(shape: &[usize], strides: &[isize]) -> ArrayVec<Repeat, MAX_RANK>
 /// is a proof: each stride steps over everything that the smaller ones reach.
 pub(crate) fn overlaps_itself(shape: &[usize], strides: &[isize]) -> bool {
     let mut reach = 0;
-    sorted_axes(shape, strides).iter().any(|axis| {
+    sorted_axes(&mut ArrayVec::new(), shape, strides).iter().any(|axis| {
         let interleaved = axis.stride <= reach;
         reach += axis.stride * axis.count;
         interleaved
@@ -87,7 +91,7 @@ impl Pattern {
         }
         let itemsize = item_bits / 8;
         let mut pattern = Self { run: itemsize, axes: 0, repeats: Default::default() };
-        for axis in &sorted_axes(shape, strides) {
+        for axis in sorted_axes(&mut ArrayVec::new(), shape, strides) {
             pattern.push(Repeat { stride: axis.stride * itemsize, ..*axis });
         }
         (pattern.axes > 0).then_some(pattern)

@@ -52,7 +52,7 @@ impl Raw for DLManagedTensorVersioned {
         if major != DLPACK_MAJOR_VERSION {
             bail!(Unsupported, "expected DLPack major version 1, got version {major}.{minor}");
         }
-        // SAFETY: the version is one whose layout we know.
+        // SAFETY: major version 1 has this layout, and the caller says that the axes last for `'a`.
         unsafe { describe(&(*this).dl_tensor, Some((*this).flags)) }
     }
 }
@@ -118,7 +118,7 @@ macro_rules! owner {
 
         impl Drop for $name {
             fn drop(&mut self) {
-                // SAFETY: we own the tensor, and this is its one release.
+                // SAFETY: this value owns the live struct, and this is its only release.
                 unsafe { $raw::delete(self.0.as_ptr().cast()) }
             }
         }

@@ -59,17 +59,6 @@ macro_rules! dtypes {
 
             /// Every known dtype of one lane.
             pub const ALL: &'static [Self] = &[$(Self::$constant),*];
-
-            /// The place of the lane type in [`DType::ALL`].
-            #[inline]
-            pub(crate) const fn index(self) -> Option<usize> {
-                #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
-                enum Place { $($constant),* }
-                match self.lane() {
-                    $(Self::$constant => Some(Place::$constant as usize),)*
-                    _ => None,
-                }
-            }
         }
 
         pub(super) const TABLE: &[Row] = {
@@ -113,4 +102,37 @@ dtypes! {
     FLOAT6_E3M2FN      "float6_e3m2fn"      kDLFloat6_e3m2fn      6   float(3, 2, 3, Finite);
     FLOAT4_E2M1FN      "float4_e2m1fn"      kDLFloat4_e2m1fn      4   float(2, 1, 1, Finite);
     HANDLE             "handle"             kDLOpaqueHandle       64  Handle;
+}
+
+const CODES: usize = kDLBcomplex.0 as usize + 1;
+const NO_ROW: u8 = u8::MAX;
+
+/// Rows by code and by the highest set bit of the width, which no two rows of a code share.
+const ROWS: &[[u8; 8]; CODES] = &{
+    let mut rows = [[NO_ROW; 8]; CODES];
+    let mut index = 0;
+    while index < TABLE.len() {
+        let dtype = TABLE[index].dtype;
+        let slot = &mut rows[dtype.code() as usize][dtype.bits().ilog2() as usize];
+        assert!(*slot == NO_ROW);
+        *slot = index as u8;
+        index += 1;
+    }
+    rows
+};
+
+impl DType {
+    /// The place of the lane type in [`DType::ALL`].
+    #[inline]
+    pub(crate) const fn index(self) -> Option<usize> {
+        if self.code() as usize >= CODES || self.bits() == 0 {
+            return None;
+        }
+        let index = ROWS[self.code() as usize][self.bits().ilog2() as usize] as usize;
+        if index < TABLE.len() && TABLE[index].dtype.bits() == self.bits() {
+            Some(index)
+        } else {
+            None
+        }
+    }
 }

@@ -11,7 +11,7 @@ use super::{Real, Widen};
 #[cfg(feature = "half")]
 use crate::number::narrow::round_to_odd;
 
-/// Declares the trait's functions of one value, or defines each as the wide type's own.
+/// Declares the trait's mathematical functions, or defines each by calling the wide type's own.
 macro_rules! functions {
     ($mode:ident) => {
         functions! {
@@ -32,17 +32,23 @@ macro_rules! functions {
             cos
             /// The largest whole number that is no greater.
             floor
+            /// The greater of the two. If just one is NaN, the other.
+            max(other)
+            /// The lesser of the two. If just one is NaN, the other.
+            min(other)
+            /// This value to the power of `exponent`.
+            powf(exponent)
         }
     };
-    (declare $(#[$doc:meta] $name:ident)*) => {$(
+    (declare $(#[$doc:meta] $name:ident $(($other:ident))?)*) => {$(
         #[$doc]
         #[must_use]
-        fn $name(self) -> Self;
+        fn $name(self $(, $other: Self)?) -> Self;
     )*};
-    (define $(#[$doc:meta] $name:ident)*) => {$(
+    (define $(#[$doc:meta] $name:ident $(($other:ident))?)*) => {$(
         #[inline(always)]
-        fn $name(self) -> Self {
-            Self::narrow(self.widen().$name())
+        fn $name(self $(, $other: Self)?) -> Self {
+            Self::narrow(self.widen().$name($($other.widen())?))
         }
     )*};
 }
@@ -106,18 +112,6 @@ pub trait Float:
     /// Whether it is not a number.
     fn is_nan(self) -> bool;
 
-    /// The greater of the two. If just one is NaN, the other.
-    #[must_use]
-    fn max(self, other: Self) -> Self;
-
-    /// The lesser of the two. If just one is NaN, the other.
-    #[must_use]
-    fn min(self, other: Self) -> Self;
-
-    /// This value to the power of `exponent`.
-    #[must_use]
-    fn powf(self, exponent: Self) -> Self;
-
     functions!(declare);
 }
 
@@ -143,20 +137,8 @@ macro_rules! floats {
                 self.widen().is_nan()
             }
 
-            #[inline(always)]
-            fn max(self, other: Self) -> Self {
-                Self::narrow(self.widen().max(other.widen()))
-            }
 
-            #[inline(always)]
-            fn min(self, other: Self) -> Self {
-                Self::narrow(self.widen().min(other.widen()))
-            }
 
-            #[inline(always)]
-            fn powf(self, exponent: Self) -> Self {
-                Self::narrow(self.widen().powf(exponent.widen()))
-            }
 
             functions!(define);
         }

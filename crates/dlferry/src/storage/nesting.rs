@@ -10,8 +10,8 @@ const MAX_DEPTH: usize = 16;
 
 struct Nesting {
     depth: Cell<usize>,
-    /// The releases that were too deep to run. This has no destructor, so that it is still there while a thread's other locals drop.
-    /// It is empty and unallocated whenever `depth` is 0.
+    /// The releases that were too deep to run. The vector has no destructor, so that it is still
+    /// there while a thread's other locals drop. It is unallocated whenever `depth` is 0.
     postponed: Cell<ManuallyDrop<Vec<Release>>>,
 }
 

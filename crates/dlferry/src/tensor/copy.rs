@@ -150,7 +150,7 @@ impl Tensor {
         for (index, tensor) in tensors.iter().enumerate() {
             let _borrow = tensor.borrow(Access::Read)?;
             let slot = Side { offset: (index * first.len()) as isize, ..slot };
-            // SAFETY: the source is borrowed, and the slot has its shape and is ours alone.
+            // SAFETY: the source is borrowed. The slot has its shape, and nothing else reaches it.
             unsafe { conversion.copy(&slot, &tensor.side()) };
         }
         Ok(stacked)
@@ -342,7 +342,7 @@ impl Tensor {
         let conversion = Conversion::new(self.dtype, dtype, mode)?;
         let shape = self.shape_as(dtype)?;
         let _borrow = self.borrow(Access::Read)?;
-        // SAFETY: the source is borrowed, and the result is ours alone and is filled at once.
+        // SAFETY: the source is borrowed. Nothing else reaches the result, and the copy fills it.
         unsafe {
             let result = self.allocate_destination(&shape, dtype, packing)?;
             match conversion.copy(&result.side(), &self.side()) {

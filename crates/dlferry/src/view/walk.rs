@@ -272,10 +272,12 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
         let shape = other.axes().0;
         same_shape(self.axes().0, shape)?;
         if self.len() < FEW_ELEMENTS {
-            let pair = |(ours, theirs): (&mut T, &U)| f(ours, *theirs);
-            match (self.reborrow().into_slice(), other.into_slice()) {
-                (Ok(ours), Ok(theirs)) => ours.iter_mut().zip(theirs).for_each(pair),
-                _ => Cursor::new(self).zip(Cursor::new(other)).for_each(pair),
+            if let (Ok(ours), Ok(theirs)) = (self.reborrow().into_slice(), other.into_slice()) {
+                ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| f(ours, *theirs));
+            } else {
+                for (mut ours, theirs) in self.rows().zip(other.rows()) {
+                    (0..ours.len()).for_each(|index| f(&mut ours[index], theirs[index]));
+                }
             }
             return Ok(());
         }
