@@ -13,6 +13,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+_SEQUENCES = (list, tuple, deque, UserList)
+
 
 class Parts(NamedTuple):
     """A container's keys, or None for a sequence; its values; and how to replace those."""
@@ -24,13 +26,11 @@ class Parts(NamedTuple):
 
 def take_apart(x: Any, offers_array: Callable[[object], bool]) -> Parts | None:
     """Returns None for an object that is no container."""
-    if isinstance(x, dict):
+    if isinstance(x, (dict, UserDict)):
         return _keyed(x, dict(x.items()), _filled_copy)
-    if isinstance(x, (list, tuple, deque, UserList)):
+    if isinstance(x, _SEQUENCES):
         values = list(x)
         return Parts(None, values, partial(_sequence_like, x, values))
-    if isinstance(x, UserDict):
-        return _keyed(x, dict(x.items()), _filled_copy)
     if parts := _of_jax_node(x) or _of_torch_node(x):
         return parts
     if isinstance(x, Mapping):
@@ -74,9 +74,10 @@ def _of_node(x: object, children: list[Any], build: Callable[[list[Any]], object
 
 
 def _sequence_like(x: Any, old: list[Any], new: list[Any]) -> object:
-    before, after = dict(enumerate(old)), dict(enumerate(new))
-    # Its own constructor also sets any state that it derives from the members. That of a named
-    # tuple takes them one by one, and that of a deque would lose its bound.
+    before = dict(enumerate(old))
+    after = dict(enumerate(new))
+    # Its own constructor also sets any state that it derives from the members. A named tuple's
+    # constructor takes them one by one, and a deque's would lose its bound.
     make = getattr(type(x), "_make", type(x))
     result = None if isinstance(x, deque) else _constructed(lambda: make(new), after)
     if result is not None:
@@ -192,10 +193,7 @@ def _checked(x: object, result: Any, old: _Members, new: _Members) -> object:
 
 
 def _refusal(x: object) -> TypeError:
-    if isinstance(x, Mapping):
-        plain = "dict(x)"
-    else:
-        plain = (
-            "list(x)" if isinstance(x, (list, tuple, deque, UserList)) else "a dict of its fields"
-        )
+    plain = "a dict of its fields"
+    if isinstance(x, (Mapping, *_SEQUENCES)):
+        plain = "dict(x)" if isinstance(x, Mapping) else "list(x)"
     return TypeError(f"cannot make another {type(x)} with other members; pass {plain}")

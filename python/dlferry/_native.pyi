@@ -190,100 +190,24 @@ def convert(
 def convert(x: tuple[Any, ...], to: object, **options: Unpack[_Options]) -> tuple[Any, ...]: ...
 @overload
 def convert(
-    x: object,
-    to: Literal["numpy"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
+    x: object, to: Literal["numpy"], **options: Unpack[_Options]
 ) -> numpy.ndarray[Any, Any]: ...
 @overload
-def convert(
-    x: object,
-    to: Literal["torch"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> torch.Tensor: ...
+def convert(x: object, to: Literal["torch"], **options: Unpack[_Options]) -> torch.Tensor: ...
+@overload
+def convert(x: object, to: Literal["jax"], **options: Unpack[_Options]) -> jax.Array: ...
+@overload
+def convert(x: object, to: Literal["pyarrow"], **options: Unpack[_Options]) -> pyarrow.Tensor: ...
 @overload
 def convert(
-    x: object,
-    to: Literal["jax"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> jax.Array: ...
-@overload
-def convert(
-    x: object,
-    to: Literal["pyarrow"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> pyarrow.Tensor: ...
-@overload
-def convert(
-    x: object,
-    to: Literal["tensorflow"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
+    x: object, to: Literal["tensorflow"], **options: Unpack[_Options]
 ) -> tensorflow.Tensor: ...
 @overload
-def convert(
-    x: object,
-    to: Literal["mlx"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> mlx.core.array: ...
+def convert(x: object, to: Literal["mlx"], **options: Unpack[_Options]) -> mlx.core.array: ...
 @overload
-def convert(
-    x: object,
-    to: Literal["cupy"],
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> cupy.ndarray: ...
+def convert(x: object, to: Literal["cupy"], **options: Unpack[_Options]) -> cupy.ndarray: ...
 @overload
-def convert(
-    x: object,
-    to: str | ModuleType,
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    copy: bool | None = None,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> Any: ...
+def convert(x: object, to: str | ModuleType, **options: Unpack[_Options]) -> Any: ...
 @overload
 def convert(
     x: object,

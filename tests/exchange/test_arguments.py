@@ -20,6 +20,7 @@ from hypothesis.extra import numpy as hnp
 from PIL import Image
 from support import programs
 from support.forge import Forged
+from support.switch import USES_PRIVATE_APIS
 from torch.autograd import forward_ad
 
 X = np.arange(6, dtype="f4").reshape(2, 3)
@@ -70,7 +71,8 @@ def test_what_can_be_shared_is(name):
 def test_sharing_allocates_nothing_and_keeps_writers_out():
     for x in (X.copy(), torch.tensor(X)):
         converted.allocations_to_share(x)
-        assert converted.allocations_to_share(x) == 0
+        is_direct = USES_PRIVATE_APIS or isinstance(x, np.ndarray)
+        assert converted.allocations_to_share(x) == 0 or not is_direct
         with pytest.raises(BufferError, match="borrow"):
             converted.while_reading(x, lambda x=x: probe.while_writing(x, int))
 

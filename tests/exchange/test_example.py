@@ -17,6 +17,7 @@ import torch
 from support import programs
 from support.frameworks import JAX, LAYOUTS, NUMPY, TORCH, USUAL, aligned, sample
 from support.pairs import jax_x64
+from support.switch import USES_PRIVATE_APIS
 
 every_framework = pytest.mark.parametrize("framework", USUAL, ids=str)
 writable_frameworks = pytest.mark.parametrize("framework", [NUMPY, TORCH], ids=str)
@@ -225,7 +226,7 @@ def test_a_jax_tracer_is_refused():
         jax.jit(ex.total)(jnp.ones(3))
 
 
-@pytest.mark.parametrize("framework", [NUMPY, TORCH], ids=str)
+@pytest.mark.parametrize("framework", [NUMPY, TORCH] if USES_PRIVATE_APIS else [NUMPY], ids=str)
 def test_an_import_allocates_nothing_up_to_rank_6(framework):
     for rank in range(7):
         x = framework.make(np.ones((2,) * 6, "f4"), "contiguous")[(0,) * (6 - rank) + (...,)]

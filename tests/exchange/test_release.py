@@ -1,5 +1,6 @@
 """Memory is released as soon as its last user lets go, and no sooner."""
 
+import gc
 import mmap
 import os
 import weakref
@@ -13,6 +14,7 @@ import pytest
 import torch
 from support import programs
 from support.forge import Forged
+from support.switch import USES_PRIVATE_APIS, holds_memory
 from support.threads import on_a_joined_thread
 
 
@@ -96,6 +98,8 @@ def test_a_buffer_is_free_on_the_line_after_its_export_is_deleted(export, run):
         data += b"0"
         x = export(pages)
         del x
+        if not USES_PRIVATE_APIS and export is EXPORTS["jax"]:
+            gc.collect()  # JAX was given a NumPy array, and lets go of those only at such times.
         pages.close()
         return data
 
@@ -112,6 +116,9 @@ MOVES = {
     "data": lambda x: setattr(x, "data", torch.zeros(1)),
     "_lazy_clone": lambda x: (torch._lazy_clone(x), x.zero_()),
 }
+if not USES_PRIVATE_APIS:
+    # A pinned storage is safe from all the others. These two move it, as after `Tensor.numpy()`.
+    del MOVES["share_memory_"], MOVES["_lazy_clone"]
 IMPORTS = {
     "numpy": lambda x: dlferry.convert(x, "numpy"),
     "view": lambda x: dlferry.convert(x[LARGE // 2 :], "numpy"),
@@ -127,7 +134,10 @@ IMPORTS = {
 def test_an_import_stays_valid_when_pytorch_moves_its_memory(move, take):
     x = torch.full((LARGE,), 7.0)
     imported = take(x)
-    move(x)
+    try:
+        move(x)
+    except RuntimeError as error:
+        assert not USES_PRIVATE_APIS and "not resizable" in str(error)
     reusers = [torch.zeros(LARGE) for _ in range(4)]
     assert np.unique(np.from_dlpack(imported)).tolist() == [7]
     del reusers
@@ -159,7 +169,7 @@ ORIGINS = {
 @pytest.mark.parametrize("origin", ORIGINS.values(), ids=ORIGINS)
 @pytest.mark.parametrize("take", IMPORTS.values(), ids=IMPORTS)
 def test_an_import_stays_valid_wherever_pytorch_got_the_memory(origin, take, tmp_path):
-    for name in ("resize_", "storage", "share_memory_"):
+    for name in sorted(MOVES.keys() & {"resize_", "storage", "share_memory_"}):
         x = origin(torch.full((LARGE,), 7.0), tmp_path)
         # Another extension's hold comes first, and has gone by the time of the move.
         probe.kept(x), dlferry.from_dlpack(x)
@@ -174,6 +184,7 @@ def test_an_import_stays_valid_wherever_pytorch_got_the_memory(origin, take, tmp
         del reusers, imported
 
 
+@holds_memory
 def test_a_result_can_be_resized_as_pytorchs_own_can():
     x = torch.full((4,), 3.5)
     for result in (ex.add(x, x), dlferry.convert(np.full(4, 7), "torch", dtype="f32")):
@@ -188,6 +199,7 @@ def test_the_torch_table_takes_shared_memory_under_a_transform():
     assert torch.func.grad(lambda w: w * ex.total(shared))(torch.ones(())) == 4
 
 
+@holds_memory
 def test_a_lazy_view_stays_resizable():
     x = torch.ones(2, dtype=torch.complex64)
     assert dlferry.convert(x.conj().imag, "numpy").tolist() == [0, 0]
@@ -218,6 +230,7 @@ def test_an_import_that_is_stored_on_its_tensor_is_freed_with_it(kind, take):
     assert is_alive() is None
 
 
+@holds_memory
 @pytest.mark.parametrize("take", IMPORTS.values(), ids=IMPORTS)
 def test_a_tensor_resizes_once_its_import_has_gone(take):
     x = torch.full((LARGE,), 7.0)
@@ -225,6 +238,7 @@ def test_a_tensor_resizes_once_its_import_has_gone(take):
     assert x.resize_(2 * LARGE)[:LARGE].unique().tolist() == [7]
 
 
+@holds_memory
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
 def test_moved_memory_is_freed_by_the_last_import_in_any_extension():
     program = """
@@ -253,4 +267,4 @@ def test_an_import_still_shares_with_its_tensor():
     x.add_(1)
     ex.scale_(array, 2)
     assert x.tolist() == array.tolist() == [4] * 4
-    assert (x.is_shared(), x.untyped_storage().resizable()) == (False, True)
+    assert (x.is_shared(), x.untyped_storage().resizable()) == (False, USES_PRIVATE_APIS)

@@ -138,6 +138,32 @@ def test_a_framework_is_named_only_in_its_file_and_the_list(name):
     assert naming == {f"python/frameworks/{name}", "python/frameworks"}
 
 
+# In a string: a name that starts with one underscore, a private package, or a C++ name.
+PRIVATE_NAME = re.compile(r"""(?x)
+    " (?:[\w.]+\.)? _[A-Za-z][\w.]* " | "jaxlib\.[\w.]*" | "[\w.]*ArrayImpl" | "c10::[\w:]+"
+""")
+# Those of CPython, NumPy and dlferry itself.
+OTHER_PRIVATE_NAMES = re.compile(r"_Py|_initializing|numpy\.|_ARRAY_API|dlferry\.|_sibling_table")
+
+
+def private_names(code):
+    return [name for name in PRIVATE_NAME.findall(code) if not OTHER_PRIVATE_NAMES.match(name, 1)]
+
+
+def test_the_private_names_of_pytorch_and_jax_are_only_in_their_tables():
+    tables = {SOURCE / f"python/frameworks/{name}/private.rs" for name in ("torch", "jax")}
+    paths = {*files(SOURCE / "python"), *files(CRATES / "dlferry-py/src")} - tables
+    found = {path.name: private_names(code_of(path)) for path in paths}
+    assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+@pytest.mark.parametrize(
+    "name", ["_C", "torch._C._dispatch_keys", "jax._src.core.Tracer", "jaxlib._jax", "_ZN3c10E"]
+)
+def test_a_private_name_is_found(name):
+    assert private_names(f'module.getattr("{name}")')
+
+
 def test_the_files_that_allow_unsafe_are_exactly_those_that_have_it():
     for path in [*files(), *files(CRATES / "dlferry-py/src")]:
         code = code_of(path)

@@ -1,21 +1,12 @@
 //! `from_dlpack`, `convert` and `explain`.
 
-use dlferry::__private::{Converter, Request};
+use dlferry::__private::{Converter, Request, to_tensor, with_array};
 use pyo3::prelude::*;
 
-use crate::batch::Batch;
+use crate::batch::{Batch, Task};
 use crate::casts::Casts;
-use crate::explanation::Explanation;
 use crate::nested::{self, Others};
-use crate::sources::with_array;
 use crate::trusted;
-
-pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Explanation>()?;
-    module.add_function(wrap_pyfunction!(from_dlpack, module)?)?;
-    module.add_function(wrap_pyfunction!(convert, module)?)?;
-    module.add_function(wrap_pyfunction!(explain, module)?)
-}
 
 /// Imports any array that `convert` takes, such as a DLPack producer or a buffer, as a `Tensor`.
 ///
@@ -31,14 +22,14 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 /// Tensor([97, 98, 99], dtype=uint8, shape=(3,), readonly=True)
 #[pyfunction]
 #[pyo3(signature = (x, *, copy=None, assume_writable=false))]
-fn from_dlpack<'py>(
+pub(crate) fn from_dlpack<'py>(
     x: &Bound<'py, PyAny>,
     copy: Option<bool>,
     assume_writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let copy = copy.into();
     let adjust = assume_writable.then_some(trusted::assume_writable as _);
-    with_array(x, copy, |array| Converter::to_tensor(array, copy, adjust))
+    with_array(x, copy, |array| to_tensor(array, copy, adjust))
 }
 
 /// Converts an array, or containers of arrays at any depth, to another framework.
@@ -67,7 +58,7 @@ fn from_dlpack<'py>(
     x, to, *, dtype=None, contiguous=false, copy=None, saturate=false, narrow=false, others="raise"
 ))]
 #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
-fn convert<'py>(
+pub(crate) fn convert<'py>(
     x: &Bound<'py, PyAny>,
     to: &Bound<'py, PyAny>,
     dtype: Option<Casts>,
@@ -86,9 +77,9 @@ fn convert<'py>(
         None | Some(Casts::All(_)) if nested::is_array(x)? => {
             let dtype = if let Some(Casts::All(dtype)) = dtype { Some(dtype) } else { None };
             let converter = Converter::new(to, Request { dtype, ..request })?;
-            with_array(x, copy, |array| converter.convert(array, None))
+            with_array(x, copy, |array| converter.convert(array, None, None))
         }
-        _ => Batch::new(to, request, dtype.as_ref())?.convert(x, others),
+        _ => Batch::new(Task::Convert, to, request, dtype.as_ref())?.convert(x, others),
     }
 }
 
@@ -106,7 +97,7 @@ fn convert<'py>(
 #[pyo3(signature = (
     x, to, *, dtype=None, contiguous=false, saturate=false, narrow=false, others="raise"
 ))]
-fn explain<'py>(
+pub(crate) fn explain<'py>(
     x: &Bound<'py, PyAny>,
     to: &Bound<'py, PyAny>,
     dtype: Option<Casts>,
@@ -117,5 +108,33 @@ fn explain<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let request =
         Request { contiguous, saturate, narrow, has_keywords: true, ..Request::default() };
-    Batch::new(to, request, dtype.as_ref())?.explain(x, Others::named(others)?)
+    Batch::new(Task::Explain, to, request, dtype.as_ref())?.convert(x, Others::named(others)?)
+}
+
+/// What `explain` found.
+#[pyclass(module = "dlferry", frozen, eq)]
+#[derive(PartialEq)]
+pub(crate) struct Explanation {
+    /// Why the conversion copies, or None if it shares memory.
+    #[pyo3(get)]
+    pub reason: Option<String>,
+}
+
+#[pymethods]
+impl Explanation {
+    /// Whether the conversion copies.
+    #[getter]
+    fn copies(&self) -> bool {
+        self.reason.is_some()
+    }
+
+    fn __str__(&self) -> String {
+        self.reason
+            .as_ref()
+            .map_or_else(|| "shares memory".to_owned(), |reason| format!("copies: {reason}"))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Explanation {}>", self.__str__())
+    }
 }

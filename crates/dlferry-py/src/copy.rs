@@ -1,11 +1,11 @@
 //! Copies, new tensors and the number of threads.
 
-use dlferry::__private::{copy_into, detach_if_large, import_for_reading, length_of, shape_of};
+use dlferry::__private::{
+    copy_into, detach_if_large, import_for_reading, length_of, shape_of, with_array,
+};
 use dlferry::{CopyMode, DType, Tensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-
-use crate::sources::with_array;
 
 /// Copies `src` into `dst`, whatever their frameworks, layouts and dtypes. The shapes must be
 /// equal, and the two may overlap. `saturate` clamps values that overflow.
@@ -17,7 +17,11 @@ use crate::sources::with_array;
 /// [0, 7, 255]
 #[pyfunction]
 #[pyo3(signature = (dst, src, *, saturate=false))]
-fn copyto(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, saturate: bool) -> PyResult<()> {
+pub(crate) fn copyto(
+    dst: &Bound<'_, PyAny>,
+    src: &Bound<'_, PyAny>,
+    saturate: bool,
+) -> PyResult<()> {
     with_array(src, CopyMode::IfNeeded, |src| copy_into(dst, src, saturate))
 }
 
@@ -27,7 +31,7 @@ fn copyto(dst: &Bound<'_, PyAny>, src: &Bound<'_, PyAny>, saturate: bool) -> PyR
 /// >>> dlferry.empty((2, 3), "bfloat16").nbytes
 /// 12
 #[pyfunction]
-fn empty(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
+pub(crate) fn empty(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
     // Safe Rust may read any tensor, so none is left uninitialised. Fresh pages are zero anyway.
     zeros(shape, dtype)
 }
@@ -38,7 +42,7 @@ fn empty(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
 /// >>> dlferry.zeros(2, "int8").tolist()
 /// [0, 0]
 #[pyfunction]
-fn zeros(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
+pub(crate) fn zeros(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
     let lengths = match shape.try_iter() {
         Ok(lengths) => shape_of(&lengths)?,
         Err(_) => vec![length_of(shape)?],
@@ -52,7 +56,7 @@ fn zeros(shape: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
 /// >>> dlferry.stack([np.arange(2), np.arange(2)[::-1]]).tolist()
 /// [[0, 1], [1, 0]]
 #[pyfunction]
-fn stack(tensors: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+pub(crate) fn stack(tensors: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     // The iterator may run any code, so it finishes before the first import.
     let objects = tensors.try_iter()?.collect::<PyResult<Vec<_>>>()?;
     let read = |object| with_array(object, CopyMode::IfNeeded, import_for_reading);
@@ -64,7 +68,7 @@ fn stack(tensors: &Bound<'_, PyAny>) -> PyResult<Tensor> {
 /// Sets the most threads that one large copy uses, up to 256. The default is one for each core,
 /// up to 8.
 #[pyfunction]
-fn set_num_threads(n: i128) -> PyResult<()> {
+pub(crate) fn set_num_threads(n: i128) -> PyResult<()> {
     if n < 1 {
         return Err(PyValueError::new_err(format!("expected at least 1 thread, got {n}")));
     }
@@ -74,15 +78,6 @@ fn set_num_threads(n: i128) -> PyResult<()> {
 
 /// Returns the most threads that one large copy uses.
 #[pyfunction]
-fn get_num_threads() -> usize {
+pub(crate) fn get_num_threads() -> usize {
     dlferry::num_threads()
-}
-
-pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(copyto, module)?)?;
-    module.add_function(wrap_pyfunction!(empty, module)?)?;
-    module.add_function(wrap_pyfunction!(zeros, module)?)?;
-    module.add_function(wrap_pyfunction!(stack, module)?)?;
-    module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
-    module.add_function(wrap_pyfunction!(get_num_threads, module)?)
 }

@@ -7,19 +7,25 @@ mod batch;
 mod casts;
 mod convert;
 mod copy;
-mod explanation;
 mod nested;
-mod sources;
 mod trusted;
 mod wire;
 
-use pyo3::prelude::*;
+#[pyo3::pymodule(gil_used = false)]
+mod _native {
+    use pyo3::prelude::*;
 
-#[pymodule(gil_used = false)]
-fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("Tensor", dlferry::__private::tensor_type(module.py())?)?;
-    convert::register(module)?;
-    copy::register(module)?;
-    wire::register(module)
+    #[pymodule_export]
+    use dlferry::Tensor;
+
+    #[pymodule_export]
+    use crate::convert::{Explanation, convert, explain, from_dlpack};
+    #[pymodule_export]
+    use crate::copy::{copyto, empty, get_num_threads, set_num_threads, stack, zeros};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        crate::wire::register(module)
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use dlferry::__private::{about_item, sources, speaks_dlpack};
+use dlferry::__private::{Adapted, about_item, sources, speaks_dlpack};
 use dlferry::__wire::abridged;
 use pyo3::exceptions::{PyException, PyRecursionError, PyTypeError, PyValueError};
 use pyo3::intern;
@@ -13,7 +13,9 @@ use pyo3::types::{
     PyType,
 };
 
-use crate::sources::{Adapted, Object, is_label};
+use crate::batch::Batch;
+
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
 /// Deeper than this is taken for a container that holds itself.
 const MAX_DEPTH: usize = 100;
@@ -40,34 +42,20 @@ impl Others {
     }
 }
 
-/// What the walk does to each array.
-pub(crate) trait Leaf<'py> {
-    fn array(&mut self, array: &Object<'py>) -> PyResult<Object<'py>>;
-    fn adapted(&mut self, adapted: Adapted<'_, 'py>) -> PyResult<Object<'py>>;
-
-    /// Called before each member of a container.
-    fn enter_container(&mut self) {}
-
-    /// Whether an object that is met twice gets two results.
-    fn separates_repeats(&self) -> bool {
-        false
-    }
-}
-
 /// Whether an object is an array and no container.
 #[inline]
 pub(crate) fn is_array(object: &Object<'_>) -> PyResult<bool> {
     Ok(speaks_dlpack(object)? && !derives_from_built_in(object))
 }
 
-/// Applies `leaf` to an array, or to each array in containers, which keep their types.
+/// Does a batch's task for an array, or for each array in containers, which keep their types.
 pub(crate) fn map<'py>(
     object: &Object<'py>,
-    leaf: &mut dyn Leaf<'py>,
+    batch: &mut Batch<'_, 'py>,
     others: Others,
 ) -> PyResult<Object<'py>> {
     let mut walk = Walk {
-        leaf,
+        batch,
         others,
         done: HashMap::new(),
         repeats: 0,
@@ -85,8 +73,8 @@ pub(crate) fn map<'py>(
     Ok(result)
 }
 
-struct Walk<'a, 'py> {
-    leaf: &'a mut dyn Leaf<'py>,
+struct Walk<'a, 'b, 'py> {
+    batch: &'a mut Batch<'b, 'py>,
     others: Others,
     /// Each object and its result, by its address. Holding it keeps that from being reused.
     done: HashMap<usize, (Object<'py>, Object<'py>)>,
@@ -101,7 +89,7 @@ struct Walk<'a, 'py> {
     failed_at: Vec<String>,
 }
 
-impl<'py> Walk<'_, 'py> {
+impl<'py> Walk<'_, '_, 'py> {
     /// A `ValueError` is about a member's values, so its message must say whose they are. Other
     /// errors often come from the member's own library, and only get notes.
     #[cold]
@@ -128,7 +116,7 @@ impl<'py> Walk<'_, 'py> {
         }
         let address = object.as_ptr().addr();
         if let Some((_, result)) = self.done.get(&address) {
-            if !self.leaf.separates_repeats() {
+            if !self.batch.separates_repeats() {
                 return Ok(result.clone());
             }
             self.repeats += 1;
@@ -198,12 +186,12 @@ impl<'py> Walk<'_, 'py> {
         is_member: bool,
     ) -> PyResult<Object<'py>> {
         if is_array {
-            let result = self.leaf.array(object);
-            return result.or_else(|refusal| self.leaf.adapted(Adapted::after(refusal, object)?));
+            let result = self.batch.array(object, true);
+            return result.or_else(|refusal| self.batch.adapted(Adapted::after(refusal, object)?));
         }
         match Adapted::of(object)? {
-            Some(adapted) => self.leaf.adapted(adapted),
-            None if !is_member => self.leaf.array(object),
+            Some(adapted) => self.batch.adapted(adapted),
+            None if !is_member => self.batch.array(object, true),
             None if self.others == Others::Keep => Ok(object.clone()),
             None => Err(PyTypeError::new_err(abridged(format_args!(
                 r#"expected an array or a container, got {}; others="keep" passes it through"#,
@@ -257,7 +245,8 @@ impl<'py> Walk<'_, 'py> {
             let message = format!("containers are nested over {MAX_DEPTH} deep");
             return Err(PyRecursionError::new_err(message));
         }
-        self.leaf.enter_container();
+        // A cast in a container must not lose values.
+        self.batch.converter.request.checks_values = true;
         self.visit(value, depth + 1).inspect_err(|_| {
             self.failed_at.push(abridged(format_args!("[{}]", key())));
         })
@@ -287,4 +276,11 @@ fn is_plain_value(object: &Object<'_>) -> bool {
         || object.is_exact_instance_of::<PyInt>()
         || object.is_exact_instance_of::<PyFloat>()
         || object.is_exact_instance_of::<PyComplex>()
+}
+
+/// Whether a source that was refused with `error` is a label: text, a date, a path and the like.
+fn is_label(source: &Object<'_>, error: Option<&PyErr>) -> PyResult<bool> {
+    let py = source.py();
+    let arguments = (source, error.map(|error| error.value(py)));
+    sources(py)?.call_method1(intern!(py, "is_label"), arguments)?.is_truthy()
 }

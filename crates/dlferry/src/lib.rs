@@ -150,8 +150,9 @@ pub mod __private {
     pub use crate::op::generated as op;
     #[cfg(feature = "pyo3")]
     pub use crate::python::package::{
-        Converter, Request, TiedCopies, about_item, array_of, copy_into, detach_if_large,
-        import_for_reading, length_of, new_bytes, shape_of, sources, speaks_dlpack, tensor_type,
+        Adapted, Adjust, Converter, Request, TiedCopies, about_item, copy_into, detach_if_large,
+        import_for_reading, length_of, new_bytes, shape_of, sources, speaks_dlpack, to_tensor,
+        with_array,
     };
     #[cfg(feature = "pyo3")]
     pub use crate::python::typing::Export;

@@ -34,9 +34,9 @@ pub struct TensorRef<'py, T, R: Rank = AnyRank> {
     claimed: Claimed<T, R, Source<'py>, false>,
 }
 
-/// An argument to write in place: like [`TensorRef`], and never converted or copied.
+/// An argument to write in place: a host tensor of `T`, from any framework, never converted or copied.
 ///
-/// It also raises `BufferError` for memory that is read-only, overlaps itself, or overlaps
+/// It refuses all that a [`TensorRef`] refuses. It also raises `BufferError` for memory that is read-only, overlaps itself, or overlaps
 /// another borrow. After a write, a PyTorch tensor's version is bumped, so that autograd
 /// notices as it does for PyTorch's own in-place operations.
 ///
@@ -102,29 +102,30 @@ fixed_ranks! {
     4 TensorRef4 TensorMut4 TensorLike4
 }
 
-impl<'py, T: Element, R: Rank> TensorRef<'py, T, R> {
-    /// The elements as a plain view, which can be used with the interpreter released.
-    #[inline]
-    pub fn view(&self) -> View<'_, T, R> {
-        self.claimed.view()
-    }
-}
+/// What the three typed arguments have in common.
+macro_rules! typed_arguments {
+    ($($argument:ident)*) => {$(
+        impl<T: Element, R: Rank> $argument<'_, T, R> {
+            /// The elements as a plain, shared view, which can be used with the interpreter released.
+            #[inline]
+            pub fn view(&self) -> View<'_, T, R> {
+                self.claimed.view()
+            }
+        }
 
-impl<T: Element, R: Rank> TensorLike<'_, T, R> {
-    /// The elements as a plain view, which can be used with the interpreter released.
-    #[inline]
-    pub fn view(&self) -> View<'_, T, R> {
-        self.claimed.view()
-    }
+        /// The object that the caller passed.
+        impl<'py, T, R: Rank> AsRef<Bound<'py, PyAny>> for $argument<'py, T, R> {
+            fn as_ref(&self) -> &Bound<'py, PyAny> {
+                self.claimed.owner().object()
+            }
+        }
+
+        read_methods!($argument<'_, T, R>);
+    )*};
 }
+typed_arguments!(TensorRef TensorMut TensorLike);
 
 impl<T: Element, R: Rank> TensorMut<'_, T, R> {
-    /// The elements as a plain, shared view, which can be used with the interpreter released.
-    #[inline]
-    pub fn view(&self) -> View<'_, T, R> {
-        self.claimed.view()
-    }
-
     /// The elements as a plain, mutable view, which can be used with the interpreter released.
     #[inline]
     pub fn view_mut(&mut self) -> ViewMut<'_, T, R> {
@@ -140,13 +141,6 @@ impl<T, R: Rank> Drop for TensorMut<'_, T, R> {
             self.claimed.announce_write();
             self.claimed.owner().mark_written();
         }
-    }
-}
-
-impl AnyTensor<'_> {
-    /// The tensor, which can be kept or sent to another thread.
-    pub fn into_tensor(self) -> Tensor {
-        self.tensor
     }
 }
 
@@ -239,34 +233,10 @@ impl<'py> IntoPyObject<'py> for AnyTensor<'py> {
 }
 
 /// The object that the caller passed.
-impl<'py, T, R: Rank> AsRef<Bound<'py, PyAny>> for TensorRef<'py, T, R> {
-    fn as_ref(&self) -> &Bound<'py, PyAny> {
-        self.claimed.owner().object()
-    }
-}
-
-/// The object that the caller passed.
-impl<'py, T, R: Rank> AsRef<Bound<'py, PyAny>> for TensorMut<'py, T, R> {
-    fn as_ref(&self) -> &Bound<'py, PyAny> {
-        self.claimed.owner().object()
-    }
-}
-
-/// The object that the caller passed.
-impl<'py, T, R: Rank> AsRef<Bound<'py, PyAny>> for TensorLike<'py, T, R> {
-    fn as_ref(&self) -> &Bound<'py, PyAny> {
-        self.claimed.owner().object()
-    }
-}
-
-/// The object that the caller passed.
 impl<'py> AsRef<Bound<'py, PyAny>> for AnyTensor<'py> {
     fn as_ref(&self) -> &Bound<'py, PyAny> {
         &self.source
     }
 }
 
-read_methods!(TensorRef<'_, T, R>);
-read_methods!(TensorLike<'_, T, R>);
-read_methods!(TensorMut<'_, T, R>);
 write_methods!(TensorMut<'_, T, R>);

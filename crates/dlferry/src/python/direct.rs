@@ -82,13 +82,12 @@ unsafe fn describe_array<'a>(
     }
 }
 
-/// Calls `shared` with the memory of an object that describes its own, and otherwise `imported` with
-/// the object's import.
+/// Imports any object, and calls `use_it` with the result. Inlined, so that a tensor which describes
+/// its own memory is built where it is needed.
 #[inline(always)]
-pub(super) fn with_tensor<R>(
+pub(super) fn with_import<R>(
     object: &Object<'_>,
-    shared: impl FnOnce(Tensor) -> PyResult<R>,
-    imported: impl FnOnce(Import) -> PyResult<R>,
+    use_it: impl FnOnce(Import) -> PyResult<R>,
 ) -> PyResult<R> {
     release_pending(object.py());
     // SAFETY: the description is copied at once.
@@ -96,16 +95,20 @@ pub(super) fn with_tensor<R>(
         Found::Memory(descriptor, storage) => {
             let storage = storage.unwrap_or_else(|| owners::of_object(object.clone()));
             // SAFETY: the storage holds the memory: by itself, or by holding the NumPy array.
-            shared(unsafe { descriptor.with_storage_inlined(storage) }?)
+            use_it(unsafe { descriptor.with_storage_inlined(storage) }?.into())
         }
-        Found::Other(read) => imported(read(object)?),
+        Found::Other(read) => use_it(read(object)?),
     }
 }
 
 /// Imports any tensor without a copy.
 #[inline(never)]
 pub(super) fn share(object: &Object<'_>) -> PyResult<Tensor> {
-    with_tensor(object, Ok, |import| Ok(import.into_shared()?))
+    with_import(
+        object,
+        #[inline(always)]
+        |import| Ok(import.into_shared()?),
+    )
 }
 
 /// The object that the caller passed, and whatever else keeps its memory alive.
@@ -241,7 +244,7 @@ impl<'py> Argument<'py> {
 
     #[inline(never)]
     fn imported(object: &Object<'py>) -> PyResult<Self> {
-        let tensor = with_tensor(object, Ok, |import| import.into_values(object.py()))?;
+        let tensor = with_import(object, |import| import.into_values(object.py()))?;
         Ok(Self { object: object.clone(), tensor, is_lent: false })
     }
 

@@ -10,24 +10,24 @@ use super::protocol::{Import, buffer, capsule, dlpack};
 use super::route::{Route, TypeInfo, type_info};
 use crate::{Device, Stream, Tensor};
 
-/// Reads an object whose type is `info`.
-#[inline]
-pub(super) fn read_as(object: &Bound<'_, PyAny>, info: &TypeInfo) -> PyResult<Import> {
+/// Reads any object by the route of its type.
+pub(super) fn read(object: &Bound<'_, PyAny>) -> PyResult<Import> {
     release_pending(object.py());
-    match info.route {
-        Route::Reader(reader) => {
-            match reader.buffer.map(|layouts| buffer::request(object, layouts)) {
-                Some(Ok(buffer)) => buffer.import(),
-                _ => (reader.read)(object),
-            }
-        }
-        _ => by_dlpack(object, info).map(Import::from),
+    let info = type_info(object)?;
+    let Route::Reader(reader) = info.route else {
+        return by_dlpack(object, &info).map(Import::from);
+    };
+    match reader.buffer.map(|layouts| buffer::request(object, layouts)) {
+        Some(Ok(buffer)) => buffer.import(),
+        _ => (reader.read)(object),
     }
 }
 
-#[inline]
-pub(super) fn read(object: &Bound<'_, PyAny>) -> PyResult<Import> {
-    read_as(object, &type_info(object)?)
+/// Imports any array for reading. Unlike extracting a `Tensor`, it also takes what only a copy
+/// can give: big-endian data, uneven strides, and PyTorch's conjugated and negated views.
+#[pyfunction]
+pub fn import_for_reading(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    read(object)?.into_values(object.py())
 }
 
 /// Imports any tensor without a copy.
@@ -63,11 +63,11 @@ fn by_dlpack(object: &Bound<'_, PyAny>, info: &TypeInfo) -> PyResult<Tensor> {
 
 impl Tensor {
     /// Imports any tensor without a copy, for a consumer that has a `stream` of its own on
-    /// `device`. The producer makes it wait, so no driver is needed. For a tensor on another
-    /// device this is the same as extracting a `Tensor`.
+    /// `device`. The producer makes it wait, so no driver is needed. A tensor on another
+    /// device is imported as a `Tensor` argument would be.
     ///
     /// # Errors
-    /// As for extracting one, and if the producer refuses the stream.
+    /// If a `Tensor` argument would refuse the object, or the producer refuses the stream.
     pub fn import_on_stream(
         object: &Bound<'_, PyAny>,
         device: Device,

@@ -3,12 +3,12 @@
 //! | To take | Write |
 //! |---|---|
 //! | elements of one type, to read | [`TensorRef`], or [`TensorRef2`] and the like for a fixed rank |
-//! | the same, to write in place | [`TensorMut`], [`TensorMut2`], ... |
-//! | the same as a `TensorRef`, converted from a list, another dtype and so on | [`TensorLike`], [`TensorLike2`], ... |
+//! | elements of one type, to write in place | [`TensorMut`], [`TensorMut2`], ... |
+//! | elements of one type, converted from a list, another dtype and so on | [`TensorLike`], [`TensorLike2`], ... |
 //! | a CUDA array, for a kernel | `CudaRef` or `CudaMut`, in the `cuda` module |
 //! | any dtype on any device | [`AnyTensor`], or a plain [`Tensor`](crate::Tensor) |
-//! | one of those, even if it requires grad | [`NoGrad`] |
-//! | a list or a dict of those | [`Items`] |
+//! | any of these, even if it requires grad | [`NoGrad`] |
+//! | a list or a dict of these | [`Items`] |
 //!
 //! | To return | Write |
 //! |---|---|

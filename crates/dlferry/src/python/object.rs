@@ -8,7 +8,6 @@ use pyo3::prelude::*;
 
 use super::interp;
 use super::interp::loans::before_export;
-use super::interp::release::release_pending;
 use crate::Tensor;
 
 /// An n-dimensional array of any dtype, on any device, that any framework can import.
@@ -31,7 +30,6 @@ impl PyTensor {
     #[inline]
     fn object(py: Python<'_>, tensor: Tensor, is_for_reader: bool) -> PyResult<Bound<'_, PyAny>> {
         prepare(py)?;
-        release_pending(py);
         before_export(py, tensor.storage());
         Ok(Bound::new(py, Self { tensor, is_for_reader })?.into_any())
     }
@@ -79,19 +77,6 @@ impl<'py> IntoPyObject<'py> for Tensor {
     #[inline]
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
         PyTensor::object(py, self, false)
-    }
-}
-
-/// Gives a `dlferry.Tensor` over the same memory.
-impl<'py> IntoPyObject<'py> for &Tensor {
-    type Target = PyAny;
-    type Output = Bound<'py, PyAny>;
-    type Error = PyErr;
-    #[cfg(feature = "experimental-inspect")]
-    const OUTPUT_TYPE: PyStaticExpr = <PyTensor as pyo3::PyTypeInfo>::TYPE_HINT;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        self.clone().into_pyobject(py)
     }
 }
 

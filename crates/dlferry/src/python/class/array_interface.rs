@@ -1,6 +1,6 @@
 //! The attributes by which NumPy, and libraries that follow it, recognise an array.
 //!
-//! Where one does not apply it raises `AttributeError`, so that they go on to the next protocol.
+//! An attribute that does not apply raises `AttributeError`, so that they go on to the next protocol.
 
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
@@ -8,6 +8,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::python::frameworks::accepts::{COMMON, STANDARD};
 use crate::python::object::{address_for_python, byte_strides};
+use crate::python::protocol::buffer::typestr;
 use crate::{DType, Tensor};
 
 pub(super) fn describe<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyDict>> {
@@ -24,22 +25,6 @@ pub(super) fn describe<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<
     interface.set_item("strides", strides.transpose()?)?;
     interface.set_item("data", (address, tensor.is_read_only()))?;
     Ok(interface)
-}
-
-fn typestr(dtype: DType) -> String {
-    let order = match dtype.itemsize() {
-        1 => '|',
-        _ if cfg!(target_endian = "little") => '<',
-        _ => '>',
-    };
-    let kind = match dtype {
-        DType::BOOL => 'b',
-        _ if dtype.is_signed_integer() => 'i',
-        _ if dtype.is_unsigned_integer() => 'u',
-        _ if dtype.is_float() => 'f',
-        _ => 'c',
-    };
-    format!("{order}{kind}{}", dtype.itemsize())
 }
 
 pub(super) fn numpy_dtype(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyAny>> {

@@ -81,7 +81,7 @@ pub(super) unsafe fn fill(
     view: *mut ffi::Py_buffer,
     flags: c_int,
 ) -> PyResult<()> {
-    // SAFETY: the caller's promise. A failure must leave the object null.
+    // SAFETY: `view` points to a struct to fill. A failure must leave the object null.
     unsafe { view.write(ffi::Py_buffer::new()) };
     release_pending(exporter.py());
     let tensor = &exporter.get().tensor;
@@ -92,8 +92,8 @@ pub(super) unsafe fn fill(
     let axes: Vec<isize> = shape.chain(byte_strides(tensor)).collect();
     let axes = Box::into_raw(Box::new(axes));
     let asks = |flag| flags & flag == flag;
-    // SAFETY: the caller's promise. `axes` lives until `release`, and the memory as long as
-    // the exporter, which the struct holds.
+    // SAFETY: `view` points to the struct that was just initialised. `axes` lives until `release`,
+    // and the memory as long as the exporter, which the struct holds.
     unsafe {
         let view = &mut *view;
         let first_axis = (*axes).as_mut_ptr();
@@ -115,6 +115,6 @@ pub(super) unsafe fn fill(
 /// # Safety
 /// `view` must have been filled by [`fill`], and not released before.
 pub(super) unsafe fn release(view: *mut ffi::Py_buffer) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `fill` left the box of axes there, and a buffer is released once.
     drop(unsafe { Box::from_raw((*view).internal.cast::<Vec<isize>>()) });
 }

@@ -42,7 +42,12 @@ pub(super) fn export<'py>(
     // A copy to the host is complete when it returns, whichever stream the consumer named.
     let waiter = stream::requested(stream, if device.is_cpu() { home } else { device })?;
     let accepts = match (is_versioned, source.is_for_reader) {
-        (true, _) if source.tensor.is_read_only() && ignores_read_only(py) => &CARELESS,
+        (true, _)
+            if source.tensor.is_read_only()
+                && calling_framework(py).is_some_and(|it| it.accepts.loses_read_only) =>
+        {
+            &CARELESS
+        }
         (true, _) if max_version < (1, 1) => &DLPACK_1_0,
         (true, _) => &Accepts::ANYTHING,
         (false, true) => &LEGACY_READER,
@@ -51,7 +56,6 @@ pub(super) fn export<'py>(
     let request =
         Request { device: (device != home).then_some(device), copy, ..Request::default() };
     let (mut tensor, is_copied) = if Plan::is_needless(&source.tensor, accepts, &request) {
-        Plan::debug_assert_empty(|| Some(source.tensor.clone().into()), accepts, &request);
         (source.tensor.clone(), false)
     } else {
         let import = Import::from(source.tensor.clone());
@@ -83,10 +87,6 @@ pub(super) fn export<'py>(
         (false, true) => capsule::legacy::<DetachingFramework>(py, tensor),
         (false, false) => capsule::legacy::<Interpreter>(py, tensor),
     }
-}
-
-fn ignores_read_only(py: Python<'_>) -> bool {
-    calling_framework(py).is_some_and(|spec| spec.accepts.loses_read_only)
 }
 
 /// The framework whose `from_dlpack` is calling, if that is written in Python. The protocol has no

@@ -11,10 +11,11 @@ use pyo3::pyclass::CompareOp;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use pyo3::{ffi, intern};
 
-use super::{array_interface, buffer, copies, dlpack, index, pickle, table, values};
+use super::{array_interface, buffer, dlpack, index, pickle, table, values};
 use crate::python::deliver::{Request, Target};
 use crate::python::frameworks::Framework;
 use crate::python::interp::capi::to_bytes;
+use crate::python::interp::detach::{copy, detach_if_large};
 use crate::python::object::PyTensor;
 use crate::python::protocol::sibling::SiblingTable;
 use crate::{CopyMode, DType, Device, ErrorKind, Tensor};
@@ -99,7 +100,8 @@ impl PyTensor {
     /// >>> dlferry.from_dlpack(b"abcd")[::2].contiguous().strides
     /// (1,)
     fn contiguous(&self, py: Python<'_>) -> PyResult<Tensor> {
-        copies::contiguous(py, &self.tensor)
+        let bytes = if self.tensor.is_contiguous() { 0 } else { self.tensor.nbytes() };
+        Ok(detach_if_large(py, bytes, || self.tensor.contiguous())?)
     }
 
     /// Returns a row-major copy with another dtype. `saturate` clamps values that overflow.
@@ -110,7 +112,10 @@ impl PyTensor {
     /// ([1.0, nan], [1.0, 448.0])
     #[pyo3(signature = (dtype, *, saturate=false))]
     fn astype(&self, py: Python<'_>, dtype: DType, saturate: bool) -> PyResult<Tensor> {
-        copies::astype(py, &self.tensor, dtype, saturate)
+        let tensor = &self.tensor;
+        let cast = || if saturate { tensor.cast_saturating(dtype) } else { tensor.cast(dtype) };
+        let bytes = tensor.nbytes().max(tensor.len().saturating_mul(dtype.itemsize()));
+        Ok(detach_if_large(py, bytes, cast)?)
     }
 
     /// Returns the elements under another shape, in which one length may be -1. It copies only
@@ -124,7 +129,7 @@ impl PyTensor {
         let lengths = index::spread_or_listed(shape, more)?;
         Ok(match self.tensor.reshape_view(&lengths) {
             Err(error) if error.kind() == ErrorKind::CopyNeeded => {
-                copies::contiguous(shape.py(), &self.tensor)?.reshape_view(lengths)
+                self.contiguous(shape.py())?.reshape_view(lengths)
             }
             view => view,
         }?)
@@ -146,11 +151,7 @@ impl PyTensor {
     /// >>> dlferry.zeros(2, "float32").to("torch")
     /// tensor([0., 0.])
     fn to<'py>(&self, target: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        Target::chosen(target)?.convert_tensor(
-            target.py(),
-            self.tensor.clone(),
-            &Request::default(),
-        )
+        Target::chosen(target)?.convert(target.py(), self.tensor.clone(), &Request::default())
     }
 
     /// Returns the value of a tensor of one element, as a Python number.
@@ -326,11 +327,11 @@ impl PyTensor {
     }
 
     fn __copy__(&self, py: Python<'_>) -> PyResult<Tensor> {
-        copies::copy(py, &self.tensor)
+        Ok(copy(py, &self.tensor)?)
     }
 
     #[pyo3(signature = (_memo, /))]
     fn __deepcopy__(&self, py: Python<'_>, _memo: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-        copies::copy(py, &self.tensor)
+        self.__copy__(py)
     }
 }

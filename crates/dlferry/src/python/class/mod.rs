@@ -2,7 +2,6 @@
 
 mod array_interface;
 mod buffer;
-mod copies;
 mod dlpack;
 mod index;
 mod methods;

@@ -3,13 +3,13 @@
 //! Each extension has its own copy of the class, which a pickle cannot name and which knows no
 //! shared memory. So those two jobs go to the `dlferry` package.
 
-use pyo3::exceptions::PyImportError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::Tensor;
 use crate::borrow::abi::names::{IS_SHARED, PICKLE_MODULE, REDUCE, SHARE};
 use crate::python::interp::capi::loaded_module;
+use crate::python::interp::values::import_needed;
 
 pub(super) fn reduce<'py>(
     py: Python<'py>,
@@ -30,14 +30,9 @@ pub(super) fn is_shared(py: Python<'_>, tensor: &Tensor) -> PyResult<bool> {
 }
 
 fn package<'py>(py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyModule>> {
-    py.import(intern!(py, PICKLE_MODULE)).map_err(|cause| {
-        if !cause.is_instance_of::<PyImportError>(py) {
-            return cause;
-        }
-        let error = PyImportError::new_err(format!(
-            "{job} a Tensor needs the dlferry package; run `pip install dlferry`"
-        ));
-        error.set_cause(py, Some(cause));
-        error
-    })
+    import_needed(
+        py,
+        PICKLE_MODULE,
+        &format!("{job} a Tensor needs the dlferry package (`pip install dlferry`)"),
+    )
 }

@@ -52,8 +52,8 @@ fn array_in(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     let py = object.py();
     let import = match import::read(object) {
         Err(refusal) if refusal.is_instance_of::<PyTypeError>(py) => {
-            match sources::array_of(object)? {
-                Some(array) => import::read(&array)?,
+            match sources::Adapted::of(object)? {
+                Some(adapted) => import::read(&adapted.array)?,
                 None if speaks_dlpack(object)? => return Err(refusal),
                 None if lists::is_sequence(object) => return Ok(None),
                 None => bail!(

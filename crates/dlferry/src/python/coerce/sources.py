@@ -166,9 +166,11 @@ def _of_polars_column(x: Any) -> object:
     polars = sys.modules["polars"]
     if x.dtype == polars.Struct:
         return _of_polars_frame(x.struct.unnest())
-    inner, lengths = x.dtype, [len(x)]
+    inner = x.dtype
+    lengths = [len(x)]
     while inner == polars.Array:
-        inner, lengths = inner.inner, [*lengths, inner.size]
+        lengths.append(inner.size)
+        inner = inner.inner
     if inner == polars.Struct and all(lengths):
         # Polars would round the fields to one dtype, and make NaN of their nulls.
         for _ in lengths[1:]:
@@ -196,7 +198,8 @@ def _check_polars_column(column: Any) -> None:
 
 def _of_arrow(x: Any) -> object:
     arrow = sys.modules["pyarrow"]
-    types, kind = arrow.types, x.type
+    types = arrow.types
+    kind = x.type
     if isinstance(x, arrow.ChunkedArray):
         return _of_arrow(x.chunk(0) if x.num_chunks == 1 else x.combine_chunks())
     if types.is_dictionary(kind):

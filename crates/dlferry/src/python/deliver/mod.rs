@@ -12,13 +12,13 @@ mod target;
 use pyo3::prelude::*;
 
 use super::frameworks::{Framework, numpy, torch};
+use super::interp::loans::before_export;
 use crate::{CopyMode, Tensor};
 #[cfg(feature = "cudarc")]
 pub(super) use fence::ready_for_caller;
 pub(super) use plan::Plan;
 pub use plan::Request;
 pub(super) use target::Target;
-use target::shares_as_it_is;
 
 /// These share the tensor's memory if the framework can take it safely, and otherwise copy it
 /// once: for strides or an alignment that it cannot handle, or for read-only memory that it
@@ -46,12 +46,16 @@ impl Tensor {
         if numpy::Array::exact(example).is_some() {
             return self.into_numpy(example.py());
         }
-        self.into_like_other(example)
+        self.into_like_as(example, &Request::default())
     }
 
     #[inline(never)]
-    fn into_like_other<'py>(self, example: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        Target::like(example)?.convert_tensor(example.py(), self, &Request::default())
+    fn into_like_as<'py>(
+        self,
+        example: &Bound<'py, PyAny>,
+        request: &Request,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Target::like(example)?.convert(example.py(), self, request)
     }
 
     /// [`into_like`](Self::into_like) for a fresh result that is still held for the sake of queued
@@ -61,8 +65,7 @@ impl Tensor {
         self,
         example: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let request = Request { is_private: true, ..Request::default() };
-        Target::like(example)?.convert_tensor(example.py(), self, &request)
+        self.into_like_as(example, &Request { is_private: true, ..Request::default() })
     }
 
     /// [`into_like`](Self::into_like), but a framework that lacks 64-bit values, as JAX does by
@@ -86,9 +89,7 @@ impl Tensor {
         self,
         example: &impl AsRef<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let example = example.as_ref();
-        let request = Request { narrow: true, ..Request::default() };
-        Target::like(example)?.convert_tensor(example.py(), self, &request)
+        self.into_like_as(example.as_ref(), &Request { narrow: true, ..Request::default() })
     }
 
     /// Converts to a `numpy.ndarray`.
@@ -103,10 +104,11 @@ impl Tensor {
     /// ```
     #[inline(always)]
     pub fn into_numpy(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-        if shares_as_it_is(py, &numpy::SPEC, &self, &Request::default())
-            && let Some(array) = numpy::start_export(py, &self)?
-        {
-            return array.holding(self.into_storage());
+        if Plan::is_needless(&self, &numpy::SPEC.accepts, &Request::default()) {
+            before_export(py, self.storage());
+            if let Some(array) = numpy::start_export(py, &self)? {
+                return array.holding(self.into_storage());
+            }
         }
         self.into_framework(py, Framework::NumPy, CopyMode::IfNeeded)
     }
@@ -114,7 +116,8 @@ impl Tensor {
     /// Converts to a `torch.Tensor`.
     #[inline(always)]
     pub fn into_torch(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-        if shares_as_it_is(py, &torch::SPEC, &self, &Request::default()) {
+        if Plan::is_needless(&self, &torch::SPEC.accepts, &Request::default()) {
+            before_export(py, self.storage());
             return torch::export(py, self);
         }
         self.into_framework(py, Framework::Torch, CopyMode::IfNeeded)
@@ -139,6 +142,6 @@ impl Tensor {
         copy: CopyMode,
     ) -> PyResult<Bound<'_, PyAny>> {
         let request = Request { copy, ..Request::default() };
-        Target::Framework(framework.spec(), None).convert_tensor(py, self, &request)
+        Target::Framework(framework.spec(), None).convert(py, self, &request)
     }
 }

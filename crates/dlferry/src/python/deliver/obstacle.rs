@@ -19,7 +19,7 @@ pub(super) enum Obstacle {
     ReadOnly,
     NotPrivate,
     UncleanBools,
-    /// Nothing does, but a copy was asked for.
+    /// The tensor could be shared, but a copy was asked for.
     Asked,
 }
 
@@ -107,7 +107,7 @@ fn in_strides(accepts: &Accepts, tensor: &Tensor) -> Option<Obstacle> {
     }
 }
 
-/// Whether a host tensor of `bool` has a byte other than 0 and 1. One that Rust is writing counts
+/// Whether a host tensor of `bool` has a byte other than 0 and 1. A tensor that Rust is writing counts
 /// as clean, since it cannot be looked at.
 pub(super) fn has_unclean_bools(tensor: &Tensor) -> bool {
     let Ok(bytes) = tensor.as_bytes_of_bools().read::<u8>() else { return false };

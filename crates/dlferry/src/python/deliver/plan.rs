@@ -1,9 +1,9 @@
 //! The one place that decides between sharing and copying. `explain` prints a plan, and every
-//! conversion runs one.
+//! conversion runs a plan.
 
 use pyo3::prelude::*;
 
-use super::narrowing::Narrowing;
+use super::narrowing;
 use super::obstacle::{self, Obstacle};
 use crate::engine::{Conversion, Mode};
 use crate::error::{Result, bail};
@@ -23,7 +23,7 @@ pub struct Request {
     pub device: Option<Device>,
     /// Whether the result must be row-major.
     pub contiguous: bool,
-    /// Whether it may, or must, be a copy.
+    /// Whether the result may, or must, be a copy.
     pub copy: CopyMode,
     /// Whether a cast clamps.
     pub saturate: bool,
@@ -38,10 +38,10 @@ pub struct Request {
 }
 
 /// The steps from an import to a tensor that a consumer can share, in the order in which they run.
-pub(crate) struct Plan {
-    accepts: &'static Accepts,
+pub(crate) struct Plan<'a> {
+    accepts: &'a Accepts,
     /// Why the import itself gives a copy.
-    mend: Option<&'static str>,
+    import_copy: Option<&'static str>,
     relocation: Option<Relocation>,
     /// Whether to view the values with another number of them in an element.
     regroup: bool,
@@ -50,8 +50,8 @@ pub(crate) struct Plan {
     dtype: DType,
     packing: Packing,
     mode: Mode,
-    /// Set if the cast is made because the consumer lacks 64-bit values.
-    narrowing: Option<Narrowing>,
+    /// The 64-bit dtype that was wanted, if the cast is made because the consumer lacks it.
+    narrowed_from: Option<DType>,
     keeps_given_strides: bool,
     /// Why the consumer then copies for itself.
     consumer_copy: Option<&'static str>,
@@ -65,23 +65,21 @@ struct Relocation {
     was_asked_for: bool,
 }
 
-impl Plan {
+impl<'a> Plan<'a> {
     /// # Errors
     /// If the conversion is impossible, or needs a copy that the request rules out.
-    pub(crate) fn new(
-        import: &Import,
-        accepts: &'static Accepts,
-        request: &Request,
-    ) -> Result<Self> {
+    pub(crate) fn new(import: &Import, accepts: &'a Accepts, request: &Request) -> Result<Self> {
         let tensor = import.outline();
-        let mend = import.reason_to_copy(request.copy)?;
+        let import_copy = import.reason_to_copy(request.copy)?;
+        let wanted = request.dtype.unwrap_or(tensor.dtype());
+        let narrowed = narrowing::narrowed(wanted, accepts, request)?;
         let relocation = Relocation::of(tensor, accepts, request.device)?;
         let on_host = relocation.map_or(tensor.device(), |step| step.to).is_host();
         let is_moved = relocation.is_some_and(|step| step.copies);
-        // Those steps give row-major, aligned and writable memory.
+        // A copy by the import or to another device gives row-major, aligned and writable memory.
         let is_fresh = import.is_unshareable() || is_moved;
 
-        let (dtype, mut packing) = spelling(tensor, accepts, request)?;
+        let (dtype, mut packing) = spelling(tensor, narrowed.unwrap_or(wanted), accepts, request)?;
         let needs_padded_copy = on_host && accepts.padded_copies.contains(&dtype);
         if needs_padded_copy {
             packing = Packing::Padded;
@@ -109,7 +107,8 @@ impl Plan {
             Some(Obstacle::NotContiguous)
         } else {
             let needs_a_look = accepts.needs_clean_bools && dtype == DType::BOOL && on_host;
-            let is_private = request.is_private || mend.is_some() || tensor.storage().is_private();
+            let is_private =
+                request.is_private || import_copy.is_some() || tensor.storage().is_private();
             // With `copy=False`, the caller has chosen to share.
             let is_exposed =
                 accepts.needs_private_memory && !is_private && request.copy != CopyMode::Never;
@@ -120,24 +119,25 @@ impl Plan {
                         .then_some(Obstacle::UncleanBools)
                 })
         };
-        let copies_anyway = mend.is_some() || is_moved || consumer_copy.is_some();
+        let copies_anyway = import_copy.is_some() || is_moved || consumer_copy.is_some();
         let asked = (request.copy == CopyMode::Always && !copies_anyway).then_some(Obstacle::Asked);
         let copy = obstacle.or(asked);
-        let mode = match (request.saturate, request.checks_values) {
+        // Nobody named a narrowed dtype, so that cast is checked even for a lone array.
+        let mode = match (request.saturate, request.checks_values || narrowed.is_some()) {
             (true, _) => Mode::Saturate,
             (false, true) => Mode::Checked,
             (false, false) => Mode::Cast,
         };
         let plan = Self {
             accepts,
-            mend,
+            import_copy,
             relocation,
             regroup,
             copy,
             dtype,
             packing,
             mode,
-            narrowing: None,
+            narrowed_from: narrowed.and(Some(wanted)),
             keeps_given_strides: accepts.keeps_given_strides && !request.contiguous,
             consumer_copy,
         };
@@ -147,12 +147,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// The same plan, whose error for a value that does not fit says why the dtype is narrow.
-    pub(super) fn narrowing(self, narrowing: Narrowing) -> Self {
-        Self { narrowing: Some(narrowing), ..self }
-    }
-
-    /// Whether it can fail for the values themselves, which only running it shows.
+    /// Whether the plan can fail for the values themselves, which only running it shows.
     pub(crate) fn depends_on_values(&self) -> bool {
         let Some(Obstacle::Cast(from, to)) = self.copy else { return false };
         self.mode == Mode::Checked && Conversion::can_lose_values(from, to)
@@ -162,7 +157,7 @@ impl Plan {
     #[inline(always)]
     pub(crate) fn is_needless(tensor: &Tensor, accepts: &Accepts, request: &Request) -> bool {
         let dtype = tensor.dtype();
-        request.dtype.is_none()
+        let is_needless = request.dtype.is_none()
             && request.device.is_none()
             && request.copy != CopyMode::Always
             && tensor.device().is_cpu()
@@ -174,27 +169,21 @@ impl Plan {
             && !(accepts.needs_clean_bools && dtype == DType::BOOL)
             && accepts.has(dtype)
             && !dtype.is_subbyte()
-            && obstacle::find(accepts, tensor, dtype).is_none()
+            && obstacle::find(accepts, tensor, dtype).is_none();
+        debug_assert!(!is_needless || Plan::is_empty_for(tensor, accepts, request));
+        is_needless
     }
 
-    /// Checks, in a debug build, that a path which makes no plan agrees with the one it would get.
-    #[inline(always)]
-    pub(crate) fn debug_assert_empty(
-        import: impl FnOnce() -> Option<Import>,
-        accepts: &'static Accepts,
-        request: &Request,
-    ) {
-        let is_empty = |plan: Self| {
+    /// Whether a tensor's plan has no steps. Debug builds check each path that makes no plan by this.
+    pub(crate) fn is_empty_for(tensor: &Tensor, accepts: &Accepts, request: &Request) -> bool {
+        Plan::new(&tensor.clone().into(), accepts, request).is_ok_and(|plan| {
             plan.reason_to_copy().is_none() && plan.relocation.is_none() && !plan.regroup
-        };
-        debug_assert!(
-            import().is_some_and(|import| Self::new(&import, accepts, request).is_ok_and(is_empty))
-        );
+        })
     }
 
     /// Whether running the plan copies.
     pub(crate) fn copies(&self) -> bool {
-        self.mend.is_some()
+        self.import_copy.is_some()
             || self.relocation.is_some_and(|step| step.copies)
             || self.copy.is_some()
     }
@@ -202,7 +191,7 @@ impl Plan {
     /// Why the conversion makes its first copy, if it makes any.
     pub(crate) fn reason_to_copy(&self) -> Option<String> {
         let title = self.accepts.title;
-        (self.mend.map(str::to_owned))
+        (self.import_copy.map(str::to_owned))
             .or_else(|| self.relocation?.reason_to_copy(title))
             .or_else(|| Some(self.copy?.reason(self.accepts)))
             .or_else(|| self.consumer_copy.map(str::to_owned))
@@ -211,26 +200,24 @@ impl Plan {
     /// `import` must be the one that was planned for.
     #[inline(always)]
     pub(crate) fn run(&self, py: Python<'_>, import: Import) -> PyResult<Tensor> {
-        // The commonest plan, apart, since each step below moves the tensor.
-        if self.is_one_host_copy(&import) {
-            let tensor = import.outline();
-            return Ok(detach_if_large(py, tensor.nbytes(), || self.copy_on_host(tensor))?);
+        // The commonest plan runs by itself, since each of the other steps moves the tensor.
+        if self.is_one_copy(&import) && import.outline().device().is_host() {
+            return self.copy_on_host(py, import.outline());
         }
         self.run_steps(py, import)
     }
 
+    /// Whether the copy is the plan's only step.
     #[inline(always)]
-    fn is_one_host_copy(&self, import: &Import) -> bool {
-        let has_other_steps = !import.is_plain() || self.relocation.is_some() || self.regroup;
-        self.copy.is_some() && !has_other_steps && import.outline().device().is_host()
+    fn is_one_copy(&self, import: &Import) -> bool {
+        self.copy.is_some() && import.is_plain() && self.relocation.is_none() && !self.regroup
     }
 
     /// Whether the plan only copies the bytes as they are.
     #[cfg(feature = "cudarc")]
     pub(super) fn is_one_plain_copy(&self, import: &Import) -> bool {
-        let has_other_steps = !import.is_plain() || self.relocation.is_some() || self.regroup;
-        let converts = matches!(self.copy, Some(Obstacle::Cast(..) | Obstacle::Packing));
-        self.copy.is_some() && !has_other_steps && !converts
+        self.is_one_copy(import)
+            && !matches!(self.copy, Some(Obstacle::Cast(..) | Obstacle::Packing))
     }
 
     fn run_steps(&self, py: Python<'_>, import: Import) -> PyResult<Tensor> {
@@ -244,13 +231,10 @@ impl Plan {
         match self.copy {
             None if self.keeps_given_strides => Ok(tensor),
             None => Ok(tensor.without_given_strides()),
-            Some(_) if tensor.device().is_host() => {
-                Ok(detach_if_large(py, tensor.nbytes(), || self.copy_on_host(&tensor))?)
-            }
+            Some(_) if tensor.device().is_host() => self.copy_on_host(py, &tensor),
             // There are no kernels for the device.
             Some(Obstacle::Cast(..) | Obstacle::Packing) => {
-                let on_host = to_device(py, &tensor, Device::CPU)?;
-                let copy = py.detach(|| self.copy_on_host(&on_host))?;
+                let copy = self.copy_on_host(py, &to_device(py, &tensor, Device::CPU)?)?;
                 to_device(py, &copy, Device::cuda(tensor.device().id()))
             }
             Some(Obstacle::NotPrivate) => copy_in_memory_order(py, &tensor),
@@ -259,16 +243,18 @@ impl Plan {
     }
 
     #[inline(always)]
-    fn copy_on_host(&self, tensor: &Tensor) -> Result<Tensor> {
-        if self.accepts.needs_clean_bools && [self.dtype, tensor.dtype()] == [DType::BOOL; 2] {
+    fn copy_on_host(&self, py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
+        let Self { accepts, dtype, packing, mode, .. } = *self;
+        Ok(detach_if_large(py, tensor.nbytes(), || match self.narrowed_from {
+            Some(wide) => tensor.converted_or(dtype, packing, mode, &|lost| {
+                narrowing::refusal(lost, wide, dtype, accepts)
+            }),
             // A cast gives 0 or 1, where a copy would keep each byte.
-            return tensor.as_bytes_of_bools().cast(DType::BOOL);
-        }
-        let Self { dtype, packing, mode, .. } = *self;
-        match &self.narrowing {
-            Some(why) => tensor.converted_or(dtype, packing, mode, &|lost| why.refusal(lost)),
+            None if accepts.needs_clean_bools && [dtype, tensor.dtype()] == [DType::BOOL; 2] => {
+                tensor.as_bytes_of_bools().cast(DType::BOOL)
+            }
             None => tensor.converted(dtype, packing, mode),
-        }
+        })?)
     }
 }
 
@@ -329,8 +315,12 @@ impl Relocation {
 }
 
 /// The dtype and packing in which the consumer holds the values that are wanted.
-fn spelling(tensor: &Tensor, accepts: &Accepts, request: &Request) -> Result<(DType, Packing)> {
-    let wanted = request.dtype.unwrap_or(tensor.dtype());
+fn spelling(
+    tensor: &Tensor,
+    wanted: DType,
+    accepts: &Accepts,
+    request: &Request,
+) -> Result<(DType, Packing)> {
     let is_subbyte = wanted.bits() < 8;
     if !accepts.has(if is_subbyte { wanted.lane() } else { wanted }) {
         let title = accepts.title;

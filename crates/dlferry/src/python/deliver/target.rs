@@ -4,15 +4,13 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::narrowing::Narrowing;
 use super::plan::{Plan, Request};
 use crate::error::bail;
 use crate::python::frameworks::Framework;
 use crate::python::frameworks::accepts::Accepts;
 use crate::python::frameworks::spec::{Delivery, Object, Spec};
-use crate::python::interp::capi::{Arguments, call_method};
+use crate::python::interp::capi::call_method;
 use crate::python::interp::loans::before_export;
-use crate::python::interp::release::release_pending;
 use crate::python::interp::values::qualified_name;
 use crate::python::protocol::exchange::Exchange;
 use crate::python::protocol::sibling::SiblingTable;
@@ -21,7 +19,7 @@ use crate::python::route::{Route, type_info};
 use crate::{CopyMode, Tensor};
 
 pub(crate) enum Target<'a, 'py> {
-    /// A framework's array, placed as the example is, if there is one.
+    /// A framework's array, placed as the example is, if there is an example.
     Framework(&'static Spec, Option<&'a Object<'py>>),
     /// Another library's tensor, through its exchange table.
     Table(Exchange),
@@ -76,118 +74,106 @@ impl<'a, 'py> Target<'a, 'py> {
             (None, Route::Table(table)) => Self::Table(table),
             (None, Route::Sibling(table)) => Self::Sibling(table),
             (None, Route::Protocol) if example.hasattr(method())? => {
-                Self::Namespace(call_method(example, method(), Arguments::None)?)
+                Self::Namespace(call_method(example, method(), None, None)?)
             }
             _ => Self::Tensor,
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn spec(&self) -> Option<&'static Spec> {
         if let Self::Framework(spec, _) = self { Some(spec) } else { None }
     }
 
-    /// Whether the tensor is known to be shared, without the cost of a plan.
-    #[inline]
-    pub(crate) fn surely_shares(&self, tensor: &Tensor, request: &Request) -> bool {
-        let accepts = self.spec().map_or(&Accepts::UNKNOWN, |spec| &spec.accepts);
-        Plan::is_needless(tensor, accepts, request)
-    }
-
+    /// What the target accepts whatever its release and its settings.
     #[inline(always)]
-    pub(crate) fn plan(
-        &self,
-        py: Python<'py>,
-        import: &Import,
-        request: &Request,
-    ) -> PyResult<Plan> {
-        let dtype = request.dtype.unwrap_or(import.outline().dtype());
-        let accepts = match self {
-            Self::Framework(spec, example) => {
-                let may_copy = request.copy != CopyMode::Never;
-                spec.accepts_now(
-                    &Delivery { py, tensor: import.outline(), example: *example, may_copy },
-                    dtype,
-                )?
-            }
+    fn accepts(&self) -> &'static Accepts {
+        match self {
+            Self::Framework(spec, _) => &spec.accepts,
             Self::Tensor => &Accepts::ANYTHING,
             _ => &Accepts::UNKNOWN,
-        };
-        let Some(spec) = self.spec() else { return Ok(Plan::new(import, accepts, request)?) };
-        // A missing framework is reported before the work of a copy, not after.
-        spec.import(py)?;
-        let Some(narrowing) = Narrowing::needed(py, spec, accepts, dtype)? else {
-            return Ok(Plan::new(import, accepts, request)?);
-        };
-        narrowing.plan(import, accepts, request)
+        }
     }
 
-    #[inline]
-    pub(crate) fn convert(
+    /// Plans a conversion, and gives `run` the plan.
+    #[inline(always)]
+    pub(crate) fn with_plan<R>(
         &self,
         py: Python<'py>,
         import: Import,
         request: &Request,
-    ) -> PyResult<Object<'py>> {
-        if import.is_plain() {
-            self.convert_tensor(py, import.into_shared()?, request)
-        } else {
-            self.convert_by_plan(py, import, request)
+        run: impl FnOnce(Plan<'_>, Import) -> PyResult<R>,
+    ) -> PyResult<R> {
+        let mut accepts = *self.accepts();
+        if let Self::Framework(spec, example) = *self {
+            // A missing framework is reported before the work of a copy, not after.
+            spec.import(py)?;
+            let tensor = import.outline();
+            let dtype = request.dtype.unwrap_or(tensor.dtype());
+            let may_copy = request.copy != CopyMode::Never;
+            if let Some(refine) = spec.refine {
+                refine(&Delivery { py, tensor, dtype, example, may_copy }, &mut accepts)?;
+            }
         }
+        run(Plan::new(&import, &accepts, request)?, import)
+    }
+
+    /// Whether the tensor can go straight to [`export`](Self::export), without the cost of a plan.
+    /// Inlined, so that a target known at compile time leaves only its own checks.
+    #[inline(always)]
+    pub(crate) fn takes_as_it_is(&self, tensor: &Tensor, request: &Request) -> bool {
+        Plan::is_needless(tensor, self.accepts(), request)
     }
 
     #[inline(always)]
-    pub(crate) fn convert_tensor(
+    pub(crate) fn convert(
         &self,
         py: Python<'py>,
         tensor: Tensor,
         request: &Request,
     ) -> PyResult<Object<'py>> {
-        match *self {
-            Self::Framework(spec, example) if shares_as_it_is(py, spec, &tensor, request) => {
-                (spec.export)(py, tensor, example)
-            }
-            Self::Tensor if Plan::is_needless(&tensor, &Accepts::ANYTHING, request) => {
-                Plan::debug_assert_empty(
-                    || Some(tensor.clone().into()),
-                    &Accepts::ANYTHING,
-                    request,
-                );
-                tensor.into_pyobject(py)
-            }
-            _ => self.convert_by_plan(py, tensor.into(), request),
+        if self.takes_as_it_is(&tensor, request) {
+            return self.export(py, tensor);
         }
+        self.convert_by_plan(py, tensor.into(), request)
     }
 
     #[inline(never)]
-    fn convert_by_plan(
+    pub(crate) fn convert_by_plan(
         &self,
         py: Python<'py>,
         import: Import,
         request: &Request,
     ) -> PyResult<Object<'py>> {
-        release_pending(py);
-        let plan = self.plan(py, &import, request)?;
-        #[cfg(feature = "cudarc")]
-        if plan.is_one_plain_copy(&import)
-            && let Some(array) = super::own_copy::own_copy(py, self.spec(), import.outline())?
-        {
-            return Ok(array);
-        }
-        let tensor = plan.run(py, import)?;
-        before_export(py, tensor.storage());
-        match self {
-            Self::Framework(spec, example) => {
-                #[cfg(feature = "cudarc")]
+        self.with_plan(py, import, request, |plan, import| {
+            #[cfg(feature = "cudarc")]
+            if plan.is_one_plain_copy(&import)
+                && let Some(array) = super::own_copy::own_copy(py, self.spec(), import.outline())?
+            {
+                return Ok(array);
+            }
+            let tensor = plan.run(py, import)?;
+            #[cfg(feature = "cudarc")]
+            if let Some(spec) = self.spec() {
                 if plan.copies()
                     && let Some(array) = super::own_copy::own_copy(py, Some(spec), &tensor)?
                 {
                     return Ok(array);
                 }
-                #[cfg(feature = "cudarc")]
-                let tensor = super::fence::held_for(py, tensor, spec)?;
-                (spec.export)(py, tensor, *example)
+                // A fence may hide the loans that the tensor has.
+                before_export(py, tensor.storage());
+                return self.export(py, super::fence::held_for(py, tensor, spec)?);
             }
+            self.export(py, tensor)
+        })
+    }
+
+    /// Makes the target's object over a tensor that the target accepts.
+    #[inline(always)]
+    pub(crate) fn export(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Object<'py>> {
+        before_export(py, tensor.storage());
+        match self {
+            Self::Framework(spec, example) => (spec.export)(py, tensor, *example),
             Self::Table(table) => table.export(py, tensor),
             Self::Sibling(table) => table.export(py, tensor),
             Self::Namespace(namespace) => {
@@ -196,23 +182,4 @@ impl<'a, 'py> Target<'a, 'py> {
             Self::Tensor => tensor.into_pyobject(py),
         }
     }
-}
-
-/// Whether the tensor can go straight to the framework's `export`. Inlined, so that a framework
-/// known at compile time leaves only its own checks.
-#[inline(always)]
-pub(crate) fn shares_as_it_is(
-    py: Python<'_>,
-    spec: &'static Spec,
-    tensor: &Tensor,
-    request: &Request,
-) -> bool {
-    let is_fixed = spec.accepts_when.is_none() && spec.missing_64_bit_setting.is_none();
-    let shares = is_fixed && Plan::is_needless(tensor, &spec.accepts, request);
-    if shares {
-        release_pending(py);
-        before_export(py, tensor.storage());
-        Plan::debug_assert_empty(|| Some(tensor.clone().into()), &spec.accepts, request);
-    }
-    shares
 }

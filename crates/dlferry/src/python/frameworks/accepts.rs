@@ -1,4 +1,5 @@
-//! What a consumer can take without a copy. A conversion's plan depends on nothing else of it.
+//! What a consumer can take without a copy. A conversion's plan depends on nothing else about
+//! the consumer.
 
 use crate::DType as D;
 use crate::{DType, Packing};
@@ -8,7 +9,7 @@ use crate::{DType, Packing};
 pub(crate) enum Layouts {
     Any,
     NoNegativeStrides,
-    /// The same, and no gaps if there is only one axis.
+    /// No negative strides, and no gaps if there is only one axis.
     DenseColumns,
     /// Contiguous in some order of the axes.
     Dense,
@@ -19,9 +20,9 @@ pub(crate) enum Layouts {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Alignment {
     Any,
-    /// That of one number. Compiled kernels assume it, though the import does not check.
+    /// The alignment of one number. Compiled kernels assume it, though the import does not check.
     Natural,
-    /// That of a whole element on a device, and for `complex128`, whose kernels crash on less.
+    /// The alignment of a whole element on a device, and for `complex128`, whose kernels crash on less.
     /// Other host data can lie anywhere, as weights in older safetensors files do.
     MostlyAny,
     Bytes {
@@ -33,11 +34,11 @@ pub(crate) enum Alignment {
 /// The devices on which a consumer has arrays.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Devices {
-    /// It takes each under the name that the tensor gives.
+    /// It takes each device under the name that the tensor gives.
     Any,
     /// Pinned memory must be called the CPU's.
     AllButPinned,
-    /// And managed memory must be called its CUDA device's.
+    /// Pinned memory must be called the CPU's, and managed memory its CUDA device's.
     AllButPinnedAndManaged,
     CpuOnly,
 }
@@ -50,7 +51,7 @@ pub(crate) struct Accepts {
     pub dtypes: Option<&'static [&'static [DType]]>,
     /// How it stores values of less than a byte. `None` for either way.
     pub packing: Option<Packing>,
-    /// How many of those make one element. `None` for any number.
+    /// How many values of less than a byte make one element. `None` for any number.
     pub subbyte_lanes: Option<u16>,
     /// The dtypes that it takes from the host only as a padded copy.
     pub padded_copies: &'static [DType],
@@ -67,11 +68,13 @@ pub(crate) struct Accepts {
     /// Whether it would let read-only memory be written: it ignores the mark, or asks for a
     /// capsule that has none.
     pub loses_read_only: bool,
-    /// Whether that, and its packing, come from having no flags.
+    /// Whether it loses the read-only mark, and needs packing, because its capsule has no flags.
     pub is_legacy_capsule: bool,
     pub devices: Devices,
     /// Why it copies host memory itself whatever it is given, if it does.
     pub copies_host: Option<&'static str>,
+    /// The setting to turn on, if for want of it the consumer would halve 64-bit values.
+    pub missing_64_bit_setting: Option<&'static str>,
 }
 
 impl Accepts {
@@ -91,6 +94,7 @@ impl Accepts {
         is_legacy_capsule: false,
         devices: Devices::Any,
         copies_host: None,
+        missing_64_bit_setting: None,
     };
 
     /// What most frameworks have in common.
@@ -116,6 +120,7 @@ impl Accepts {
     }
 }
 
+/// The dtypes that every framework has.
 pub(crate) const COMMON: &[DType] = &[
     D::FLOAT32,
     D::UINT8,
@@ -128,6 +133,7 @@ pub(crate) const COMMON: &[DType] = &[
     D::UINT32,
     D::UINT64,
 ];
+/// The other dtypes of the array API standard.
 pub(crate) const STANDARD: &[DType] = &[D::FLOAT64, D::BOOL, D::COMPLEX64, D::COMPLEX128];
 pub(crate) const POPULAR_FLOAT8: &[DType] =
     &[D::FLOAT8_E4M3FN, D::FLOAT8_E4M3FNUZ, D::FLOAT8_E5M2, D::FLOAT8_E5M2FNUZ, D::FLOAT8_E8M0FNU];

@@ -1,5 +1,6 @@
 //! PyArrow, which has two kinds of array. Releases that cannot import DLPack go through NumPy.
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -7,6 +8,7 @@ use super::accepts::{Accepts, Alignment, COMMON, Devices, Layouts};
 use super::numpy;
 use super::spec::{Class, Object, Reader, Recognised, Spec, module_named};
 use crate::error::error;
+use crate::python::interp::capi::call_with;
 use crate::python::interp::values::shape_of;
 use crate::python::protocol::{Import, dlpack};
 use crate::{DType, Tensor};
@@ -26,14 +28,14 @@ pub(super) const SPEC: Spec = Spec {
     recognise,
     // Quicker than its DLPack import.
     from_numpy: Some(from_numpy),
-    ..Spec::new("pyarrow", module_named!("pyarrow"), export)
+    ..Spec::new("pyarrow", module_named!("pyarrow"), export::<false>)
 };
 
 /// Makes a `pyarrow.Array` of a tensor with one axis.
 const COLUMN: Spec = Spec {
     array_type: "pyarrow.Array",
     accepts: Accepts { layouts: Layouts::DenseColumns, ..SPEC.accepts },
-    export: export_column,
+    export: export::<true>,
     from_numpy: None,
     ..SPEC
 };
@@ -42,11 +44,7 @@ fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
     Ok(if class.base("pyarrow", "FixedShapeTensorArray")?.is_some() {
         Some(Recognised::array(&COLUMN, Some(Reader::new(read_tensor_column))))
     } else if class.base("pyarrow.lib", "FixedShapeTensorScalar")?.is_some() {
-        Some(Recognised {
-            spec: &SPEC,
-            reader: Some(Reader::new(read_tensor_row)),
-            is_array: false,
-        })
+        Some(Recognised::scalar(&SPEC, read_tensor_row))
     } else if class.base("pyarrow", "Array")?.is_some() {
         Some(Recognised::array(&COLUMN, None))
     } else if class.is_from("pyarrow") {
@@ -97,59 +95,29 @@ fn unflatten(values: &Object<'_>, tensor_type: &Object<'_>, outer: &[usize]) -> 
     Ok(stored.permute((0..outer.len()).chain(inner).collect::<Vec<_>>())?.into())
 }
 
-struct Arrow {
-    tensor: Constructors,
-    array: Constructors,
-}
-
-struct Constructors {
-    from_dlpack: Option<Py<PyAny>>,
-    from_numpy: Py<PyAny>,
-}
-
-impl Arrow {
-    #[inline]
-    fn get(py: Python<'_>) -> PyResult<&'static Self> {
-        static ARROW: PyOnceLock<Arrow> = PyOnceLock::new();
-        ARROW.get_or_try_init(py, || {
-            let module = SPEC.import(py)?;
-            let tensor = module.getattr("Tensor")?;
-            let array = module.getattr("Array")?;
-            Ok(Self {
-                tensor: Constructors::of(&tensor, tensor.getattr("from_numpy")?)?,
-                array: Constructors::of(&array, module.getattr("array")?)?,
-            })
-        })
-    }
-}
-
-impl Constructors {
-    fn of(class: &Object<'_>, from_numpy: Object<'_>) -> PyResult<Self> {
-        let from_dlpack = class.getattr_opt("from_dlpack")?.map(Bound::unbind);
-        Ok(Self { from_dlpack, from_numpy: from_numpy.unbind() })
-    }
-
-    fn call<'py>(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Object<'py>> {
-        match &self.from_dlpack {
-            Some(from_dlpack) => from_dlpack.bind(py).call1((tensor,)),
-            None => self.from_numpy.bind(py).call1((numpy::export(py, tensor, None)?,)),
-        }
-    }
-}
-
 fn from_numpy(py: Python<'_>) -> PyResult<&Object<'_>> {
-    Ok(Arrow::get(py)?.tensor.from_numpy.bind(py))
+    static FUNCTION: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let find = || SPEC.import(py)?.getattr("Tensor")?.getattr("from_numpy").map(Bound::unbind);
+    Ok(FUNCTION.get_or_try_init(py, find)?.bind(py))
 }
 
-fn export<'py>(py: Python<'py>, tensor: Tensor, _: Option<&Object<'py>>) -> PyResult<Object<'py>> {
-    Arrow::get(py)?.tensor.call(py, tensor)
-}
-
-fn export_column<'py>(
+/// Makes a `pyarrow.Array` if `COLUMNS` and the tensor has one axis, and else a `pyarrow.Tensor`.
+fn export<'py, const COLUMNS: bool>(
     py: Python<'py>,
     tensor: Tensor,
     _: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
-    let arrow = Arrow::get(py)?;
-    if tensor.ndim() == 1 { arrow.array.call(py, tensor) } else { arrow.tensor.call(py, tensor) }
+    let arrow = SPEC.import(py)?;
+    let is_column = COLUMNS && tensor.ndim() == 1;
+    let class =
+        arrow.getattr(if is_column { intern!(py, "Array") } else { intern!(py, "Tensor") })?;
+    if let Some(from_dlpack) = class.getattr_opt(intern!(py, "from_dlpack"))? {
+        return call_with(&from_dlpack, &tensor.into_pyobject(py)?);
+    }
+    let array = numpy::export(py, tensor, None)?;
+    if is_column {
+        arrow.call_method1("array", (array,))
+    } else {
+        call_with(from_numpy(py)?, &array)
+    }
 }

@@ -11,15 +11,23 @@ use pyo3::prelude::*;
 
 use super::accepts::{Accepts, Alignment, COMMON, STANDARD};
 use super::numpy;
-use super::spec::{Class, Object, Reader, Recognised, Spec, Streams, module_named};
+use super::spec::{Class, Delivery, Object, Reader, Recognised, Spec, Streams, module_named};
 use crate::python::interp::capi::loaded_module;
 use crate::python::protocol::{Import, capsule, dlpack, stream};
 use crate::storage::KeptStream;
 use crate::{DType, Device, Stream, Tensor};
 
 pub(super) const SPEC: Spec = Spec {
-    accepts: ACCEPTS,
-    accepts_unlisted: Some(accepts_bfloat16),
+    accepts: Accepts {
+        title: "CuPy",
+        dtypes: Some(&[COMMON, STANDARD]),
+        alignment: Alignment::Natural,
+        loses_read_only: true,
+        copies_host: Some("CuPy arrays live on the GPU"),
+        needs_clean_bools: true,
+        ..Accepts::FRAMEWORK
+    },
+    refine: Some(refine),
     frees_in_stream_order: true,
     recognise,
     allocate: Some(allocate),
@@ -28,22 +36,15 @@ pub(super) const SPEC: Spec = Spec {
     ..Spec::new("cupy", module_named!("cupy"), export)
 };
 
-const ACCEPTS: Accepts = Accepts {
-    title: "CuPy",
-    dtypes: Some(&[COMMON, STANDARD]),
-    alignment: Alignment::Natural,
-    loses_read_only: true,
-    copies_host: Some("CuPy arrays live on the GPU"),
-    needs_clean_bools: true,
-    ..Accepts::FRAMEWORK
-};
-
 /// CuPy has bfloat16 from release 14, as the dtype of ml_dtypes.
-fn accepts_bfloat16(py: Python<'_>, dtype: DType) -> Option<&'static Accepts> {
-    const WITH_BFLOAT16: Accepts =
-        Accepts { dtypes: Some(&[COMMON, STANDARD, &[DType::BFLOAT16]]), ..ACCEPTS };
-    let has_it = dtype == DType::BFLOAT16 && SPEC.release(py).is_none_or(|it| it >= (14, 0));
-    (has_it && py.import("ml_dtypes").is_ok()).then_some(&WITH_BFLOAT16)
+fn refine(&Delivery { py, dtype, .. }: &Delivery<'_, '_>, accepts: &mut Accepts) -> PyResult<()> {
+    if dtype == DType::BFLOAT16
+        && SPEC.release(py).is_none_or(|it| it >= (14, 0))
+        && py.import("ml_dtypes").is_ok()
+    {
+        accepts.dtypes = None;
+    }
+    Ok(())
 }
 
 fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {

@@ -12,7 +12,6 @@ pub(super) mod spec;
 mod tensorflow;
 pub(super) mod torch;
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, error};
@@ -41,7 +40,7 @@ pub enum Framework {
     CuPy,
 }
 
-/// In the order of the enum, which is also that in which they are shown an unknown type.
+/// In the order of the enum, which is also the order in which they are asked about an unknown type.
 pub(super) const ALL: &[(Framework, &Spec)] = &[
     (Framework::NumPy, &numpy::SPEC),
     (Framework::Torch, &torch::SPEC),
@@ -86,11 +85,5 @@ impl FromStr for Framework {
     fn from_str(text: &str) -> Result<Self, Error> {
         let exact = ALL.iter().find(|(_, spec)| spec.name == text);
         exact.map_or_else(|| Self::from_loose_name(text), |(framework, _)| Ok(*framework))
-    }
-}
-
-impl fmt::Display for Framework {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.spec().name)
     }
 }

@@ -4,6 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use super::accepts::COMMON;
 use super::spec::{Class, Object, Reader};
 use crate::DType;
 use crate::error::bail;
@@ -20,17 +21,11 @@ fn read(image: &Object<'_>) -> PyResult<Import> {
     let shape: Vec<usize> = per_axis(&interface.get_item("shape")?)?;
     let format: String = interface.get_item("typestr")?.extract()?;
     let bytes = interface.get_item("data")?.cast_into::<PyBytes>()?;
-    let (order, dtype) = match format.as_bytes() {
-        [order, b'b', b'1'] => (*order, DType::BOOL),
-        [order, b'u', b'1'] => (*order, DType::UINT8),
-        [order, b'u', b'2'] => (*order, DType::UINT16),
-        [order, b'u', b'4'] => (*order, DType::UINT32),
-        [order, b'i', b'2'] => (*order, DType::INT16),
-        [order, b'i', b'4'] => (*order, DType::INT32),
-        [order, b'f', b'4'] => (*order, DType::FLOAT32),
-        _ => bail!(Unsupported, "an image of pixel type {format:?} has no DLPack dtype"),
+    let is_it = |dtype: &DType| format.get(1..) == buffer::typestr(*dtype).get(1..);
+    let Some(dtype) = COMMON.iter().copied().chain([DType::BOOL]).find(is_it) else {
+        bail!(Unsupported, "an image of pixel type {format:?} has no DLPack dtype")
     };
-    // It holds the other reference to the bytes.
+    // The interface holds the other reference to the bytes.
     drop(interface);
     let mut bytes = buffer::take_bytes(bytes)?;
     let len = bytes.len();
@@ -38,7 +33,7 @@ fn read(image: &Object<'_>) -> PyResult<Import> {
     if shape.iter().try_fold(itemsize, |size, &length| size.checked_mul(length)) != Some(len) {
         bail!(Malformed, "an image of {dtype}{shape:?} gave {len} bytes");
     }
-    if buffer::is_swapped(order, dtype) {
+    if buffer::is_swapped(format.as_bytes()[0], dtype) {
         bytes = bytes.reshape_view([len / itemsize, itemsize])?.flip(1)?.copy()?;
     }
     if dtype == DType::BOOL {

@@ -2,14 +2,13 @@
 
 use std::ffi::c_int;
 
-use pyo3::exceptions::{PyImportError, PyModuleNotFoundError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
 use super::accepts::Accepts;
 use crate::python::interp::capi::{derives_from, has_buffer, loaded_module};
-use crate::python::interp::values::qualified_name;
+use crate::python::interp::values::{import_needed, qualified_name};
 use crate::python::object::prepare;
 use crate::python::protocol::stream::CurrentStream;
 use crate::python::protocol::{Import, buffer};
@@ -31,11 +30,10 @@ pub(crate) struct Spec {
     /// The type that `export` makes. An array of that type needs no converting.
     pub array_type: &'static str,
     pub accepts: Accepts,
-    /// What it accepts in one conversion, if its release or its state can narrow that.
-    pub accepts_when: Option<fn(&Delivery<'_, '_>) -> PyResult<&'static Accepts>>,
-    /// What it accepts of a dtype that is not listed, if it has been taught that at run time.
-    pub accepts_unlisted: Option<fn(Python<'_>, DType) -> Option<&'static Accepts>>,
-    /// The setting to turn on, if for want of it 64-bit values would now be halved.
+    /// Adjusts `accepts` for one conversion, by its release, its settings and the dtypes that it has
+    /// been taught. A tensor that `accepts` takes from the CPU as it is skips this.
+    pub refine: Option<fn(&Delivery<'_, '_>, &mut Accepts) -> PyResult<()>>,
+    /// The setting to turn on, if for want of it 64-bit values would be halved at present.
     pub missing_64_bit_setting: Option<MissingSetting>,
     /// Whether its arrays are never written.
     pub is_immutable: bool,
@@ -126,7 +124,7 @@ type Allocate = for<'py> fn(Python<'py>, &[usize], DType, Device) -> PyResult<Op
 type WorkStream = fn(Python<'_>, Device) -> PyResult<Option<KeptStream>>;
 
 impl Spec {
-    /// The fields that most frameworks leave alone, and the two that all need.
+    /// A description with the fields that every framework needs, and defaults for the others.
     pub(crate) const fn new(name: &'static str, module: Module, export: Export) -> Self {
         Self {
             name,
@@ -134,8 +132,7 @@ impl Spec {
             module,
             array_type: name,
             accepts: Accepts::FRAMEWORK,
-            accepts_when: None,
-            accepts_unlisted: None,
+            refine: None,
             missing_64_bit_setting: None,
             is_immutable: false,
             releases_detached: false,
@@ -167,19 +164,8 @@ impl Spec {
     fn import_now<'py>(&self, py: Python<'py>) -> PyResult<&'py Bound<'py, PyModule>> {
         // Not every way out to a framework makes a `Tensor` object, which would do this.
         prepare(py)?;
-        let module = py.import(self.module.path).map_err(|cause| {
-            if !cause.is_instance_of::<PyImportError>(py) {
-                return cause;
-            }
-            let title = self.accepts.title;
-            let name = self.name;
-            let error = PyModuleNotFoundError::new_err(format!(
-                "converting to {title} needs the package {name}, which cannot be imported: {}",
-                cause.value(py)
-            ));
-            error.set_cause(py, Some(cause));
-            error
-        })?;
+        let need = format!("converting to {} needs the package {}", self.accepts.title, self.name);
+        let module = import_needed(py, self.module.path, &need)?;
         Ok((self.module.slot)().get_or_init(py, || module.unbind()).bind(py))
     }
 
@@ -189,23 +175,14 @@ impl Spec {
         let mut numbers = version.split('.').map_while(|part| part.parse().ok());
         numbers.next().zip(numbers.next())
     }
-
-    /// What it accepts in one conversion, to `dtype`.
-    pub(crate) fn accepts_now(
-        &'static self,
-        delivery: &Delivery<'_, '_>,
-        dtype: DType,
-    ) -> PyResult<&'static Accepts> {
-        let listed = self.accepts_when.map_or(Ok(&self.accepts), |refine| refine(delivery))?;
-        let unlisted = self.accepts_unlisted.filter(|_| !listed.has(dtype));
-        Ok(unlisted.and_then(|ask| ask(delivery.py, dtype)).unwrap_or(listed))
-    }
 }
 
 /// A conversion that is about to be planned.
 pub(crate) struct Delivery<'a, 'py> {
     pub py: Python<'py>,
     pub tensor: &'a Tensor,
+    /// The dtype that the result is to have.
+    pub dtype: DType,
     pub example: Option<&'a Object<'py>>,
     pub may_copy: bool,
 }
@@ -233,17 +210,21 @@ pub(crate) use module_named;
 /// A type that a framework has recognised as its own.
 #[derive(Clone, Copy)]
 pub(crate) struct Recognised {
-    /// What a result like it is made by.
+    /// The framework that makes a result like an object of this type.
     pub spec: &'static Spec,
     /// `None` if the standard protocols will do.
     pub reader: Option<Reader>,
-    /// Whether `spec` makes objects of this type. A scalar, for one, is no array.
+    /// Whether `spec` makes objects of this type. A scalar, for example, is no array.
     pub is_array: bool,
 }
 
 impl Recognised {
     pub(crate) fn array(spec: &'static Spec, reader: Option<Reader>) -> Self {
         Self { spec, reader, is_array: true }
+    }
+
+    pub(crate) fn scalar(spec: &'static Spec, read: fn(&Object<'_>) -> PyResult<Import>) -> Self {
+        Self { spec, reader: Some(Reader::new(read)), is_array: false }
     }
 }
 

@@ -190,17 +190,9 @@ pub(crate) fn call_with<'py>(
     }
 }
 
-/// The arguments of [`call_method`].
-#[derive(Clone, Copy)]
-pub(crate) enum Arguments<'a, 'py> {
-    None,
-    One(&'a Bound<'py, PyAny>),
-    /// A tuple of the one keyword, and its value.
-    Keyword(&'a Bound<'py, PyTuple>, &'a Bound<'py, PyAny>),
-}
-
 /// Calls a method that may be written in Python, without the tuple, the dictionary and the bound
-/// method that an ordinary call makes.
+/// method that an ordinary call makes. The `argument` is passed by keyword if `keyword` is a tuple of
+/// one name.
 ///
 /// Before CPython 3.14, a daemon thread that wants the GIL during exit is ended by unwinding its
 /// stack, which aborts the process at a Rust frame. Here it sleeps for good, as in later versions.
@@ -209,7 +201,8 @@ pub(crate) enum Arguments<'a, 'py> {
 pub(crate) fn call_method<'py>(
     object: &Bound<'py, PyAny>,
     name: &Bound<'py, PyString>,
-    arguments: Arguments<'_, 'py>,
+    argument: Option<&Bound<'py, PyAny>>,
+    keyword: Option<&Bound<'py, PyTuple>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     struct SleepIfUnwound;
     impl Drop for SleepIfUnwound {
@@ -224,20 +217,15 @@ pub(crate) fn call_method<'py>(
     // SAFETY: the pointer is null or that function.
     let vectorcall: Option<Vectorcall> =
         unsafe { std::mem::transmute(VECTORCALL_METHOD.load(Ordering::Relaxed)) };
-    let (vectorcall, positional, value, keywords) = match (vectorcall, arguments) {
-        (Some(call), Arguments::None) => (call, 1, ptr::null_mut(), ptr::null_mut()),
-        (Some(call), Arguments::One(value)) => (call, 2, value.as_ptr(), ptr::null_mut()),
-        (Some(call), Arguments::Keyword(names, value)) if names.len() == 1 => {
-            (call, 1, value.as_ptr(), names.as_ptr())
-        }
-        (_, Arguments::None) => return object.call_method0(name),
-        (_, Arguments::One(value)) => return object.call_method1(name, (value,)),
-        (_, Arguments::Keyword(names, value)) => {
-            let named = [(names.get_item(0)?, value)].into_py_dict(object.py())?;
-            return object.call_method(name, (), Some(&named));
-        }
+    let keyword = keyword.filter(|names| names.len() == 1 && argument.is_some());
+    let Some(vectorcall) = vectorcall else {
+        let named = keyword.into_iter().flatten().zip(argument).into_py_dict(object.py())?;
+        let positional = PyTuple::new(object.py(), argument.filter(|_| keyword.is_none()))?;
+        return object.call_method(name, positional, Some(&named));
     };
-    let values = [object.as_ptr(), value];
+    let values = [object.as_ptr(), argument.map_or(ptr::null_mut(), Bound::as_ptr)];
+    let positional = 1 + usize::from(argument.is_some() && keyword.is_none());
+    let keywords = keyword.map_or(ptr::null_mut(), Bound::as_ptr);
     let guard = SleepIfUnwound;
     // SAFETY: we are attached, and there is a value for each position and keyword.
     unsafe {

@@ -19,6 +19,11 @@ pub fn detach_if_large<R: Ungil>(
     if bytes < LARGE { work() } else { py.detach(work) }
 }
 
+/// A row-major copy of host memory, made with the interpreter released if that is worth it.
+pub(crate) fn copy(py: Python<'_>, tensor: &Tensor) -> crate::Result<Tensor> {
+    detach_if_large(py, tensor.nbytes(), || tensor.copy())
+}
+
 /// [`Tensor::to_device`] with the interpreter released, since it waits for the device.
 pub(crate) fn to_device(py: Python<'_>, tensor: &Tensor, device: Device) -> PyResult<Tensor> {
     #[cfg(feature = "cudarc")]

@@ -15,7 +15,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use pyo3::prelude::*;
 
 use super::owners::{self, Owner};
-use super::release::{Job, run_when_attached};
+use super::release::{Job, release_pending, run_when_attached};
 use super::siblings::watch;
 use super::watches::Watch;
 use crate::borrow::Footprint;
@@ -66,13 +66,15 @@ pub(crate) fn lent_by(
     unsafe { Storage::new([Box::into_raw(loan).cast(), null_mut()], &LOAN) }
 }
 
-/// Must be called before Python is given an object over the storage's memory.
+/// Must be called before Python is given an object over the storage's memory. Like every crossing, it
+/// empties the release queue.
 #[inline(always)]
 pub(crate) fn before_export(py: Python<'_>, storage: &Storage) {
     #[inline(never)]
     fn watch_loans(py: Python<'_>, storage: &Storage) {
         storage.layers().filter_map(Loan::of).for_each(|loan| loan.start_watching(py));
     }
+    release_pending(py);
     if storage.is_watched_by_owner() {
         watch_loans(py, storage);
     }

@@ -43,6 +43,22 @@ pub(crate) fn caused_by(py: Python<'_>, error: PyErr, cause: PyErr) -> PyErr {
     error
 }
 
+/// Imports a module, or else raises `ModuleNotFoundError` with `need`, which says who needs it.
+#[cold]
+pub(crate) fn import_needed<'py>(
+    py: Python<'py>,
+    module: &str,
+    need: &str,
+) -> PyResult<Bound<'py, PyModule>> {
+    py.import(module).map_err(|cause| {
+        if !cause.is_instance_of::<PyImportError>(py) {
+            return cause;
+        }
+        let message = format!("{need}, which cannot be imported: {}", cause.value(py));
+        caused_by(py, PyModuleNotFoundError::new_err(message), cause)
+    })
+}
+
 /// `with manager: work()`, for a manager that need not see an exception.
 pub(crate) fn with_context<R>(
     manager: &Bound<'_, PyAny>,
@@ -55,7 +71,7 @@ pub(crate) fn with_context<R>(
     outcome
 }
 
-/// Puts words in front of the message of an error that is ours, or is like ours.
+/// Puts words in front of an error's message, if the error is of a class that dlferry itself raises.
 #[cold]
 pub(crate) fn prefixed(py: Python<'_>, prefix: std::fmt::Arguments<'_>, error: PyErr) -> PyErr {
     let class = error.get_type(py);
@@ -89,8 +105,8 @@ pub fn about_item(py: Python<'_>, place: &str, error: PyErr) -> PyErr {
     named
 }
 
-/// A number for each axis. One more than the limit is enough to be refused later, even if the
-/// sequence is endless or claims a huge length.
+/// A number for each axis. It reads at most one more than the limit on axes, which is enough to be
+/// refused later, even if the sequence is endless or claims a huge length.
 pub(crate) fn per_axis<'py, T: FromPyObjectOwned<'py>>(
     numbers: &Bound<'py, PyAny>,
 ) -> PyResult<Vec<T>> {

@@ -15,7 +15,7 @@ use pyo3::types::PyBytes;
 use super::{Import, Unshareable};
 use crate::dtype::Kind;
 use crate::error::{Result, bail};
-use crate::python::interp::detach::detach_if_large;
+use crate::python::interp::detach;
 use crate::python::interp::owners;
 use crate::storage::Storage;
 use crate::tensor::{Descriptor, Place, Strides, Writability};
@@ -172,7 +172,7 @@ unsafe fn import_as_bytes(
     }
     let outline = Tensor::zeros([], dtype)?.broadcast(&bytes.shape()[..ndim])?;
     Ok(Import::unshareable(outline, why, move |py| {
-        let copy = detach_if_large(py, bytes.nbytes(), || bytes.copy())?;
+        let copy = detach::copy(py, &bytes)?;
         Ok(copy.reinterpret_as(&bytes.shape()[..ndim], dtype, packing)?)
     }))
 }
@@ -211,4 +211,21 @@ fn parse_format(format: &CStr, itemsize: isize) -> Result<(DType, u8)> {
         ),
     };
     Ok((DType::new(code.0, itemsize as u8 * 8, 1)?, order))
+}
+
+/// How `__array_interface__` writes a dtype that NumPy has built in, such as `<f4`.
+pub(crate) fn typestr(dtype: DType) -> String {
+    let order = match dtype.itemsize() {
+        1 => '|',
+        _ if cfg!(target_endian = "little") => '<',
+        _ => '>',
+    };
+    let kind = match dtype {
+        DType::BOOL => 'b',
+        _ if dtype.is_signed_integer() => 'i',
+        _ if dtype.is_unsigned_integer() => 'u',
+        _ if dtype.is_float() => 'f',
+        _ => 'c',
+    };
+    format!("{order}{kind}{}", dtype.itemsize())
 }

@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 use super::capsule;
 use super::stream::CurrentStream;
 use crate::error::bail;
-use crate::python::interp::capi::{Arguments, call_method};
+use crate::python::interp::capi::call_method;
 use crate::python::interp::values::qualified_name;
 use crate::storage::KeptStream;
 use crate::{Device, DeviceType, Stream, Tensor};
@@ -33,8 +33,8 @@ pub(crate) fn import(producer: &Object<'_>) -> PyResult<Tensor> {
     capsule::consume(&capsule)
 }
 
-/// Asks for the device first, and names a stream if it has those. Naming the producer's own
-/// current one spares it any wait, which would break a graph capture.
+/// Asks for the device first, and names a stream if the device has streams. Naming the producer's own
+/// current stream spares it any wait, which would break a graph capture.
 pub(crate) fn import_by_device(
     producer: &Object<'_>,
     current_stream: Option<CurrentStream>,
@@ -69,10 +69,10 @@ fn export<'py>(producer: &Object<'py>) -> PyResult<Object<'py>> {
         PyResult::Ok((name.unbind(), version.into_any().unbind()))
     })?;
     let method = intern!(py, "__dlpack__");
-    let keyword = Arguments::Keyword(name.bind(py), version.bind(py));
-    match unless_keyword_unknown(py, call_method(producer, method, keyword))? {
+    let versioned = call_method(producer, method, Some(version.bind(py)), Some(name.bind(py)));
+    match unless_keyword_unknown(py, versioned)? {
         Some(capsule) => Ok(capsule),
-        None => call_method(producer, method, Arguments::None),
+        None => call_method(producer, method, None, None),
     }
 }
 
@@ -116,7 +116,7 @@ fn unless_keyword_unknown<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<O
 /// What `__dlpack_device__` says, if there is such a method.
 pub(crate) fn stated_device(producer: &Object<'_>) -> PyResult<Option<Device>> {
     let method = intern!(producer.py(), "__dlpack_device__");
-    match call_method(producer, method, Arguments::None) {
+    match call_method(producer, method, None, None) {
         Err(error) if lacks(producer, "__dlpack_device__", &error)? => Ok(None),
         answer => device_of(&answer?).map(Some),
     }
@@ -151,5 +151,5 @@ pub(crate) fn from_dlpack<'py>(
     namespace: &Object<'py>,
     producer: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    call_method(namespace, intern!(namespace.py(), "from_dlpack"), Arguments::One(producer))
+    call_method(namespace, intern!(namespace.py(), "from_dlpack"), Some(producer), None)
 }

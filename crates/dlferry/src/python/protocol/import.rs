@@ -70,7 +70,7 @@ impl Import {
     }
 
     /// A tensor of the right dtype, shape and device, whose values may be wrong.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn outline(&self) -> &Tensor {
         &self.tensor
     }

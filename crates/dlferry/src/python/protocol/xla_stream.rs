@@ -18,7 +18,7 @@ static SEEN: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
 /// # Safety
 /// Only XLA may call it.
 unsafe extern "C" fn note_stream(frame: *const XLA_FFI_CallFrame) -> *mut c_void {
-    // SAFETY: the caller's promise.
+    // SAFETY: XLA passes a frame that is valid for the whole call.
     unsafe {
         // Without the trait for command buffers it is never given a stream that is capturing.
         if !(*frame).answer_query() {

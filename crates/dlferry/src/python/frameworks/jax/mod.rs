@@ -1,7 +1,7 @@
 //! JAX.
 //!
 //! On a GPU it orders kernels on one compute stream for each device. An import names another
-//! stream, for which that one then waits, and an export makes the named stream wait. XLA may free a
+//! stream, for which the compute stream then waits, and an export makes the named stream wait. XLA may free a
 //! buffer, and call a deleter, as soon as the last kernel that uses it is *queued*. JAX 0.10 does.
 //!
 //! A jitted call writes over an argument that is donated to it, and fails if that argument's memory
@@ -17,18 +17,22 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::{MutexExt, PyOnceLock};
+use pyo3::types::PyString;
 
 use super::accepts::{
     Accepts, Alignment, COMMON, Devices, Layouts, OTHER_FLOAT8, POPULAR_FLOAT8, STANDARD,
 };
 use super::numpy;
-use super::spec::{Class, Delivery, Object, Reader, Recognised, Spec, Streams, module_named};
+use super::spec::{
+    Class, Delivery, Object, Reader, Recognised, Release, Spec, Streams, module_named,
+};
 use crate::cuda::ReusedOn;
 use crate::python::interp::aside::on_new_thread;
-use crate::python::interp::detach::detach_if_large;
+use crate::python::interp::capi::derives_from;
+use crate::python::interp::detach;
 use crate::python::interp::owners;
 use crate::python::interp::release::DetachingFramework;
-use crate::python::interp::values::shape_of;
+use crate::python::interp::values::{shape_of, with_context};
 use crate::python::object::PyTensor;
 use crate::python::protocol::{Import, Unshareable, buffer, capsule, dlpack, xla_stream};
 use crate::storage::{ALIGNMENT, KeptStream};
@@ -37,7 +41,7 @@ use crate::{DType, Device, DeviceType, Packing, Stream, Tensor};
 pub(super) const SPEC: Spec = Spec {
     aliases: &["jax.numpy", "jnp"],
     accepts: ACCEPTS,
-    accepts_when: Some(accepts_when),
+    refine: Some(refine),
     missing_64_bit_setting: Some(missing_64_bit_setting),
     is_immutable: true,
     releases_detached: true,
@@ -73,38 +77,41 @@ const ACCEPTS: Accepts = Accepts {
     ..Accepts::FRAMEWORK
 };
 
-/// JAX 0.10 refuses fp4 in a capsule on the CPU, and is given a NumPy array instead. 0.12 takes it.
-const BEFORE_0_12: Accepts =
-    Accepts { padded_copies: &[DType::FLOAT4_E2M1FN, DType::INT4, DType::UINT4], ..ACCEPTS };
-const ROW_MAJOR: Accepts = Accepts { layouts: Layouts::RowMajor, ..ACCEPTS };
-const ROW_MAJOR_BEFORE_0_12: Accepts = Accepts { layouts: Layouts::RowMajor, ..BEFORE_0_12 };
-/// On a GPU, a donation writes even to memory that JAX has only imported.
-const ON_GPU: Accepts = Accepts { loses_read_only: true, ..ACCEPTS };
-const ROW_MAJOR_ON_GPU: Accepts = Accepts { layouts: Layouts::RowMajor, ..ON_GPU };
-
-fn accepts_when(delivery: &Delivery<'_, '_>) -> PyResult<&'static Accepts> {
-    static IS_BEFORE: PyOnceLock<[bool; 2]> = PyOnceLock::new();
+fn refine(delivery: &Delivery<'_, '_>, accepts: &mut Accepts) -> PyResult<()> {
+    static RELEASE: PyOnceLock<Option<Release>> = PyOnceLock::new();
     let py = delivery.py;
-    let [is_before_0_10, is_before_0_12] = *IS_BEFORE.get_or_try_init(py, || {
-        let version = SPEC.import(py)?.getattr("__version_info__")?;
-        PyResult::Ok([version.lt((0, 10))?, version.lt((0, 12))?])
-    })?;
+    let release = RELEASE.get_or_init(py, || SPEC.release(py));
+    let is_before = |later| release.is_some_and(|release| release < later);
     // JAX 0.7 takes a transposed tensor and reads it as row-major. 0.10 keeps the strides.
-    let needs_row_major = is_before_0_10 || is_worth_a_copy_to_uncommit(delivery)?;
-    if delivery.tensor.device().has_streams() {
-        return Ok(if needs_row_major { &ROW_MAJOR_ON_GPU } else { &ON_GPU });
+    if is_before((0, 10)) || is_worth_a_copy_to_uncommit(delivery)? {
+        accepts.layouts = Layouts::RowMajor;
     }
-    Ok(match (needs_row_major, is_before_0_12) {
-        (false, false) => &ACCEPTS,
-        (false, true) => &BEFORE_0_12,
-        (true, false) => &ROW_MAJOR,
-        (true, true) => &ROW_MAJOR_BEFORE_0_12,
-    })
+    // JAX 0.10 refuses fp4 in a capsule on the CPU, and is given a NumPy array instead.
+    if is_before((0, 12)) {
+        accepts.padded_copies = &[DType::FLOAT4_E2M1FN, DType::INT4, DType::UINT4];
+    }
+    // On a GPU, a donation writes even to memory that JAX has only imported.
+    accepts.loses_read_only = delivery.tensor.device().has_streams();
+    if delivery.dtype.bits() >= 64 {
+        accepts.missing_64_bit_setting = missing_64_bit_setting(py)?;
+    }
+    Ok(())
+}
+
+/// JAX halves 64-bit values without a word, unless `jax_enable_x64` is set.
+fn missing_64_bit_setting(py: Python<'_>) -> PyResult<Option<&'static str>> {
+    const SETTING: &str = "jax_enable_x64";
+    Ok((!setting(intern!(py, SETTING))?.is_truthy()?).then_some(SETTING))
+}
+
+/// The value of an entry of `jax.config`.
+fn setting<'py>(name: &Bound<'py, PyString>) -> PyResult<Object<'py>> {
+    SPEC.import(name.py())?.getattr(intern!(name.py(), "config"))?.getattr(name)
 }
 
 /// Only a row-major array can be uncommitted, which matters once there is a second device.
 fn is_worth_a_copy_to_uncommit(
-    &Delivery { py, tensor, example, may_copy }: &Delivery<'_, '_>,
+    &Delivery { py, tensor, example, may_copy, .. }: &Delivery<'_, '_>,
 ) -> PyResult<bool> {
     if tensor.is_contiguous() || !tensor.device().is_host() || !may_copy {
         return Ok(false);
@@ -114,22 +121,19 @@ fn is_worth_a_copy_to_uncommit(
     Ok(!is_alone && example.map(cpu_of).transpose()?.flatten().is_none())
 }
 
-/// JAX halves 64-bit values without a word, unless `jax_enable_x64` is set.
-fn missing_64_bit_setting(py: Python<'_>) -> PyResult<Option<&'static str>> {
-    const SETTING: &str = "jax_enable_x64";
-    let config = SPEC.import(py)?.getattr(intern!(py, "config"))?;
-    Ok((!config.getattr(intern!(py, SETTING))?.is_truthy()?).then_some(SETTING))
-}
-
 fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
-    let name = class.name();
-    let is_concrete =
-        class.has_buffer && name.starts_with("jaxlib.") && name.ends_with(".ArrayImpl");
-    let streams = Streams::Ask(dlpack::order);
-    let reader = Reader { buffer: Some(buffer::ROW_MAJOR), read, streams };
-    let is_tracer = class.is_named("jax._src.core.Tracer");
-    let reader = is_concrete.then_some(reader).or(is_tracer.then_some(Reader::new(read_tracer)));
-    Ok((class.is_from("jax") || class.is_from("jaxlib")).then(|| Recognised::array(&SPEC, reader)))
+    if !class.is_from("jax") && !class.is_from("jaxlib") {
+        return Ok(None);
+    }
+    let reader = if class.base("jax.core", "Tracer")?.is_some() {
+        Some(Reader::new(read_tracer))
+    } else {
+        // Of the arrays that hold values, only those of random keys have no buffer.
+        let is_concrete = class.has_buffer && class.class.hasattr("addressable_shards")?;
+        let streams = Streams::Ask(dlpack::order);
+        is_concrete.then_some(Reader { buffer: Some(buffer::ROW_MAJOR), read, streams })
+    };
+    Ok(Some(Recognised::array(&SPEC, reader)))
 }
 
 /// JAX's own error, whose class a caller may catch, with the remedy added.
@@ -170,7 +174,7 @@ fn read(array: &Object<'_>) -> PyResult<Import> {
 
 /// Lets work on a GPU array's memory hold the array in place of its export.
 ///
-/// That does not hinder a donation. It is needed for an array that JAX has imported, whose memory
+/// Holding the array does not hinder a donation. It is needed for an array that JAX has imported, whose memory
 /// goes back to an owner who knows nothing of the compute stream.
 fn reused_on_compute_stream(tensor: Tensor, array: &Object<'_>) -> PyResult<Tensor> {
     let gpu = array.getattr(intern!(array.py(), "device"))?;
@@ -178,7 +182,7 @@ fn reused_on_compute_stream(tensor: Tensor, array: &Object<'_>) -> PyResult<Tens
     Ok(tensor.also_holding(ReusedOn { stream, keeper: owners::of_object(array.clone()) }))
 }
 
-/// Whether it lies on several devices, in parts or as replicas.
+/// Whether the array lies on several devices, in parts or as replicas.
 fn is_sharded(array: &Object<'_>) -> bool {
     array.call_method0("devices").and_then(|devices| devices.len()).is_ok_and(|count| count > 1)
 }
@@ -194,7 +198,7 @@ fn read_sharded(array: &Object<'_>) -> PyResult<Import> {
         // JAX keeps what it gathers, so the result needs a copy of its own.
         let gathered = numpy::SPEC.import(py)?.call_method1("asarray", (array,))?;
         let gathered = numpy::read(&gathered)?.into_shared()?;
-        Ok(detach_if_large(py, gathered.nbytes(), || gathered.copy())?)
+        Ok(detach::copy(py, &gathered)?)
     }))
 }
 
@@ -204,15 +208,20 @@ fn has_four_bit_integers(array: &Object<'_>) -> bool {
 }
 
 /// An array that is *committed* to a device cannot be used with one that is committed to another.
-/// A tracer has no such attribute.
-fn is_committed(array: &Object<'_>) -> bool {
-    array.getattr(intern!(array.py(), "_committed")).and_then(|it| it.is_truthy()).unwrap_or(false)
+/// A tracer is not committed, and raises an error if it is asked.
+fn is_committed(array: &Object<'_>) -> PyResult<bool> {
+    static TRACER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = array.py();
+    if derives_from(&array.get_type(), TRACER.import(py, "jax.core", "Tracer")?.as_ptr()) {
+        return Ok(false);
+    }
+    array.getattr_opt(intern!(py, "committed"))?.map_or(Ok(false), |it| it.is_truthy())
 }
 
 fn is_placed_like(array: &Object<'_>, example: &Object<'_>) -> PyResult<bool> {
     let devices = intern!(array.py(), "devices");
-    Ok(!is_committed(array)
-        || !is_committed(example)
+    Ok(!is_committed(array)?
+        || !is_committed(example)?
         || array.call_method0(devices)?.eq(example.call_method0(devices)?)?)
 }
 
@@ -226,7 +235,7 @@ fn is_cpu(device: &Object<'_>) -> bool {
 
 /// The device of a committed array, if it is on one CPU device alone.
 fn cpu_of<'py>(array: &Object<'py>) -> PyResult<Option<Object<'py>>> {
-    if !is_committed(array) {
+    if !is_committed(array)? {
         return Ok(None);
     }
     let devices = array.call_method0(intern!(array.py(), "devices"))?;
@@ -250,16 +259,15 @@ fn export<'py>(
     if let Some(cpu) = example.map(cpu_of).transpose()?.flatten() {
         return committed_to(py, tensor, Some(cpu));
     }
-    let config = SPEC.import(py)?.getattr(intern!(py, "config"))?;
-    let default = Some(config.getattr(intern!(py, "jax_default_device"))?)
-        .filter(|it| !it.is_none() && is_cpu(it));
+    let default =
+        Some(setting(intern!(py, "jax_default_device"))?).filter(|it| !it.is_none() && is_cpu(it));
     // JAX 0.10 computes on an uncommitted array as if it were row-major.
     let is_row_major = tensor.is_contiguous();
     let array = committed_to(py, tensor, default)?;
     if is_row_major { uncommitted(array) } else { Ok(array) }
 }
 
-/// With no device, it is the first CPU.
+/// An array over host memory that is committed to a CPU device, by default the first.
 fn committed_to<'py>(
     py: Python<'py>,
     tensor: Tensor,
@@ -281,17 +289,19 @@ fn committed_to<'py>(
     from_dlpack(py, tensor.seen_from(Device::new(DeviceType::CPU, index.unwrap_or(0))))
 }
 
-/// JAX 0.12 commits all that it imports, and has no public way to undo that without a copy.
+/// JAX commits all that it imports through DLPack. The public way to undo that leads through NumPy.
 fn uncommitted(array: Object<'_>) -> PyResult<Object<'_>> {
-    if !is_committed(&array) {
-        return Ok(array);
+    if let Some(alias) = private::uncommitted_alias(&array) {
+        return Ok(alias);
     }
     let py = array.py();
-    let aval = array.getattr(intern!(py, "aval"))?;
-    let sharding = array.getattr(intern!(py, "sharding"))?;
-    let is_committed = false;
-    let skips_checks = true;
-    array.get_type().call1((aval, sharding, [&array], is_committed, skips_checks))
+    let jax = SPEC.import(py)?;
+    let values = numpy::SPEC.import(py)?.call_method1("asarray", (&array,))?;
+    // Under `jit` the result must still be an array, and no tracer.
+    with_context(&jax.call_method0("ensure_compile_time_eval")?, || {
+        let placement = jax.call_method1("default_device", (array.getattr("device")?,))?;
+        with_context(&placement, || jax.call_method1("device_put", (values,)))
+    })
 }
 
 fn from_dlpack(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
@@ -339,7 +349,8 @@ fn gpu_of(py: Python<'_>, device: Device) -> Option<Object<'_>> {
 #[cold]
 fn ask_for_stream(gpu: &Object<'_>) -> PyResult<Option<Stream>> {
     let py = gpu.py();
-    let (jax, ffi) = (SPEC.import(py)?, py.import("jax.ffi")?);
+    let jax = SPEC.import(py)?;
+    let ffi = py.import("jax.ffi")?;
     let (name, handler) = xla_stream::handler(py)?;
     ffi.call_method1("register_ffi_target", (&name, handler, "CUDA"))?;
     let result = jax.call_method1("ShapeDtypeStruct", ((1,), "uint8"))?;
@@ -372,7 +383,6 @@ mod operators {
 
     use super::*;
     use crate::python::frameworks::spec::{Dispatch, Operators};
-    use crate::python::interp::capi::derives_from;
 
     pub(super) const OPERATORS: Operators = Operators {
         glue: include_str!("glue.py"),

@@ -1,5 +1,6 @@
 //! Every private name of JAX that dlferry uses, by the rule in `frameworks/private.rs`.
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -11,11 +12,14 @@ pub(super) static NAMES: PrivateNames = PrivateNames {
     rows: &[
         (IMPORT, (0, 6)..=(0, 12), "`jax.dlpack.from_dlpack`"),
         (OLD_IMPORT, (0, 4)..=(0, 6), "`jax.dlpack.from_dlpack`"),
+        (ARRAY, (0, 4)..=(0, 12), "`jax.device_put` of a NumPy array"),
     ],
 };
 
 const IMPORT: &str = "jaxlib._jax.dlpack_managed_tensor_to_buffer";
 const OLD_IMPORT: &str = "jaxlib.xla_extension.dlpack_managed_tensor_to_buffer";
+/// Stands for its constructor, and for the attribute `aval`.
+const ARRAY: &str = "jax._src.array.ArrayImpl";
 
 /// The object of a dotted name in the table. `None` if the switch is off, the release is untested
 /// or the name is missing.
@@ -29,4 +33,16 @@ pub(super) fn native_import(py: Python<'_>) -> Option<&Object<'_>> {
     static FUNCTION: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
     let find = || lookup(py, IMPORT).or_else(|| lookup(py, OLD_IMPORT)).map(Bound::unbind);
     Some(FUNCTION.get_or_init(py, find).as_ref()?.bind(py))
+}
+
+/// An uncommitted array over the buffer of an array that is on one device.
+pub(super) fn uncommitted_alias<'py>(array: &Object<'py>) -> Option<Object<'py>> {
+    static CLASS: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
+    let py = array.py();
+    let class = CLASS.get_or_init(py, || lookup(py, ARRAY).map(Bound::unbind)).as_ref()?;
+    let aval = array.getattr(intern!(py, "aval")).ok()?;
+    let sharding = array.getattr(intern!(py, "sharding")).ok()?;
+    let is_committed = false;
+    let skips_checks = true;
+    class.bind(py).call1((aval, sharding, [array], is_committed, skips_checks)).ok()
 }

@@ -122,7 +122,7 @@ impl<'a, 'py> Array<'a, 'py> {
     pub(crate) unsafe fn describe_as(self, wanted: DType) -> Option<Descriptor<'a>> {
         let Descr { number, byte_order, .. } = self.descr();
         let is_plain = dtypes::is_built_in_as(number, wanted) && !is_swapped(byte_order, wanted);
-        // SAFETY: the dtype is the array's, and the caller's promise.
+        // SAFETY: the dtype is the array's, and the caller uses the result before Python code runs.
         is_plain.then(|| unsafe { self.describe_unchecked(wanted) })
     }
 
@@ -134,7 +134,7 @@ impl<'a, 'py> Array<'a, 'py> {
     pub(crate) unsafe fn describe(self) -> Option<Descriptor<'a>> {
         let dtype =
             self.known_dtype().filter(|dtype| !is_swapped(self.descr().byte_order, *dtype))?;
-        // SAFETY: the dtype is the array's, and the caller's promise.
+        // SAFETY: the dtype is the array's, and the caller uses the result before Python code runs.
         Some(unsafe { self.describe_unchecked(dtype) })
     }
 

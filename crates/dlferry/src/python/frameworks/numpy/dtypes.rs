@@ -11,6 +11,7 @@ use pyo3::sync::PyOnceLock;
 use crate::DType;
 use crate::error::error;
 use crate::python::interp::capi::loaded_module;
+use crate::python::interp::values::caused_by;
 
 const COUNT: usize = DType::ALL.len();
 
@@ -93,8 +94,7 @@ fn look_up(py: Python<'_>, dtype: DType) -> PyResult<Py<PyAny>> {
             let error = PyImportError::new_err(format!(
                 "NumPy needs a recent ml_dtypes for {dtype}: pip install --upgrade ml_dtypes"
             ));
-            error.set_cause(py, Some(cause));
-            error
+            caused_by(py, error, cause)
         })?
     };
     let object = numpy.call_method1("dtype", (scalar,))?;

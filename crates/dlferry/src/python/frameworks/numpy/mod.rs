@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use super::accepts::{Accepts, COMMON, Devices, OTHER_FLOAT8, POPULAR_FLOAT8, STANDARD};
-use super::spec::{Class, Object, Reader, Recognised, Spec, module_named};
+use super::spec::{Class, Delivery, Object, Reader, Recognised, Spec, module_named};
 use crate::error::{bail, error};
-use crate::python::interp::values::qualified_name;
+use crate::python::interp::values::{caused_by, qualified_name};
 use crate::python::protocol::{Import, dlpack};
 use crate::{DType as D, Packing, Tensor};
 pub(crate) use array::Array;
@@ -35,12 +35,12 @@ pub(crate) const SPEC: Spec = Spec {
         devices: Devices::CpuOnly,
         ..Accepts::FRAMEWORK
     },
-    accepts_unlisted: Some(accepts_registered),
+    refine: Some(accept_if_registered),
     recognise,
     ..Spec::new("numpy", module_named!("numpy"), export)
 };
 
-/// Imports NumPy. Gives `None` for one of an unfamiliar ABI.
+/// Imports NumPy. Gives `None` if its ABI is unknown.
 #[inline]
 fn api(py: Python<'_>) -> PyResult<Option<&'static Api>> {
     static API: PyOnceLock<Option<Api>> = PyOnceLock::new();
@@ -50,11 +50,7 @@ fn api(py: Python<'_>) -> PyResult<Option<&'static Api>> {
 
 fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
     if class.base("numpy", "generic")?.is_some() {
-        return Ok(Some(Recognised {
-            spec: &SPEC,
-            reader: Some(Reader::new(read_scalar)),
-            is_array: false,
-        }));
+        return Ok(Some(Recognised::scalar(&SPEC, read_scalar)));
     }
     let Some(ndarray) = class.base("numpy", "ndarray")? else { return Ok(None) };
     api(class.class.py())?;
@@ -93,13 +89,9 @@ pub(super) fn read(object: &Object<'_>) -> PyResult<Import> {
 #[cold]
 fn read_registered(array: &Object<'_>) -> PyResult<Import> {
     let py = array.py();
-    let dtype = array.getattr(intern!(array.py(), "dtype"))?;
-    read_capsule(array).map_err(|cause| {
-        let error =
-            PyErr::from(error!(Unsupported, "NumPy's dtype {dtype} has no DLPack equivalent"));
-        error.set_cause(py, Some(cause));
-        error
-    })
+    let dtype = array.getattr("dtype")?;
+    let error = || error!(Unsupported, "NumPy's dtype {dtype} has no DLPack equivalent").into();
+    read_capsule(array).map_err(|cause| caused_by(py, error(), cause))
 }
 
 fn read_capsule(object: &Object<'_>) -> PyResult<Import> {
@@ -108,10 +100,18 @@ fn read_capsule(object: &Object<'_>) -> PyResult<Import> {
     Ok(if is_read_only { tensor.into_read_only() } else { tensor }.into())
 }
 
-/// Whether a dtype has been registered, which only an attempt shows.
-fn accepts_registered(py: Python<'_>, dtype: D) -> Option<&'static Accepts> {
-    let nothing = Tensor::zeros([0], dtype).ok().filter(|_| dtype.bits() >= 8)?;
-    export_by_capsule(py, nothing).ok().map(|_| &Accepts { dtypes: None, ..SPEC.accepts })
+/// Accepts a dtype that has been registered with NumPy, which only an attempt shows.
+fn accept_if_registered(
+    &Delivery { py, dtype, .. }: &Delivery<'_, '_>,
+    accepts: &mut Accepts,
+) -> PyResult<()> {
+    if !accepts.has(dtype)
+        && dtype.bits() >= 8
+        && Tensor::zeros([0], dtype).is_ok_and(|nothing| export_by_capsule(py, nothing).is_ok())
+    {
+        accepts.dtypes = None;
+    }
+    Ok(())
 }
 
 /// A scalar's buffer misstates dates as bytes, so it is read as an array.
@@ -147,7 +147,7 @@ fn refuse_own_arithmetic(array: &Object<'_>) -> PyResult<Import> {
     )
 }
 
-/// The first half of [`export`], for a listed dtype. `None` for a NumPy of an unfamiliar ABI.
+/// The first half of [`export`], for a listed dtype. `None` for a NumPy whose ABI is unknown.
 #[inline(always)]
 pub(crate) fn start_export<'py>(
     py: Python<'py>,

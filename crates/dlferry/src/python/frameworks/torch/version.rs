@@ -8,7 +8,7 @@ use super::Torch;
 use super::checks::reach;
 use crate::borrow::Footprint;
 use crate::python::frameworks::spec::Object;
-use crate::python::interp::capi::{Arguments, call_method};
+use crate::python::interp::capi::call_method;
 use crate::python::interp::loans::{Lender, lent_by};
 use crate::storage::Storage;
 use crate::tensor::{Descriptor, Strides};
@@ -17,7 +17,7 @@ static LENDER: Lender = Lender {
     notify: |tensor| {
         let py = tensor.py();
         let graph = Torch::get(py)?.autograd_graph.bind(py);
-        call_method(graph, intern!(py, "increment_version"), Arguments::One(tensor)).map(drop)
+        call_method(graph, intern!(py, "increment_version"), Some(tensor), None).map(drop)
     },
     notifier: bumper_of,
 };
@@ -52,7 +52,7 @@ fn footprint_of(described: &Descriptor<'_>) -> Option<Footprint> {
 /// none, since each new tensor is then a wrapper with a counter of its own and no storage.
 pub(super) fn alias_of<'py>(tensor: &Object<'py>) -> Option<Object<'py>> {
     let py = tensor.py();
-    let alias = call_method(tensor, intern!(py, "detach"), Arguments::None).ok()?;
+    let alias = call_method(tensor, intern!(py, "detach"), None, None).ok()?;
     alias.call_method0(intern!(py, "untyped_storage")).is_ok().then_some(alias)
 }
 
