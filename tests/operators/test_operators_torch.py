@@ -160,7 +160,7 @@ class Calling(torch.nn.Module):
 @pytest.mark.parametrize("op", [probe.log_sum_exp, PROBES.log_sum_exp], ids=["function", "op"])
 def test_a_backward_function_sees_a_result_before_it_is_rounded(op, dtype, way):
     x = torch.tensor([[290, 290, 288], [600, 600, 600]], dtype=dtype)
-    with as_any_custom_operator(op, uses_torch_func="grad" in way.split() or way == "jacrev"):
+    with as_any_custom_operator(op, uses_torch_func={"grad", "jacrev", "vmap"} & set(way.split())):
         expected = x.double().softmax(-1).to(dtype)
         assert_close(GRADIENTS[way](op, x.clone()), expected, rtol=0, atol=0)
 
