@@ -289,7 +289,8 @@ unsafe fn two_at_a_time<P: Pair, const N: usize>(
         let mut along = 0;
         while along < last + N {
             ahead.fetch(2 * height * width * size);
-            let [first, second] = [along.min(last), (along + N).min(last)];
+            let first = along.min(last);
+            let second = (along + N).min(last);
             let [first, second] =
                 if stacked { [(first, 0), (second, 0)] } else { [(band, first), (band, second)] };
             // SAFETY: both squares are inside the tables, which the caller vouches for.
@@ -339,9 +340,8 @@ unsafe fn two_at_a_time<P: Pair, const N: usize>(
 #[inline(always)]
 pub(super) unsafe fn shuffle<P: Pair>(plan: &Shuffle, ends: Ends, ahead: &mut Ahead) {
     for cells in &plan.cells {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|index| ends.at(cells[index]));
-        let src = [a, b, c, d].map(|cell| cell.src.address().cast_const());
-        let dst = [a, b, c, d].map(|cell| cell.dst.address());
+        let src = cells.map(|cell| ends.at(cell).src.address());
+        let dst = cells.map(|cell| ends.at(cell).dst.address());
         let mut terms = plan.terms.as_slice();
         ahead.fetch(CELLS * BLOCK * plan.blocks.len());
         for &(at, count) in &plan.blocks {
