@@ -49,6 +49,13 @@ MISTAKES = {
     "the only option here is `cuda = ...`": "#[dlferry::backward(of = f)] fn g(x: &f32) {}",
     "and not both": op('"(n) -> (n)", backward = g, not_differentiable', ROW),
     "expected a tensor (`T`, a reference": op('"(n) -> (n)"', f"{ROW}, name: String"),
+    "an `Option` is `None` by default": op('"(n) -> (n)"', f"{ROW}, #[default(1)] k: Option<i32>"),
+    "must be an integer, and not `Option`": op('"(n) -> (k)"', f"{ROW}, k: Option<usize>"),
+    "it can have no fields": "#[derive(dlferry::Choice)] enum E { A(u8) }",
+    'is "l1" in Python too': "#[derive(dlferry::Choice)] enum E { L1, l1 }",
+    "has no scalar of the name and type of `eps`": with_backward(
+        "grad_y: &[T], grad_x: &mut [T], eps: Option<f64>"
+    ),
     "only a scalar has a default": op('"(n) -> (n)"', f"#[default(1)] {ROW}"),
     "Python needs this before": op('"(n) -> (n)"', f"#[default(1)] k: i32, {ROW}"),
     "cannot have this name in Python": op('"(n) -> (n)"', f"{ROW}, lambda: f64"),

@@ -5,9 +5,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Error, Ident, Path, Result, Type};
+use syn::{Error, Expr, Ident, Path, Result, Type};
 
-use crate::function::{Function, Role, spelled};
+use crate::function::{Function, INTEGERS, Role, spelled, type_name};
 use crate::options::{BackwardOptions, Gradient, Options};
 use crate::signature::Signature;
 
@@ -178,24 +178,26 @@ fn arguments(
 ) -> (TokenStream, TokenStream) {
     let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
         let local = local(name);
-        let read = scalar_kind(kind).1;
-        quote!(let #local = #source.scalar(#index).#read() as #kind;)
+        let kind = as_scalar(kind);
+        quote!(let #local = #kind::from_number(#source.scalar(#index));)
     });
     let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));
     (quote!(#(#scalars)*), quote!(#(#arguments),*))
 }
 
-/// A scalar type's variant of `Number`, and the method that reads it.
-fn scalar_kind(kind: &Ident) -> (TokenStream, TokenStream) {
-    match kind.to_string().as_str() {
-        "f64" | "f32" => (quote!(Float), quote!(float)),
-        "bool" => (quote!(Bool), quote!(bool)),
-        _ => (quote!(Integer), quote!(integer)),
-    }
+/// A scalar's type as a `ScalarType`. If it is none, the compiler's error points at the type.
+fn as_scalar(kind: &Type) -> TokenStream {
+    quote_spanned!(kind.span()=> <#kind as __op::ScalarType>)
 }
 
-fn number(kind: &Ident, value: TokenStream) -> TokenStream {
-    let variant = scalar_kind(kind).0;
+/// The `Number` of a scalar's default, as a constant.
+fn default_number(kind: &Type, value: &Expr) -> TokenStream {
+    let variant = match &*type_name(kind) {
+        "f64" | "f32" => quote!(Float),
+        "bool" => quote!(Bool),
+        name if INTEGERS.contains(&name) => quote!(Integer),
+        _ => return quote!(<#kind>::__number(#value)),
+    };
     quote!(__op::Number::#variant(::core::convert::identity::<#kind>(#value) as _))
 }
 
@@ -221,18 +223,14 @@ fn declaration(
     let scalars = function.scalars().map(|(name, kind, default)| {
         let position = position(name);
         let name = spelled(name);
-        let range = match kind.to_string().as_str() {
-            "f64" | "f32" | "bool" => quote!(),
-            "usize" => quote!({ least: 0, most: i64::MAX }),
-            _ => quote!({ least: #kind::MIN as i64, most: #kind::MAX as i64 }),
-        };
-        let default = match default.map(|value| number(kind, quote!(#value))) {
+        let default = match default.map(|value| default_number(kind, value)) {
             Some(number) => quote!(::core::option::Option::Some(#number)),
             None => quote!(::core::option::Option::None),
         };
-        let variant = scalar_kind(kind).0;
+        let kind = as_scalar(kind);
         quote!(__op::ScalarParameter {
-            name: #name, position: #position, kind: __op::NumberKind::#variant #range, default: #default,
+            name: #name, position: #position, kind: #kind::KIND, is_optional: #kind::IS_OPTIONAL,
+            default: #default,
         })
     });
     let name = spelled(&function.name);
@@ -304,7 +302,7 @@ fn call(function: &Function) -> TokenStream {
         }
     });
     let inputs = function.tensors_that(false).map(|(name, _)| name);
-    let scalars = function.scalars().map(|(name, kind, _)| number(kind, quote!(#name)));
+    let scalars = function.scalars().map(|(name, ..)| quote!(__op::ScalarType::into_number(#name)));
     let results: Vec<_> = function.tensors_that(true).map(|(name, _)| name).collect();
     let tensors = results.iter().map(|_| quote!(::dlferry::Tensor));
     quote! {

@@ -13,7 +13,8 @@ use syn::{
 /// The most tensors, and the most scalars.
 const MOST: usize = 16;
 
-const SCALARS: [&str; 7] = ["f64", "f32", "i64", "i32", "usize", "u32", "bool"];
+/// The integer types that a scalar can have.
+pub const INTEGERS: [&str; 5] = ["i64", "i32", "isize", "usize", "u32"];
 
 pub struct Function {
     pub name: Ident,
@@ -32,7 +33,7 @@ pub struct Parameter {
 
 pub enum Role {
     Tensor(Tensor),
-    Scalar { kind: Ident, default: Option<Expr> },
+    Scalar { kind: Type, default: Option<Expr> },
 }
 
 pub struct Tensor {
@@ -108,7 +109,7 @@ impl Function {
     }
 
     /// The scalar parameters, each with its type and its default.
-    pub fn scalars(&self) -> impl Iterator<Item = (&Ident, &Ident, Option<&Expr>)> {
+    pub fn scalars(&self) -> impl Iterator<Item = (&Ident, &Type, Option<&Expr>)> {
         self.parameters.iter().filter_map(|parameter| match &parameter.role {
             Role::Scalar { kind, default } => Some((&parameter.name, kind, default.as_ref())),
             Role::Tensor(_) => None,
@@ -136,15 +137,15 @@ impl Parameter {
         let Pat::Ident(pattern) = &*typed.pat else {
             return Err(Error::new_spanned(&typed.pat, "give the parameter a name"));
         };
-        let role = match (scalar_kind(&typed.ty), defaults) {
-            (Some(kind), [] | [_]) => Role::Scalar {
-                kind: kind.clone(),
-                default: defaults.first().map(Attribute::parse_args).transpose()?,
-            },
-            (None, []) => Role::Tensor(Tensor::new(&typed.ty, element)?),
+        let role = match (Tensor::new(&typed.ty, element), defaults) {
+            (Some(tensor), []) => Role::Tensor(tensor),
+            (None, []) => Role::Scalar { kind: (*typed.ty).clone(), default: None },
+            (None, [default]) if inside_option(&typed.ty).is_none() => {
+                Role::Scalar { kind: (*typed.ty).clone(), default: Some(default.parse_args()?) }
+            }
             (_, [.., last]) => {
                 let message =
-                    "only a scalar has a default, and one; an optional tensor is an `Option`";
+                    "only a scalar has a default, and one; an `Option` is `None` by default";
                 return Err(Error::new_spanned(last, message));
             }
         };
@@ -154,7 +155,7 @@ impl Parameter {
     pub fn can_be_left_out(&self) -> bool {
         match &self.role {
             Role::Tensor(tensor) => tensor.is_optional,
-            Role::Scalar { default, .. } => default.is_some(),
+            Role::Scalar { kind, default } => default.is_some() || inside_option(kind).is_some(),
         }
     }
 }
@@ -171,8 +172,9 @@ fn last_segment(ty: &Type) -> Option<&PathSegment> {
     if let Type::Path(path) = bare(ty) { path.path.segments.last() } else { None }
 }
 
-fn scalar_kind(ty: &Type) -> Option<&Ident> {
-    last_segment(ty).map(|it| &it.ident).filter(|name| SCALARS.iter().any(|known| name == known))
+/// The last name in a type's path, such as `f64` or `Option`. It is empty for any other type.
+pub fn type_name(ty: &Type) -> String {
+    last_segment(ty).map(|it| it.ident.to_string()).unwrap_or_default()
 }
 
 fn first_type_argument(segment: &PathSegment) -> Option<&Type> {
@@ -209,22 +211,16 @@ fn holds(ty: &Type, element: &Ident) -> bool {
 }
 
 impl Tensor {
-    fn new(ty: &Type, element: Option<&Ident>) -> Result<Self> {
+    /// `None` for a type that can only be a scalar's.
+    fn new(ty: &Type, element: Option<&Ident>) -> Option<Self> {
         let (is_optional, inner) = inside_option(ty).map_or((false, ty), |inner| (true, inner));
-        let name = last_segment(inner).map(|it| it.ident.to_string()).unwrap_or_default();
+        let name = type_name(inner);
         let (is_written, is_copied) = match bare(inner) {
             Type::Reference(reference) => (reference.mutability.is_some(), false),
             Type::Path(_) if name.starts_with("View") => (name.starts_with("ViewMut"), false),
             Type::Array(_) => (false, true),
             _ if element.is_some_and(|it| mentions(inner.to_token_stream(), it)) => (false, true),
-            _ => {
-                let message = format!(
-                    "expected a tensor (`T`, a reference or a view, or an `Option` of one) or a \
-                     scalar ({})",
-                    SCALARS.join(", ")
-                );
-                return Err(Error::new_spanned(ty, message));
-            }
+            _ => return None,
         };
         let mut lender = inner.to_token_stream();
         if is_copied {
@@ -234,6 +230,6 @@ impl Tensor {
             lender = quote_spanned!(ty.span()=> ::core::option::Option<#lender>);
         }
         let is_generic = element.is_some_and(|it| holds(inner, it));
-        Ok(Self { lender, is_written, is_optional, is_generic })
+        Some(Self { lender, is_written, is_optional, is_generic })
     }
 }

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod choice;
 mod expand;
 mod function;
 mod options;
@@ -11,7 +12,7 @@ mod signature;
 
 use proc_macro::TokenStream;
 use quote::ToTokens;
-use syn::{ItemFn, parse_macro_input};
+use syn::{ItemEnum, ItemFn, parse_macro_input};
 
 /// Makes an operator of a function that computes one *core* of its results.
 ///
@@ -59,10 +60,12 @@ use syn::{ItemFn, parse_macro_input};
 /// | `View2<'_, T>`, ... | a core of that rank, with its shape |
 /// | an `Option` of one of those | a tensor that can be left out |
 /// | `&mut T`, `&mut [T]`, `ViewMut2<'_, T>`, ... | a result, which starts as zeros |
-/// | `f64`, `f32`, `i64`, `i32`, `usize`, `u32`, `bool` | a scalar; `#[default(1e-6)]` gives a default |
+/// | `f64`, `f32`, `i64`, `i32`, `isize`, `usize`, `u32`, `bool` | a scalar; `#[default(1e-6)]` gives a default |
+/// | an enum with [`#[derive(Choice)]`](derive@Choice) | a scalar that Python passes as a string |
+/// | an `Option` of a scalar | a scalar that is `None` unless it is given |
 ///
-/// Elements can be of any fixed type too. `usize` elements are indices: the tensors hold int64 or
-/// int32. There can be 16 tensors and 16 scalars. The function returns nothing, or a
+/// Elements can be of any fixed type too. `usize` and `isize` elements are indices: the tensors hold
+/// int64 or int32. There can be 16 tensors and 16 scalars. The function returns nothing, or a
 /// `dlferry::Result<()>`. It is called in no set order, perhaps on several threads.
 ///
 /// # The options
@@ -126,6 +129,35 @@ pub fn backward(options: TokenStream, item: TokenStream) -> TokenStream {
     let added =
         function.and_then(|function| Ok(expand::backward(&function, &syn::parse(options)?)));
     beside(&item, added)
+}
+
+/// Lets an operator take an enum as a scalar. Python passes a variant's name in snake case.
+///
+/// ```
+/// use dlferry::{Choice, Float};
+///
+/// #[derive(Clone, Copy, Choice)]
+/// enum Rounding {
+///     Down,
+///     TowardZero,
+/// }
+///
+/// // In Python: `whole(x)`, or `whole(x, rounding="toward_zero")`.
+/// #[dlferry::op("() -> ()", not_differentiable)]
+/// fn whole(x: &f32, #[default(Rounding::Down)] rounding: Rounding, y: &mut f32) {
+///     *y = match rounding {
+///         Rounding::Down => x.floor(),
+///         Rounding::TowardZero => x.trunc(),
+///     };
+/// }
+/// ```
+///
+/// The enum must be `Copy`, and its variants can have no fields.
+#[proc_macro_derive(Choice)]
+pub fn choice(item: TokenStream) -> TokenStream {
+    choice::choice(&parse_macro_input!(item as ItemEnum))
+        .unwrap_or_else(syn::Error::into_compile_error)
+        .into()
 }
 
 /// The function is kept after an error too, so that the error is the only one.

@@ -6,7 +6,7 @@ use syn::parse::ParseStream;
 use syn::punctuated::Punctuated;
 use syn::{BinOp, Error, Expr, Ident, Lit, LitStr, Token, parenthesized};
 
-use crate::function::Function;
+use crate::function::{Function, INTEGERS, type_name};
 
 const MOST_AXES: usize = 16;
 
@@ -109,9 +109,10 @@ impl Names<'_> {
     fn named(&self, name: &Ident, is_input: bool) -> Result<TokenStream, String> {
         let scalar = self.function.scalars().enumerate().find(|(_, (it, ..))| *it == name);
         match (scalar, self.axes.iter().position(|known| name == known)) {
-            (Some((_, (_, kind, _))), _) if ["f64", "f32", "bool"].iter().any(|it| kind == it) => {
-                Err(format!("`{name}` is a length, so it must be an integer, and not `{kind}`"))
-            }
+            (Some((_, (_, kind, _))), _) if !INTEGERS.contains(&&*type_name(kind)) => Err(format!(
+                "`{name}` is a length, so it must be an integer, and not `{}`",
+                type_name(kind)
+            )),
             (Some((index, _)), _) => Ok(quote!(__op::Length::Scalar(#index))),
             (_, Some(index)) if is_input || index < self.always_known => {
                 Ok(quote!(__op::Length::Axis(#index)))

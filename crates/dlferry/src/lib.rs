@@ -107,7 +107,7 @@ pub use adapters::OrtInput;
 pub use adapters::SharedPixels;
 pub use device::{Device, DeviceType};
 #[cfg(feature = "op")]
-pub use dlferry_macros::{backward, op};
+pub use dlferry_macros::{Choice, backward, op};
 pub use dlferry_sys as sys;
 pub use dlpack::{CopyMode, LegacyManagedTensor, ManagedTensor};
 pub use dtype::{DType, Packing};

@@ -23,6 +23,8 @@ pub(crate) mod threads;
 mod tiling;
 pub(crate) mod walk;
 
+#[cfg(feature = "op")]
+pub(crate) use cast::SmallFloat;
 pub(crate) use cast::{narrow_run, widen_run};
 pub(crate) use side::Side;
 pub(crate) use simd::{DefaultFloatMode, Level};

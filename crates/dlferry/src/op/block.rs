@@ -127,6 +127,7 @@ pub unsafe trait Item: Copy + 'static {
     const DTYPE: DType;
     const LANES: usize;
     const IS_INDEX: bool = false;
+    const IS_UNSIGNED_INDEX: bool = false;
 }
 
 // SAFETY: an `Element` makes the promise of `Item` about its dtype, which is split into lanes here.
@@ -140,16 +141,29 @@ unsafe impl Item for usize {
     const DTYPE: DType = DType::INT64;
     const LANES: usize = 1;
     const IS_INDEX: bool = true;
+    const IS_UNSIGNED_INDEX: bool = true;
+}
+
+// SAFETY: the crate builds for 64-bit targets only, where an `isize` is an `i64`.
+unsafe impl Item for isize {
+    const DTYPE: DType = DType::INT64;
+    const LANES: usize = 1;
+    const IS_INDEX: bool = true;
 }
 
 const fn form<E: Item>(container: Container, is_written: bool) -> Form {
     let size = E::DTYPE.itemsize();
     assert!(E::DTYPE.bits() as usize == 8 * size, "an operator's elements must fill whole bytes");
     assert!(size.is_multiple_of(align_of::<E>()), "an element must be aligned as its lanes are");
-    let dtype = E::DTYPE;
-    let lanes = E::LANES;
-    let holds_indices = E::IS_INDEX;
-    Form { dtype, lanes, container, is_written, is_optional: false, holds_indices }
+    Form {
+        dtype: E::DTYPE,
+        lanes: E::LANES,
+        container,
+        is_written,
+        is_optional: false,
+        holds_indices: E::IS_INDEX,
+        is_unsigned_index: E::IS_UNSIGNED_INDEX,
+    }
 }
 
 /// One parameter's cores in a block, found to suit its form.
@@ -217,7 +231,7 @@ impl<'a> Source<'a> {
 #[diagnostic::on_unimplemented(
     message = "an operator's function cannot take `{Self}`",
     note = "a tensor is a reference, a slice or a view of fixed rank, or an `Option` of one",
-    note = "its elements are numbers, arrays of them, `dlferry::Bool`, or `usize` for indices"
+    note = "its elements are numbers, arrays of them, `dlferry::Bool`, or `usize` or `isize` for indices"
 )]
 pub unsafe trait Parameter {
     /// What the type says about its tensor.

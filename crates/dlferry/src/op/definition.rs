@@ -71,14 +71,20 @@ pub struct ScalarParameter {
     /// Its place among the arguments.
     pub position: usize,
     pub kind: NumberKind,
+    pub is_optional: bool,
     pub default: Option<Number>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NumberKind {
     Float,
-    Integer { least: i64, most: i64 },
+    Integer {
+        least: i64,
+        most: i64,
+    },
     Bool,
+    /// One of these names. Its number is its place among them.
+    Choice(&'static [&'static str]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,6 +92,8 @@ pub enum Number {
     Float(f64),
     Integer(i128),
     Bool(bool),
+    /// An optional scalar that is left out.
+    Absent,
 }
 
 /// A function for one element type.
@@ -122,7 +130,10 @@ pub struct Form {
     pub container: Container,
     pub is_written: bool,
     pub is_optional: bool,
+    /// Whether the values are indices, which a tensor holds as int64 or as int32.
     pub holds_indices: bool,
+    /// Whether they are indices that must not be negative.
+    pub is_unsigned_index: bool,
 }
 
 /// How a core's elements come.
@@ -229,11 +240,17 @@ impl ScalarParameter {
     /// Gives the number back, unless the parameter's type cannot hold it.
     #[inline(always)]
     pub(crate) fn check(&self, number: Number) -> Result<Number> {
-        match (self.kind, number) {
-            (NumberKind::Integer { least, most }, Number::Integer(value))
-                if !(least.into()..=most.into()).contains(&value) =>
-            {
+        let (least, most) = match self.kind {
+            NumberKind::Integer { least, most } => (least.into(), most.into()),
+            NumberKind::Choice(names) => (0, names.len() as i128 - 1),
+            _ => (i128::MIN, i128::MAX),
+        };
+        match number {
+            Number::Integer(value) if !(least..=most).contains(&value) => {
                 bail!(Argument, "argument '{}': expected {least} to {most}, got {value}", self.name)
+            }
+            Number::Absent if !self.is_optional => {
+                bail!(Argument, "argument '{}' is required", self.name)
             }
             _ => Ok(number),
         }
@@ -255,6 +272,7 @@ impl Number {
             Self::Float(value) => value as i128,
             Self::Integer(value) => value,
             Self::Bool(value) => value.into(),
+            Self::Absent => 0,
         }
     }
 

@@ -2,17 +2,22 @@
 
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
+
 use arrayvec::ArrayVec;
 
 use super::block::{self, Cores};
 use super::definition::{Function, Instance, Length, MAX_AXES, Number};
 use crate::DType;
 use crate::engine::walk::{MAX_OPERANDS, Role, is_large};
-use crate::engine::{DefaultFloatMode, Level};
+use crate::engine::{DefaultFloatMode, Level, SmallFloat};
 use crate::error::Result;
 
 /// Something for each of a function's tensors.
 pub(crate) type PerTensor<T> = ArrayVec<T, MAX_OPERANDS>;
+
+/// The most values that a small call widens, between all its tensors.
+const MOST_WIDENED: usize = 2048;
 
 /// Is given large work, and calls it with the most threads that it may use. Python's launcher
 /// releases the GIL around the call.
@@ -50,13 +55,59 @@ pub(super) unsafe fn run(
     };
     let level = Level::current()?;
     let _mode = DefaultFloatMode::enter();
+    if instance.dtype.and_then(SmallFloat::of_half).is_some() {
+        // SAFETY: the caller vouches for the operands, and `cores` describes them.
+        return unsafe { run_widened(instance, operands, (len, &mut cores), scalars, level) };
+    }
     // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. The caller
     // promises that the inputs are initialised, and that nothing else touches the results.
     unsafe { block::run(instance, (len, &cores), scalars, level) }
 }
 
+/// Runs one block, whose tensors of 16-bit floats pass through a buffer of `f32` on the stack.
+///
+/// # Safety
+/// The operands must be as [`run`] needs them, and `len` and `cores` come from [`as_one_block`].
+#[inline(always)]
+unsafe fn run_widened(
+    instance: &Instance,
+    operands: &[Option<Operand<'_>>],
+    (len, cores): (usize, &mut [Option<Cores<'_>>]),
+    scalars: &[Number],
+    level: Level,
+) -> Result<()> {
+    let mut buffer = [MaybeUninit::<f32>::uninit(); MOST_WIDENED];
+    let mut free = buffer.as_mut_ptr().cast::<u8>();
+    let mut results = PerTensor::new();
+    for (operand, cores) in operands.iter().zip(&mut *cores) {
+        let (Some(operand), Some(cores)) = (operand, cores) else { continue };
+        let Some(float) =
+            SmallFloat::of_half(operand.dtype).filter(|_| operand.dtype != cores.dtype)
+        else {
+            continue;
+        };
+        let count: usize = operand.shape.iter().product();
+        cores.start = free;
+        free = free.wrapping_add(count * size_of::<f32>());
+        if cores.is_written {
+            results.push((float, cores.start, operand.data, count));
+        } else {
+            // SAFETY: the input has `count` values, and `as_one_block` saw that the buffer has room.
+            unsafe { float.widen(operand.data, cores.start, count, level) };
+        }
+    }
+    // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. Those in the
+    // buffer do not overlap, and the inputs among them have just been filled.
+    unsafe { block::run(instance, (len, cores), scalars, level) }?;
+    for &(float, wide, data, count) in &results {
+        // SAFETY: the block has written all `count` values, and the result has room for them.
+        unsafe { float.narrow(wide, data, count, level) };
+    }
+    Ok(())
+}
+
 /// Lists each tensor's cores and gives the number of calls, if the work is small and the function
-/// can use every tensor as it lies. For such work, planning a walk would cost more than all the rest.
+/// can use every tensor as it lies, or once it is widened. For such work, planning a walk would cost more than all the rest.
 #[inline(always)]
 fn as_one_block<'a>(
     function: &Function,
@@ -66,6 +117,7 @@ fn as_one_block<'a>(
 ) -> Option<usize> {
     let operands = operands.get(..function.tensors.len())?;
     let leading = function.outputs().first()?.leading(operands[function.reads]?.shape);
+    let mut room = MOST_WIDENED;
     for (at, operand) in operands.iter().enumerate() {
         let form = &instance.forms[at];
         let Some(Operand { data, dtype, shape, strides, role }) = *operand else {
@@ -75,20 +127,26 @@ fn as_one_block<'a>(
         let (own, core) = shape.split_at(shape.len().checked_sub(function.tensors[at].core.len())?);
         let is_written = at >= function.reads;
         let size = dtype.itemsize();
-        let bytes = core.iter().product::<usize>() * size;
+        let bytes = core.iter().product::<usize>() * form.dtype.itemsize();
+        let is_widened = form.dtype == DType::FLOAT32
+            && instance.dtype == Some(dtype)
+            && SmallFloat::of_half(dtype).is_some();
+        if is_widened {
+            room = room.checked_sub(shape.iter().product())?;
+        }
         let is_whole = own.iter().eq(leading);
         let repeats =
             || !is_written && !function.is_elementwise() && own.iter().all(|&len| len == 1);
-        let is_usable = dtype == form.dtype
+        let is_usable = (dtype == form.dtype || is_widened)
             && strides.is_none()
             && matches!(role, Role::Read | Role::Write)
-            && !form.holds_indices
+            && !form.is_unsigned_index
             && data.addr() & (size.next_power_of_two() - 1) == 0;
         if !is_usable || bytes == 0 || own.len() > leading.len() || !(is_whole || repeats()) {
             return None;
         }
         let step = if is_whole { bytes as isize } else { 0 };
-        cores.push(Some(Cores { start: data, step, shape: core, dtype, is_written }));
+        cores.push(Some(Cores { start: data, step, shape: core, dtype: form.dtype, is_written }));
     }
     let len: usize = leading.iter().product();
     let work = work_of_a_call(function, cores.iter().map(|cores| cores.map(|it| it.shape)));

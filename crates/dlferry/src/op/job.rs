@@ -135,7 +135,10 @@ fn describe<'a>(
         Conversion::new(form.dtype, dtype, Mode::Cast)?;
     }
     let side = Side { data, offset: 0, dtype, packing: Packing::Packed, shape, strides };
-    let indices = form.holds_indices.then_some(name);
+    // A signed index needs a check only where it is narrowed.
+    let is_checked =
+        form.is_unsigned_index || form.holds_indices && role != Role::Read && dtype != form.dtype;
+    let indices = is_checked.then_some((name, !form.is_unsigned_index));
     Ok(walk::Operand { side, role, seen: form.dtype, core_rank, indices, widened: None })
 }
 

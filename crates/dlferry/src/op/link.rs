@@ -102,12 +102,14 @@ pub const fn link_tensors<const N: usize>(
 pub const fn link_scalars(forward: &Function, backward: &Function) -> &'static [ScalarParameter] {
     let mut at = 0;
     while at < backward.scalars.len() {
-        let ScalarParameter { name, kind, .. } = backward.scalars[at];
+        let name = backward.scalars[at].name;
         let mut own = 0;
         while own < forward.scalars.len() && !is_spelled(name, "", forward.scalars[own].name) {
             own += 1;
         }
-        if own == forward.scalars.len() || !is_same_kind(kind, forward.scalars[own].kind) {
+        if own == forward.scalars.len()
+            || !is_same_type(&backward.scalars[at], &forward.scalars[own])
+        {
             refuse(&["`", forward.name, "` has no scalar of the name and type of `", name, "`"]);
         }
         at += 1;
@@ -115,13 +117,24 @@ pub const fn link_scalars(forward: &Function, backward: &Function) -> &'static [
     backward.scalars
 }
 
-const fn is_same_kind(a: NumberKind, b: NumberKind) -> bool {
-    use NumberKind::{Bool, Float, Integer};
-    match (a, b) {
-        (Integer { least, most }, Integer { least: low, most: high }) => {
-            least == low && most == high
+const fn is_same_type(a: &ScalarParameter, b: &ScalarParameter) -> bool {
+    use NumberKind::{Bool, Choice, Float, Integer};
+    a.is_optional == b.is_optional
+        && match (a.kind, b.kind) {
+            (Integer { least, most }, Integer { least: low, most: high }) => {
+                least == low && most == high
+            }
+            (Choice(a), Choice(b)) => are_same_names(a, b),
+            kinds => matches!(kinds, (Float, Float) | (Bool, Bool)),
         }
-        _ => matches!((a, b), (Float, Float) | (Bool, Bool)),
+}
+
+const fn are_same_names(a: &[&str], b: &[&str]) -> bool {
+    match (a, b) {
+        ([a, rest_of_a @ ..], [b, rest_of_b @ ..]) => {
+            is_spelled(a, "", b) && are_same_names(rest_of_a, rest_of_b)
+        }
+        _ => a.is_empty() && b.is_empty(),
     }
 }
 
@@ -178,6 +191,7 @@ pub const fn check_backward(
         let model = &forward.instances[0].forms[tensor.origin];
         let is_alike = is_same_dtype(form.dtype, model.dtype)
             && form.holds_indices == model.holds_indices
+            && form.is_unsigned_index == model.is_unsigned_index
             && tensor.is_generic == forward.tensors[tensor.origin].is_generic;
         let is_complex = matches!(form.dtype.kind(), Some(Kind::Complex(_)));
         let fault = if !is_alike {

@@ -3,6 +3,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `definition` | the constants that `#[op]` writes |
+//! | `scalar` | the Rust types of scalar parameters |
 //! | `link` | check those while compiling, and join a backward function to its operator |
 //! | `shapes`, `dtypes` | the rules that follow from a definition |
 //! | `plan` | apply those rules to one call, for any device |
@@ -25,6 +26,7 @@ pub(crate) mod host;
 mod job;
 mod link;
 mod plan;
+mod scalar;
 pub(crate) mod shapes;
 #[cfg(test)]
 mod tests;
@@ -55,6 +57,7 @@ pub mod generated {
     pub use super::call::call;
     pub use super::definition::*;
     pub use super::link::{Backward, check, check_backward, link_scalars, link_tensors};
+    pub use super::scalar::ScalarType;
 
     /// Named for the compiler's message when it is missing.
     #[cfg(all(feature = "cudarc", feature = "pyo3"))]

@@ -121,6 +121,26 @@ impl Cast {
     }
 }
 
+impl SmallFloat {
+    /// # Safety
+    /// `values` must hold `count` of this float, and `wide` have room for that many `f32`, apart
+    /// from them.
+    #[inline]
+    pub unsafe fn widen(&self, values: *const u8, wide: *mut u8, count: usize, level: Level) {
+        // SAFETY: the caller promises just what a `Loop` needs, and the parameters are the decoder's.
+        unsafe { self.decoder(level)(&self.params, values, wide, count) }
+    }
+
+    /// # Safety
+    /// `wide` must hold `count` of `f32`, and `values` have room for that many of this float, apart
+    /// from them.
+    #[inline]
+    pub unsafe fn narrow(&self, wide: *const u8, values: *mut u8, count: usize, level: Level) {
+        // SAFETY: the caller promises just what a `Loop` needs, and the parameters are the encoder's.
+        unsafe { self.encoder(level)(&self.params, wide, values, count) }
+    }
+}
+
 /// Sets each of `wide` from the value beside it, with no planning.
 #[inline]
 pub fn widen_run<T: Widen>(values: &[T], wide: &mut [T::Wide], level: Level) {
@@ -130,9 +150,7 @@ pub fn widen_run<T: Widen>(values: &[T], wide: &mut [T::Wide], level: Level) {
     let count = values.len().min(wide.len());
     let _mode = DefaultFloatMode::enter();
     // SAFETY: both slices hold that many, and the wide type of a small float is `f32`.
-    unsafe {
-        small.decoder(level)(&small.params, values.as_ptr().cast(), wide.as_mut_ptr().cast(), count)
-    }
+    unsafe { small.widen(values.as_ptr().cast(), wide.as_mut_ptr().cast(), count, level) }
 }
 
 /// Sets each of `values` by rounding the wide value beside it, with no planning.
@@ -144,9 +162,7 @@ pub fn narrow_run<T: Widen>(wide: &[T::Wide], values: &mut [T], level: Level) {
     let count = values.len().min(wide.len());
     let _mode = DefaultFloatMode::enter();
     // SAFETY: both slices hold that many, and the wide type of a small float is `f32`.
-    unsafe {
-        small.encoder(level)(&small.params, wide.as_ptr().cast(), values.as_mut_ptr().cast(), count)
-    }
+    unsafe { small.narrow(wide.as_ptr().cast(), values.as_mut_ptr().cast(), count, level) }
 }
 
 /// The loop of the scalar reference. It also serves the 128-bit integers.

@@ -32,6 +32,17 @@ impl SmallFloat {
         const { &Self::of(T::DTYPE, false) }.as_ref()
     }
 
+    /// `None` for any dtype but float16 and bfloat16.
+    #[cfg(feature = "op")]
+    #[inline(always)]
+    pub fn of_half(dtype: DType) -> Option<&'static Self> {
+        match dtype {
+            DType::FLOAT16 => Self::of_element::<half::f16>(),
+            DType::BFLOAT16 => Self::of_element::<half::bf16>(),
+            _ => None,
+        }
+    }
+
     /// The loop to `f32`.
     #[inline]
     pub(in crate::engine) fn decoder(&self, level: Level) -> Loop {

@@ -68,8 +68,9 @@ pub struct Operand<'a> {
     pub(crate) seen: DType,
     /// How many of the last axes are the core.
     pub(crate) core_rank: usize,
-    /// The operand's name if the kernel sees `usize`, so that a value out of range is an error.
-    pub(crate) indices: Option<&'a str>,
+    /// Set if the values are indices, so that a value out of range is an error. It has the operand's
+    /// name, and whether the indices may be negative.
+    pub(crate) indices: Option<(&'a str, bool)>,
     /// The side's dtype if a loop sees it as `f32`. A short loop has no time to look it up.
     pub(crate) widened: Option<&'static SmallFloat>,
 }

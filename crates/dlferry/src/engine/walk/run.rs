@@ -437,21 +437,25 @@ impl Buffer {
     }
 }
 
-/// Fails if an operand holds indices, and one of `values` is negative or too large for its dtype.
+/// Fails if an operand holds indices, and one of `values` is out of their range.
 #[inline]
 fn check_indices(operand: &Operand<'_>, values: &[u64]) -> Result<()> {
-    let Some(name) = operand.indices else { return Ok(()) };
+    let Some((name, is_signed)) = operand.indices else { return Ok(()) };
     let dtype = operand.side.dtype;
     let bits = if operand.is_written() { dtype.bits() } else { 64 };
-    match values.iter().copied().max().filter(|index| index >> (bits - 1) != 0) {
-        None => Ok(()),
-        Some(index) if operand.is_written() => bail!(
-            Index,
-            "result '{name}': the index {index} does not fit in {dtype}; use int64, which in JAX \
-             needs jax_enable_x64"
-        ),
-        Some(index) => {
-            bail!(Index, "argument '{name}': expected indices from 0 up, got {}", index as i64)
-        }
+    // Flipping a negative index gives one that fits just when the negative one does.
+    let flipped = |index: u64| if is_signed { index ^ (index as i64 >> 63) as u64 } else { index };
+    if values.iter().fold(0, |all, &index| all | flipped(index)) >> (bits - 1) == 0 {
+        return Ok(());
     }
+    let index = values.iter().copied().max_by_key(|&index| flipped(index)).unwrap_or(0);
+    if !operand.is_written() {
+        bail!(Index, "argument '{name}': expected indices from 0 up, got {}", index as i64);
+    }
+    let index = if is_signed { i128::from(index as i64) } else { index.into() };
+    bail!(
+        Index,
+        "result '{name}': the index {index} does not fit in {dtype}; use int64, which in JAX needs \
+         jax_enable_x64"
+    )
 }

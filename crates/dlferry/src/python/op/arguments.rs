@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyRange, PyTuple, PyType};
+use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 
 use crate::DType;
 use crate::error::bail;
@@ -44,7 +44,9 @@ impl<'a, 'py> Arguments<'a, 'py> {
         let mut present = self.present();
         let Some((first, _)) = present.next() else { return Ok((None, true)) };
         let is_plain = |parameter: &ScalarParameter| {
-            self.values.get_borrowed_item(parameter.position).is_ok_and(|it| is_plain_number(&it))
+            self.values.get_borrowed_item(parameter.position).is_ok_and(|it| {
+                is_plain_number(&it) || it.is_none() || it.is_exact_instance_of::<PyString>()
+            })
         };
         if let spec @ Some(_) = spec_of(&first)?
             && present.all(|(input, _)| input.get_type_ptr() == first.get_type_ptr())
@@ -176,15 +178,30 @@ pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResul
             NumberKind::Float => Number::Float(value.extract()?),
             NumberKind::Integer { .. } => Number::Integer(value.extract::<i64>()?.into()),
             NumberKind::Bool => Number::Bool(value.extract()?),
+            NumberKind::Choice(names) => choice(names, value)?,
         })
     };
-    let number = if is_plain_number(value) {
+    if parameter.is_optional && value.is_none() {
+        return Ok(Number::Absent);
+    }
+    let number = if is_plain_number(value) || matches!(parameter.kind, NumberKind::Choice(_)) {
         extract(value)
     } else {
         lossless(value, parameter.kind).and_then(|it| extract(&it))
     };
     Ok(parameter
         .check(number.map_err(|error| about_argument(value.py(), parameter.name, error))?)?)
+}
+
+/// The place of a string among `names`.
+fn choice(names: &[&str], value: &Object<'_>) -> PyResult<Number> {
+    let Ok(text) = value.cast::<PyString>() else {
+        bail!(DType, "expected one of {names:?}, got {}", qualified_name(&value.get_type()))
+    };
+    match names.iter().position(|name| text == *name) {
+        Some(index) => Ok(Number::Integer(index as i128)),
+        None => bail!(Argument, "expected one of {names:?}, got {:?}", text.to_string_lossy()),
+    }
 }
 
 /// What to read a number from. Refuses what would lose something on becoming a plain number.

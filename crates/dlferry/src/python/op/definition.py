@@ -50,9 +50,13 @@ class Scalar(NamedTuple):
     name: str
     position: int
     kind: str
-    default: float | None
+    """The name of its Python type: float, int, bool, or str for an enum."""
+    default: float | str | None
     origin: int
     is_length: bool
+    is_optional: bool
+    choices: tuple[str, ...]
+    """The strings that an enum takes."""
 
 
 class Function:
@@ -96,10 +100,10 @@ class Definition:
         """The dtypes of `T` that would round a result before the backward function reads it."""
         lines = [line.removeprefix(" ") for line in fields["doc"].splitlines()]
         self.doc = "\n".join([*lines, "", f"Core shapes: {fields['signature']}"]).strip()
-        defaults: dict[int, float | None] = {
+        defaults: dict[int, float | str | None] = {
             it.position: it.default for it in self.forward.scalars if it.default is not None
         }
-        defaults |= {it.position: None for it in self.forward.inputs if it.is_optional}
+        defaults |= {it.position: None for it in self.forward.arguments if it.is_optional}
         self.defaults = tuple(defaults[position] for position in sorted(defaults))
 
     def contract(self) -> str:

@@ -87,9 +87,14 @@ const fn argument<const N: usize>(json: &mut Json<N>, function: &Function, posit
                 NumberKind::Float => name!("typing", "SupportsFloat"),
                 NumberKind::Integer { .. } => name!("typing", "SupportsIndex"),
                 NumberKind::Bool => name!("bool"),
+                NumberKind::Choice(_) => name!("str"),
             };
             let default = if scalar.default.is_some() { UNSTATED } else { "" };
-            json.push(&[r#"{"name":""#, scalar.name, r#"","annotation":"#, hint, default, "}"]);
+            json.push(&[r#"{"name":""#, scalar.name, r#"","annotation":"#]);
+            match scalar.is_optional {
+                true => json.push(&[OR_NONE[0], hint, OR_NONE[1], NONE, "}"]),
+                false => json.push(&[hint, default, "}"]),
+            }
         }
         scalars = rest;
     }

@@ -69,20 +69,34 @@ fn describe_function<'py>(
     let conditions = definition.conditions.iter().flat_map(|it| [&it.0, &it.2]);
     let lengths = forward.tensors.iter().flat_map(|it| it.core).chain(conditions);
     let names: Vec<_> = lengths.flat_map(|length| length.names()).collect();
-    for ScalarParameter { name, position, kind, default } in function.scalars {
+    for ScalarParameter { name, position, kind, is_optional, default } in function.scalars {
         let origin = forward.scalars.iter().position(|own| own.name == *name).unwrap_or(0);
+        let default = default.map(|number| match (number, kind) {
+            (Number::Float(value), _) => value.into_bound_py_any(py),
+            (Number::Bool(value), _) => value.into_bound_py_any(py),
+            (_, NumberKind::Choice(names)) => {
+                names.get(number.integer() as usize).into_bound_py_any(py)
+            }
+            _ => (number.integer() as i64).into_bound_py_any(py),
+        });
+        let choices = if let NumberKind::Choice(names) = kind { *names } else { &[] };
         let kind = match kind {
+            NumberKind::Choice(_) => "str",
             NumberKind::Float => "float",
             NumberKind::Integer { .. } => "int",
             NumberKind::Bool => "bool",
         };
-        let default = default.map(|number| match number {
-            Number::Float(value) => value.into_bound_py_any(py),
-            Number::Integer(value) => (value as i64).into_bound_py_any(py),
-            Number::Bool(value) => value.into_bound_py_any(py),
-        });
         let is_length = names.iter().any(|it| matches!(*it, Length::Scalar(own) if own == origin));
-        scalars.append((name, position, kind, default.transpose()?, origin, is_length))?;
+        scalars.append((
+            name,
+            position,
+            kind,
+            default.transpose()?,
+            origin,
+            is_length,
+            is_optional,
+            PyTuple::new(py, choices)?,
+        ))?;
     }
     Ok([inputs, outputs, scalars])
 }

@@ -1,0 +1,71 @@
+//! The Rust types of an operator's scalar parameters.
+
+use super::definition::{Number, NumberKind};
+
+/// The type of a scalar parameter.
+#[diagnostic::on_unimplemented(
+    message = "expected a tensor (`T`, a reference or a view) or a scalar, or an `Option` of either; \
+               got `{Self}`",
+    note = "a scalar is f64, f32, i64, i32, isize, usize, u32, bool, or an enum with \
+            `#[derive(dlferry::Choice)]`"
+)]
+pub trait ScalarType: Sized {
+    /// Which values it takes.
+    const KIND: NumberKind;
+    /// Whether it takes [`Number::Absent`] too.
+    const IS_OPTIONAL: bool = false;
+
+    /// The value of a number that has been checked against [`KIND`](Self::KIND).
+    fn from_number(number: Number) -> Self;
+
+    /// The number that stands for the value.
+    fn into_number(self) -> Number;
+}
+
+macro_rules! scalar_types {
+    ($($own:ty: $kind:expr, $variant:ident, $read:ident;)*) => {$(
+        impl ScalarType for $own {
+            const KIND: NumberKind = $kind;
+
+            #[inline(always)]
+            fn from_number(number: Number) -> Self {
+                number.$read() as Self
+            }
+
+            #[inline(always)]
+            fn into_number(self) -> Number {
+                Number::$variant(self as _)
+            }
+        }
+    )*};
+}
+
+const fn integers(least: i64, most: i64) -> NumberKind {
+    NumberKind::Integer { least, most }
+}
+
+scalar_types! {
+    f64: NumberKind::Float, Float, float;
+    f32: NumberKind::Float, Float, float;
+    i64: integers(i64::MIN, i64::MAX), Integer, integer;
+    isize: integers(i64::MIN, i64::MAX), Integer, integer;
+    usize: integers(0, i64::MAX), Integer, integer;
+    i32: integers(i32::MIN as i64, i32::MAX as i64), Integer, integer;
+    u32: integers(0, u32::MAX as i64), Integer, integer;
+    bool: NumberKind::Bool, Bool, bool;
+}
+
+impl<S: ScalarType> ScalarType for Option<S> {
+    const KIND: NumberKind = S::KIND;
+    const IS_OPTIONAL: bool = true;
+
+    #[inline(always)]
+    fn from_number(number: Number) -> Self {
+        (number != Number::Absent).then(|| S::from_number(number))
+    }
+
+    #[inline(always)]
+    fn into_number(self) -> Number {
+        self.map_or(Number::Absent, S::into_number)
+    }
+}
