@@ -65,8 +65,9 @@ pub(crate) fn stack(tensors: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     Ok(detach_if_large(tensors.py(), bytes, || Tensor::stack(&parts))?)
 }
 
-/// Sets the most threads that one large copy uses, up to 256. The default is one for each core,
-/// up to 8.
+/// Sets the most threads that one large copy, cast or operator uses, up to 256, in this package and
+/// in every extension that is built on dlferry. The default is the value of OMP_NUM_THREADS, or else
+/// one for each core, up to 8.
 #[pyfunction]
 pub(crate) fn set_num_threads(n: i128) -> PyResult<()> {
     if n < 1 {
@@ -76,7 +77,7 @@ pub(crate) fn set_num_threads(n: i128) -> PyResult<()> {
     Ok(())
 }
 
-/// Returns the most threads that one large copy uses.
+/// Returns the most threads that one large copy, cast or operator uses.
 #[pyfunction]
 pub(crate) fn get_num_threads() -> usize {
     dlferry::num_threads()

@@ -98,12 +98,45 @@ pub struct XLA_FFI_Api {
     pub api_version: XLA_FFI_Api_Version,
     pub internal_api: *const c_void,
     pub XLA_FFI_Error_Create: unsafe extern "C" fn(*mut XLA_FFI_Error_Create_Args) -> *mut c_void,
-    unused: [*const c_void; 3],
+    get_message: *const c_void,
+    pub XLA_FFI_Error_Destroy: unsafe extern "C" fn(*mut XLA_FFI_Error_Destroy_Args),
+    register: *const c_void,
     pub XLA_FFI_Stream_Get: unsafe extern "C" fn(*mut XLA_FFI_Stream_Get_Args) -> *mut c_void,
-    also_unused: [*const c_void; 12],
+    unused: [*const c_void; 6],
+    pub XLA_FFI_ThreadPool_Schedule:
+        unsafe extern "C" fn(*mut XLA_FFI_ThreadPool_Schedule_Args) -> *mut c_void,
+    pub XLA_FFI_ThreadPool_NumThreads:
+        unsafe extern "C" fn(*mut XLA_FFI_ThreadPool_NumThreads_Args) -> *mut c_void,
+    also_unused: [*const c_void; 4],
     /// Older tables end before this.
     pub XLA_FFI_DeviceOrdinal_Get:
         unsafe extern "C" fn(*mut XLA_FFI_DeviceOrdinal_Get_Args) -> *mut c_void,
+}
+
+#[repr(C)]
+pub struct XLA_FFI_Error_Destroy_Args {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub error: *mut c_void,
+}
+
+pub type XLA_FFI_Task = unsafe extern "C" fn(*mut c_void);
+
+#[repr(C)]
+pub struct XLA_FFI_ThreadPool_Schedule_Args {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub ctx: *mut c_void,
+    pub task: XLA_FFI_Task,
+    pub data: *mut c_void,
+}
+
+#[repr(C)]
+pub struct XLA_FFI_ThreadPool_NumThreads_Args {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub ctx: *mut c_void,
+    pub num_threads: *mut i64,
 }
 
 #[repr(C)]

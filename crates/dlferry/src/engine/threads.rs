@@ -1,70 +1,144 @@
-//! How many threads a large copy or loop uses, and the pool that provides them.
+//! How many threads a large copy, loop or operator uses, and the pools that provide them.
 //!
-//! Every use of threads in the engine goes through [`share`].
+//! Every use of threads in the engine goes through [`Threads::share`].
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::DefaultFloatMode;
 
-/// 0 until it is set or first needed.
-static LIMIT: AtomicUsize = AtomicUsize::new(0);
+/// The limit that the user has set, or 0.
+pub(crate) static OWN_LIMIT: AtomicUsize = AtomicUsize::new(0);
+/// The limit of the first extension in a Python process, which all the others use as well.
+static SHARED_LIMIT: OnceLock<&AtomicUsize> = OnceLock::new();
 
 /// More threads than this rarely get more memory bandwidth.
 const DEFAULT_LIMIT: usize = 8;
 const MAX_LIMIT: usize = 256;
 
-/// Sets the most threads that one copy, cast or [parallel loop](crate::ParallelZip) uses, the
-/// caller's included, for the whole process. 0 restores the default: one for each core, up to 8.
-/// The most is 256.
+fn limit() -> &'static AtomicUsize {
+    SHARED_LIMIT.get().unwrap_or(&&OWN_LIMIT)
+}
+
+/// Uses another extension's limit from now on. A limit that has been set here is carried over.
+#[cfg(feature = "pyo3")]
+pub(crate) fn share_limit(shared: &'static AtomicUsize) {
+    if SHARED_LIMIT.set(shared).is_ok()
+        && let own @ 1.. = OWN_LIMIT.load(Ordering::Relaxed)
+    {
+        set_num_threads(own);
+    }
+}
+
+/// Sets the most threads that one copy, cast, operator or [parallel loop](crate::ParallelZip) uses,
+/// the caller's included. The limit is for the whole process, so in Python it holds for every
+/// extension that is built on dlferry. The most is 256.
 ///
-/// Without the `rayon` feature they stay on the calling thread, and this does nothing.
+/// 0 restores the default, which is the value of `OMP_NUM_THREADS`, or else one thread for each
+/// core, up to 8. Without the `rayon` feature, all work stays on the calling thread.
 pub fn set_num_threads(count: usize) {
-    LIMIT.store(count.min(MAX_LIMIT), Ordering::Relaxed);
+    limit().store(count.min(MAX_LIMIT), Ordering::Relaxed);
 }
 
 /// The most threads that one copy, cast or loop uses. See [`set_num_threads`].
 pub fn num_threads() -> usize {
-    match LIMIT.load(Ordering::Relaxed) {
-        _ if !cfg!(feature = "rayon") => 1,
-        0 => {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            let default = cores.min(DEFAULT_LIMIT);
-            let kept = LIMIT.compare_exchange(0, default, Ordering::Relaxed, Ordering::Relaxed);
-            kept.err().unwrap_or(default)
+    static DEFAULT: OnceLock<usize> = OnceLock::new();
+    let default = || {
+        // The variable can be a list, with a number for each level of nesting.
+        let variable = std::env::var("OMP_NUM_THREADS").unwrap_or_default();
+        match variable.split(',').next().map(|first| first.trim().parse()) {
+            Some(Ok(count @ 1..)) => MAX_LIMIT.min(count),
+            _ => std::thread::available_parallelism().map_or(1, usize::from).min(DEFAULT_LIMIT),
         }
+    };
+    match limit().load(Ordering::Relaxed) {
+        _ if !cfg!(feature = "rayon") => 1,
+        0 => *DEFAULT.get_or_init(default),
         limit => limit,
     }
 }
 
-/// Calls `work` once with each number below `count`, on up to [`num_threads`] threads.
-pub(crate) fn for_each(count: usize, work: &(dyn Fn(usize) + Sync)) {
-    share(count, num_threads(), &|numbers| numbers.for_each(work));
+/// One thread's part of some work. It is given the thread's number.
+pub(crate) type Work<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// A source of threads: dlferry's own, or those of the framework that has called an operator.
+pub(crate) trait Pool {
+    /// Calls `work` on up to `threads` threads, of which the caller's may be one. It returns when all
+    /// those calls have.
+    fn run(&self, threads: usize, work: Work<'_>);
 }
 
-/// Calls `work` on up to `threads` threads, the caller's included, each in the default
-/// floating-point mode. Between them, the threads' iterators give each number below `count` once.
-#[cfg_attr(not(feature = "rayon"), expect(unused_variables))]
-pub fn share(
-    count: usize,
-    threads: usize,
-    work: &(dyn Fn(&mut dyn Iterator<Item = usize>) + Sync),
-) {
-    let next = AtomicUsize::new(0);
-    let take_turns = || {
-        let _mode = DefaultFloatMode::enter();
-        let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        work(&mut taken.take_while(|&number| number < count));
-    };
-    #[cfg(feature = "rayon")]
-    if let threads @ 2.. = threads.min(count)
-        && let Some(pool) = pool::with_threads(num_threads() - 1)
-    {
-        return pool.in_place_scope(|scope| {
-            (1..threads.min(num_threads())).for_each(|_| scope.spawn(|_| take_turns()));
-            take_turns();
-        });
+/// The threads that dlferry starts itself.
+pub(crate) struct OwnPool;
+
+impl Pool for OwnPool {
+    #[cfg_attr(not(feature = "rayon"), expect(unused_variables))]
+    fn run(&self, threads: usize, work: Work<'_>) {
+        #[cfg(feature = "rayon")]
+        if let Some(pool) = pool::with_threads(num_threads() - 1) {
+            pool.in_place_scope(|scope| {
+                (1..threads.min(num_threads()))
+                    .for_each(|thread| scope.spawn(move |_| work(thread)));
+                work(0);
+            });
+        }
     }
-    take_turns();
+}
+
+/// The threads that one piece of work may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Threads<'a> {
+    pub pool: &'a dyn Pool,
+    pub most: usize,
+}
+
+impl<'a> Threads<'a> {
+    pub fn own() -> Self {
+        Self { pool: &OwnPool, most: num_threads() }
+    }
+
+    /// Up to `most` threads of a framework's pool, and no more than [`set_num_threads`] has allowed.
+    #[cfg(all(feature = "op", feature = "pyo3"))]
+    pub fn of(pool: &'a dyn Pool, most: usize) -> Self {
+        let limit = Some(limit().load(Ordering::Relaxed)).filter(|&limit| limit > 0);
+        Self { pool, most: most.clamp(1, limit.unwrap_or(MAX_LIMIT)) }
+    }
+
+    /// Calls `work` on some of the threads, each in the default floating-point mode. Between them, the
+    /// threads' iterators give each number below `count` once.
+    ///
+    /// The numbers are dealt out in runs, one for each thread, as the frameworks deal out a tensor.
+    /// A thread then tends to find its part in its own cache. It goes on to what others have left.
+    pub fn share(self, count: usize, work: &(dyn Fn(&mut dyn Iterator<Item = usize>) + Sync)) {
+        let threads = self.most.min(count);
+        if threads < 2 {
+            let _mode = DefaultFloatMode::enter();
+            return work(&mut (0..count));
+        }
+        let start = |run: usize| run * count / threads;
+        let next: Vec<_> = (0..threads).map(|run| AtomicUsize::new(start(run))).collect();
+        let take_turns = |thread: usize| {
+            let _mode = DefaultFloatMode::enter();
+            let numbers_of = |run: usize| {
+                let next = &next[run];
+                let end = start(run + 1);
+                std::iter::from_fn(move || {
+                    Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < end)
+                })
+            };
+            work(&mut (0..threads).flat_map(|offset| numbers_of((thread + offset) % threads)));
+        };
+        self.pool.run(threads, &take_turns);
+        // A pool can be refused its threads, or fail.
+        if (0..threads).any(|run| next[run].load(Ordering::Relaxed) < start(run + 1)) {
+            take_turns(0);
+        }
+    }
+}
+
+/// Calls `work` once with each number below `count`, on up to [`num_threads`] threads.
+pub(crate) fn for_each(count: usize, work: Work<'_>) {
+    Threads::own().share(count, &|numbers| numbers.for_each(work));
 }
 
 /// A pool of our own, because the global one of rayon 1.x hangs in a forked child:

@@ -11,10 +11,11 @@ use super::host::{self, Launcher, Operand, PerTensor};
 use super::shapes::{Plain, Shapes};
 use crate::borrow::Access;
 use crate::element::about_argument;
+use crate::engine::threads::Threads;
 use crate::engine::walk::Role;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::storage::Fill;
-use crate::{DType, Packing, Tensor, num_threads};
+use crate::{DType, Packing, Tensor};
 
 /// Where a result goes.
 #[derive(Clone, Copy)]
@@ -46,8 +47,13 @@ pub fn call<const RESULTS: usize>(
     scalars: &[Number],
 ) -> Result<[Tensor; RESULTS]> {
     let function = &definition.forward;
-    let call =
-        Call { definition, function, inputs, scalars, launcher: &|work| work(num_threads()) };
+    let call = Call {
+        definition,
+        function,
+        inputs,
+        scalars,
+        launcher: &|work| work(Threads::own(), &|| Ok(())),
+    };
     let mut results = ArrayVec::new();
     let mut make = || {
         for (parameter, &number) in function.scalars.iter().zip(scalars) {

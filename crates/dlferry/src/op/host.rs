@@ -9,6 +9,7 @@ use arrayvec::ArrayVec;
 use super::block::{self, Cores};
 use super::definition::{Function, Instance, Length, MAX_AXES, Number};
 use crate::DType;
+use crate::engine::threads::Threads;
 use crate::engine::walk::{MAX_OPERANDS, Role, is_large};
 use crate::engine::{DefaultFloatMode, Level, SmallFloat};
 use crate::error::Result;
@@ -19,9 +20,12 @@ pub(crate) type PerTensor<T> = ArrayVec<T, MAX_OPERANDS>;
 /// The most values that a small call widens, between all its tensors.
 const MOST_WIDENED: usize = 2048;
 
-/// Is given large work, and calls it with the most threads that it may use. Python's launcher
-/// releases the GIL around the call.
-pub(crate) type Launcher<'a> = &'a dyn Fn(&mut (dyn FnMut(usize) + Send));
+/// Says whether long work should go on. Every thread calls it, between short runs of calls.
+pub(crate) type Poll<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
+/// Is given large work, and calls it with the threads that it may use. Python's launcher releases the
+/// GIL around the call.
+pub(crate) type Launcher<'a> = &'a dyn Fn(&mut (dyn FnMut(Threads<'_>, Poll<'_>) + Send));
 
 /// One tensor of a call, on the host or on a GPU. Its size in bytes fits in an `isize`.
 #[derive(Clone, Copy)]

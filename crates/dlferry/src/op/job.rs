@@ -4,8 +4,9 @@
 
 use super::block::{self, Cores};
 use super::definition::{Function, Instance, Number};
-use super::host::{self, Launcher, Operand, PerTensor};
+use super::host::{self, Launcher, Operand, PerTensor, Poll};
 use super::shapes::{Lengths, Plain, broadcast};
+use crate::engine::threads::{OwnPool, Threads};
 use crate::engine::walk::{self, Block, MAX_OPERANDS, Order, Role, Walk, is_large};
 use crate::engine::{Conversion, Level, Mode, Side};
 use crate::error::{Result, bail};
@@ -14,6 +15,9 @@ use crate::{DType, Packing};
 
 /// The dtypes in which a result that is broadcast can be added up.
 const SUMMED: [DType; 4] = [DType::FLOAT16, DType::BFLOAT16, DType::FLOAT32, DType::FLOAT64];
+
+/// How many values the calls handle between two polls.
+const POLLED_WORK: usize = 16 << 10;
 
 /// Runs a function on the engine, which broadcasts, tiles, stages and sums its tensors.
 ///
@@ -65,35 +69,54 @@ pub(super) unsafe fn run(
         }
     }
     let cores = places.iter().map(|place| place.map(|at| operands[at].core()));
-    let work = calls.saturating_mul(host::work_of_a_call(function, cores));
+    let work_of_a_call = host::work_of_a_call(function, cores);
+    let work = calls.saturating_mul(work_of_a_call);
     let level = Level::current()?;
+    let longest_run = (POLLED_WORK / work_of_a_call.max(1)).max(1);
 
-    let kernel = |block: &Block<MAX_OPERANDS>| {
+    let kernel = |block: &Block<MAX_OPERANDS>, poll: Poll<'_>| {
         let [rows, len] = block.shape();
-        (0..rows).try_for_each(|row| {
-            let mut tensors = PerTensor::new();
-            for place in &places {
-                tensors.push(place.map(|at| {
-                    let operand = &operands[at];
-                    let (start, step) = block.cores(at, row);
-                    let is_written = operand.role != Role::Read;
-                    Cores { start, step, shape: operand.core(), dtype: operand.seen, is_written }
-                }));
+        for row in 0..rows {
+            for first in (0..len).step_by(longest_run) {
+                if first > 0 || row % longest_run.div_ceil(len) == 0 {
+                    poll()?;
+                }
+                let mut tensors = PerTensor::new();
+                for place in &places {
+                    tensors.push(place.map(|at| {
+                        let operand = &operands[at];
+                        let (start, step) = block.cores(at, row);
+                        let start = start.wrapping_offset(step * first as isize);
+                        let is_written = operand.role != Role::Read;
+                        Cores {
+                            start,
+                            step,
+                            shape: operand.core(),
+                            dtype: operand.seen,
+                            is_written,
+                        }
+                    }));
+                }
+                // SAFETY: a walk gives its kernel `len` aligned cores in each row, of which the
+                // written ones are the kernel's alone, and every operand has one place.
+                unsafe {
+                    block::run(instance, (longest_run.min(len - first), &tensors), scalars, level)
+                }?;
             }
-            // SAFETY: a walk gives its kernel aligned cores, of which the written ones are the
-            // kernel's alone, and every operand has one place.
-            unsafe { block::run(instance, (len, &tensors), scalars, level) }
-        })
+        }
+        Ok(())
     };
     let walk = Walk { shape: &leading, operands: &operands, order: Order::Runs, level };
     let mut outcome = None;
-    // SAFETY: the caller vouches for the memory, `describe` checked the shapes and the casts, and
-    // `block::run` keeps to the roles.
-    let mut run = |threads| outcome = Some(unsafe { walk.run_operator(work, threads, &kernel) });
+    let mut run = |threads: Threads<'_>, poll: Poll<'_>| {
+        // SAFETY: the caller vouches for the memory, `describe` checked the shapes and the casts,
+        // and `block::run` keeps to the roles.
+        outcome = Some(unsafe { walk.run_operator(work, threads, &|block| kernel(block, poll)) });
+    };
     if is_large(work) {
         launcher(&mut run)
     } else {
-        run(1)
+        run(Threads { pool: &OwnPool, most: 1 }, &|| Ok(()))
     }
     outcome.expect("a launcher calls its work")
 }

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use super::Operator;
 use super::call::{Call, Destination};
 use super::definition::Gradient;
+use crate::engine::threads::{OwnPool, Threads};
 use crate::{DType, Float, Tensor, View2, ViewMut2, backward, op};
 
 #[op("(), () -> ()", backward = product_backward)]
@@ -139,7 +140,13 @@ fn check(Case { leading, core, arrangements, dtype, wanted, threads }: Case) {
 
     let inputs = &[Some(&x), Some(&y)];
     let function = &definition.forward;
-    let call = Call { definition, function, inputs, scalars: &[], launcher: &|work| work(threads) };
+    let call = Call {
+        definition,
+        function,
+        inputs,
+        scalars: &[],
+        launcher: &|work| work(Threads { pool: &OwnPool, most: threads }, &|| Ok(())),
+    };
     let made = call.make(DType::INT64, |z| {
         assert_eq!((z.shape(), values(&z)), (out.shape(), expected[2].clone()));
         crate::Result::<()>::Ok(())

@@ -172,6 +172,14 @@ fn lazy<T: Float>(x: &[T], y: &mut [T]) {
     y[0] = x[0];
 }
 
+/// Sleeps for `x[0]` seconds, and gives a number that stands for the thread that it ran on.
+#[op("(n) -> ()", not_differentiable)]
+fn thread_number(x: &[f32], number: &mut u32) {
+    std::thread::sleep(std::time::Duration::from_secs_f32(x[0]));
+    let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
+    *number = std::hash::BuildHasher::hash_one(&hasher, std::thread::current().id()) as u32;
+}
+
 /// Sleeps for `x[0]` seconds, and says whether it ran on one of dlferry's own threads.
 #[op("(n) -> ()", not_differentiable)]
 fn witness(x: &[f32], is_helper: &mut Bool) {
@@ -201,6 +209,7 @@ fn dlferry_probe_operators(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_operator::<sample>(module)?;
     add_operator::<scalar_bits>(module)?;
     add_operator::<sin_cos>(module)?;
+    add_operator::<thread_number>(module)?;
     add_operator::<touchy>(module)?;
     add_operator::<witness>(module)
 }

@@ -15,7 +15,8 @@ use crate::element::Element;
 use crate::engine::axes::{Axes, Axis, Offset, for_each_offset, pieces, split_inner};
 use crate::engine::bounds::{Buffer, Cursor, Ends};
 use crate::engine::copy::{cast_row, item_loop};
-use crate::engine::{DefaultFloatMode, MINIATURE, threads};
+use crate::engine::threads::Threads;
+use crate::engine::{DefaultFloatMode, MINIATURE};
 use crate::error::{Result, bail};
 
 /// The bytes of each operand's buffer for part of a row. Several fit in L1.
@@ -109,7 +110,7 @@ impl Walk<'_> {
         }
     }
 
-    /// Gives `kernel` the cores at every index of an operator's call, on up to `threads` threads,
+    /// Gives `kernel` the cores at every index of an operator's call, on some of `threads`,
     /// and stops at the first error. The calls handle about `work` values in all.
     ///
     /// An operand that is written and broadcast gets the sum, and must hold floats. Where operands
@@ -123,7 +124,7 @@ impl Walk<'_> {
     pub unsafe fn run_operator(
         &self,
         work: usize,
-        threads: usize,
+        threads: Threads<'_>,
         kernel: &(dyn Fn(&Block<MAX_OPERANDS>) -> Result<()> + Sync),
     ) -> Result<()> {
         let written = self.operands.iter().filter(|operand| operand.is_written());
@@ -134,10 +135,10 @@ impl Walk<'_> {
                 let operands = &[Operand::new(sum.side, Role::Overwrite)];
                 let walk = Walk { shape: sum.side.shape, operands, ..*self };
                 // SAFETY: the sum is writable. Its role puts it in a buffer, which starts as zeros.
-                unsafe { walk.run_operator(0, 1, &|_| Ok(())) }
+                unsafe { walk.run_operator(0, threads, &|_| Ok(())) }
             });
         }
-        let threads = threads.min(work / SHARE_WORK).max(1);
+        let threads = Threads { most: threads.most.min(work / SHARE_WORK).max(1), ..threads };
         // Slow calls on small cores must still make enough tiles for the threads.
         let most = SHARE_WORK / (work / self.shape.iter().product::<usize>()).max(1);
         for operands in self.passes() {
@@ -151,7 +152,7 @@ impl Walk<'_> {
             let count = if is_split {
                 tiles.groups * parts
             } else {
-                tiles.groups.min(SHARES_PER_THREAD * threads)
+                tiles.groups.min(SHARES_PER_THREAD * threads.most)
             };
             let partial_totals =
                 vec![OnceLock::<Vec<Vec<f64>>>::new(); if is_split { count } else { 0 }];
@@ -168,7 +169,7 @@ impl Walk<'_> {
                 }
                 Ok(())
             };
-            threads::share(count, threads, &|indices| {
+            threads.share(count, &|indices| {
                 _ = take_shares(indices).map_err(|error| failure.set(error));
             });
             failure.into_inner().map_or(Ok(()), Err)?;

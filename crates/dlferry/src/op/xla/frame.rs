@@ -7,6 +7,7 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::slice;
 
+use crate::engine::threads::Threads;
 use crate::engine::walk::Role;
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::op::host::Operand;
@@ -65,6 +66,54 @@ impl<'a> Frame<'a> {
             self.0.device_ordinal().zip(self.0.stream().map(|it| crate::Stream::from_raw(it)))
         };
         found.ok_or_else(|| error!(Unsupported, "XLA did not tell the call's GPU and stream"))
+    }
+
+    /// The threads of XLA's pool, or only the handler's own if XLA has none to offer.
+    pub fn threads(&self) -> Threads<'_> {
+        let mut count = 1;
+        let mut args = XLA_FFI_ThreadPool_NumThreads_Args {
+            struct_size: size_of::<XLA_FFI_ThreadPool_NumThreads_Args>(),
+            extension_start: null_mut(),
+            ctx: self.0.ctx,
+            num_threads: &raw mut count,
+        };
+        // SAFETY: the table has the function, and `count` is a place for the answer.
+        self.call(|api| unsafe { (api.XLA_FFI_ThreadPool_NumThreads)(&raw mut args) });
+        Threads::of(self, count as usize)
+    }
+
+    /// Asks XLA's pool to call `task` with `data`, and says whether it will.
+    ///
+    /// # Safety
+    /// That call must be sound on any thread, and at any later time.
+    pub unsafe fn schedule(self, task: XLA_FFI_Task, data: *mut c_void) -> bool {
+        let mut args = XLA_FFI_ThreadPool_Schedule_Args {
+            struct_size: size_of::<XLA_FFI_ThreadPool_Schedule_Args>(),
+            extension_start: null_mut(),
+            ctx: self.0.ctx,
+            task,
+            data,
+        };
+        // SAFETY: the table has the function, and the caller vouches for the task.
+        self.call(|api| unsafe { (api.XLA_FFI_ThreadPool_Schedule)(&raw mut args) })
+    }
+
+    /// Calls one of the table's functions, if the table has them all, and says whether that succeeded.
+    fn call(self, function: impl FnOnce(&XLA_FFI_Api) -> *mut c_void) -> bool {
+        // SAFETY: every table starts with its size, and is used only if that covers all the fields.
+        let api = unsafe {
+            ((*self.0.api).struct_size >= size_of::<XLA_FFI_Api>()).then(|| &*self.0.api)
+        };
+        let Some(api) = api else { return false };
+        let error = function(api);
+        if !error.is_null() {
+            let struct_size = size_of::<XLA_FFI_Error_Destroy_Args>();
+            let mut args =
+                XLA_FFI_Error_Destroy_Args { struct_size, extension_start: null_mut(), error };
+            // SAFETY: the error is ours, and is destroyed once.
+            unsafe { (api.XLA_FFI_Error_Destroy)(&raw mut args) };
+        }
+        error.is_null()
     }
 
     #[inline(always)]

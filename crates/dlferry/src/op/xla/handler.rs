@@ -17,6 +17,7 @@ use std::slice;
 use arrayvec::ArrayVec;
 
 use super::frame::Frame;
+use crate::Scalar;
 use crate::engine::walk::Role;
 use crate::error::{Result, bail};
 use crate::op::Operator;
@@ -28,7 +29,6 @@ use crate::op::definition::{
 use crate::op::host::{self, Operand, PerTensor};
 use crate::op::shapes::{Lengths, Plain, broadcast};
 use crate::xla_abi::XLA_FFI_CallFrame;
-use crate::{Scalar, num_threads};
 
 pub(crate) type Handler = unsafe extern "C" fn(*mut XLA_FFI_CallFrame) -> *mut c_void;
 
@@ -130,8 +130,8 @@ unsafe fn execute(
     // SAFETY: the call is not for a GPU, so the buffers are in host memory, and none is aliased.
     unsafe {
         match traced.is_empty() {
-            true => run(function, &tensors, &scalars),
-            false => run_traced(function, &tensors, &mut scalars, &traced),
+            true => run(frame, function, &tensors, &scalars),
+            false => run_traced(frame, function, &tensors, &mut scalars, &traced),
         }
     }
 }
@@ -142,6 +142,7 @@ unsafe fn execute(
 /// All the buffers must be XLA's and in host memory, and no result may alias an operand.
 #[inline(never)]
 unsafe fn run_traced(
+    frame: Frame<'_>,
     function: &Function,
     tensors: &[Option<Operand<'_>>],
     scalars: &mut [Number],
@@ -167,7 +168,7 @@ unsafe fn run_traced(
         let mut parts = PerTensor::new();
         parts.extend(tensors.iter().map(|it| it.map(|buffer| buffer.part(&mapped, index))));
         // SAFETY: each part lies in its own buffer, so it is in host memory and is not aliased.
-        unsafe { run(function, &parts, scalars) }?;
+        unsafe { run(frame, function, &parts, scalars) }?;
     }
     Ok(())
 }
@@ -216,6 +217,7 @@ unsafe fn number(parameter: &ScalarParameter, buffer: Operand<'_>) -> Result<Num
 /// The buffers must be XLA's and in host memory, and no result may alias an operand.
 #[inline(always)]
 unsafe fn run(
+    frame: Frame<'_>,
     function: &Function,
     buffers: &[Option<Operand<'_>>],
     scalars: &[Number],
@@ -223,5 +225,7 @@ unsafe fn run(
     let inputs = buffers[..function.reads].iter();
     let instance = function.instance(inputs.map(|input| input.map(|it| it.dtype)))?;
     // SAFETY: XLA lends the operands, and gives each result memory of its own, until we return.
-    unsafe { host::run(function, instance, buffers, scalars, &|work| work(num_threads())) }
+    unsafe {
+        host::run(function, instance, buffers, scalars, &|work| work(frame.threads(), &|| Ok(())))
+    }
 }

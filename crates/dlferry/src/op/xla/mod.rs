@@ -2,5 +2,6 @@
 
 mod frame;
 mod handler;
+mod pool;
 
 pub(crate) use handler::{Handler, handler};

@@ -78,8 +78,8 @@ pub(crate) type CheckConstant = fn(&Object<'_>) -> PyResult<()>;
 pub(crate) struct Operators {
     /// How much of a call it has to see, given the inputs that are present, all the arguments, and `out`.
     pub dispatch: ChooseDispatch,
-    /// The limit that its user has set, if there is one.
-    pub most_threads: fn(Python<'_>) -> Option<usize>,
+    /// Its own pool and the number of threads that its user allows, if an eager call can reach those.
+    pub pool: FindPool,
     /// Whether it takes NumPy's arrays as constants beside its own.
     pub takes_numpy: bool,
     /// Whether one of its arrays can stand for a scalar, with no risk of losing a gradient.
@@ -99,6 +99,9 @@ pub(crate) struct GpuCopies {
     pub store: fn(&Object<'_>, &Object<'_>) -> PyResult<()>,
 }
 
+#[cfg(feature = "op")]
+type FindPool =
+    fn(Python<'_>) -> Option<(&'static (dyn crate::engine::threads::Pool + Sync), usize)>;
 #[cfg(feature = "op")]
 type ChooseDispatch =
     fn(&[Borrowed<'_, '_, PyAny>], &Bound<'_, PyTuple>, Option<&Object<'_>>) -> PyResult<Dispatch>;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
+use std::sync::atomic::AtomicUsize;
 
 use pyo3::exceptions::{PyImportError, PyRuntimeError};
 use pyo3::ffi;
@@ -14,6 +15,18 @@ use super::watches::{self, Watch};
 use crate::borrow::abi::names::{BORROW_TABLE, WATCH_TABLE};
 use crate::borrow::abi::{TABLE_VERSION, WatchTable};
 use crate::borrow::{Footprint, Pattern, Region, table};
+use crate::engine::threads;
+
+/// The limit on threads, which all the extensions in a process keep to.
+#[repr(C)]
+struct ThreadTable {
+    version: u64,
+    limit: &'static AtomicUsize,
+}
+
+const THREAD_TABLE: &CStr = c"dlferry.thread_limit";
+static OWN_THREADS: ThreadTable =
+    ThreadTable { version: TABLE_VERSION, limit: &threads::OWN_LIMIT };
 
 /// Publishes this extension's tables, or joins those that are there.
 pub(super) fn share_tables(py: Python<'_>) -> PyResult<()> {
@@ -23,6 +36,8 @@ pub(super) fn share_tables(py: Python<'_>) -> PyResult<()> {
     };
     table::join(borrows);
     watches::join(watches);
+    // SAFETY: this is the name of the capsules that hold this table.
+    threads::share_limit(unsafe { first_table(py, THREAD_TABLE, &OWN_THREADS) }?.limit);
     Ok(())
 }
 

@@ -1,20 +1,23 @@
 //! Runs an operator on arrays that have memory: describes each argument once, and then runs the
 //! function on the device where the arguments are.
 
+use std::cell::OnceCell;
+
 use arrayvec::ArrayVec;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::arguments::{Arguments, about_argument, number};
+use super::launch::launch;
+use crate::DType;
 use crate::error::bail;
 use crate::op::call::{Call, Destination};
 use crate::op::definition::{Definition, MAX_SCALARS};
-use crate::op::host::PerTensor;
+use crate::op::host::{Launcher, PerTensor};
 use crate::python::direct::Argument;
 use crate::python::frameworks::spec::{Object, Spec};
 use crate::python::interp::release::release_pending;
 use crate::python::interp::values::shape_of;
-use crate::{DType, num_threads};
 
 /// A call whose arguments have been described.
 #[derive(Clone, Copy)]
@@ -66,15 +69,17 @@ fn describe<'py, R>(
     let Some(example) = inputs.iter().flatten().next() else {
         bail!(NotATensor, "expected at least one tensor")
     };
-    let launcher = &|work: &mut (dyn FnMut(usize) + Send)| {
+    let interruption = OnceCell::new();
+    let launcher: Launcher<'_> = &|work| {
         // Without the GIL another thread could resize an input, so their memory is held as well.
         let _held: Vec<_> = inputs.iter().flatten().map(Argument::hold).collect();
-        let limit = spec.and_then(|spec| (spec.operators.as_ref()?.most_threads)(py));
-        let threads = num_threads().min(limit.unwrap_or(usize::MAX)).max(1);
-        py.detach(|| work(threads));
+        if let Err(raised) = launch(py, spec, work) {
+            let _ = interruption.set(raised);
+        }
     };
     let call = Call { definition, function, inputs: &tensors, scalars: &scalars, launcher };
-    work(Described { call, spec, inputs: &inputs, example })
+    let outcome = work(Described { call, spec, inputs: &inputs, example });
+    interruption.into_inner().map_or(outcome, Err)
 }
 
 /// The forward function's results: one array, or a tuple of them. If `may_promote` is set, inputs of

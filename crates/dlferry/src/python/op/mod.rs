@@ -7,6 +7,7 @@
 //! | `native` | the object behind that function: it chooses the way for each call |
 //! | `arguments` | find a call's framework, and read its scalars |
 //! | `eager` | describe arrays that have memory, and run the function on the host |
+//! | `launch` | run large work on the framework's threads, without the GIL, until a signal stops it |
 //! | `cuda` | queue the function's CUDA body instead, if the arrays are on a GPU |
 //! | `export`, `stub` | let `#[pymodule_export]` take it, and declare it to PyO3's stub generator |
 //! | `traced` | what a framework's glue asks of an operator: its parameters and its shapes |
@@ -18,6 +19,7 @@ mod arguments;
 mod cuda;
 mod eager;
 mod export;
+mod launch;
 mod native;
 #[cfg(feature = "experimental-inspect")]
 pub(crate) mod stub;

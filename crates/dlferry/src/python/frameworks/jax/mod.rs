@@ -389,7 +389,7 @@ mod operators {
     pub(super) const OPERATORS: Operators = Operators {
         dispatch,
         takes_numpy: true,
-        most_threads: |_| None,
+        pool: |_| None,
         has_scalar_arrays: true,
         gpu: None,
     };

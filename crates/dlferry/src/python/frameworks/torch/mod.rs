@@ -9,6 +9,8 @@ mod memory;
 mod operators;
 mod private;
 mod table;
+#[cfg(feature = "op")]
+mod threads;
 mod version;
 
 use pyo3::prelude::*;

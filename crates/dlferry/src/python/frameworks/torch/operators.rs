@@ -3,13 +3,13 @@
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::{ExactTensor, SPEC, Torch};
+use super::{ExactTensor, Torch};
 use crate::python::frameworks::spec::{Dispatch, GpuCopies, Object, Operators};
 
 pub(super) const OPERATORS: Operators = Operators {
     dispatch,
     takes_numpy: false,
-    most_threads: |py| SPEC.import(py).ok()?.call_method0("get_num_threads").ok()?.extract().ok(),
+    pool: super::threads::pool,
     has_scalar_arrays: false,
     gpu: Some(GpuCopies {
         expand: |tensor, shape| tensor.call_method1("expand", (shape,))?.call_method0("contiguous"),
