@@ -1,6 +1,9 @@
 //! Random layouts against a plain loop. In unit tests the tiles are tiny, so that small tensors take
 //! every route, and each plan is checked to stay inside its tensors.
 
+// The record that PyO3's stub generator reads has a name of its own, which counts as unsafe.
+#![cfg_attr(feature = "experimental-inspect", expect(unsafe_code))]
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 
