@@ -59,8 +59,8 @@ impl<Type: ValueTypeMarker + ?Sized + 'static> TryFrom<Value<Type>> for Tensor {
 
     fn try_from(value: Value<Type>) -> Result<Self, Self::Error> {
         match describe(&value) {
-            // SAFETY: this is the value's own memory, which stays in place while the value lives.
             Ok((unowned, data)) => {
+                // SAFETY: this is the value's own memory, which stays in place while it lives.
                 Ok(unsafe { unowned.kept_by(Storage::from_owner(value).0, data) })
             }
             Err(error) => Err(Rejected::new(error, value)),
