@@ -15,9 +15,10 @@ pub fn to_dlpark(tensor: Tensor) -> Dlpack {
 /// Takes a tensor from dlpark without a copy.
 ///
 /// # Safety
-/// As for [`ManagedTensor::from_raw`]: dlpark does not vouch for the memory that it describes.
+/// The tensor must describe memory that lives until its deleter runs, as [`ManagedTensor::from_raw`]
+/// requires. dlpark does not vouch for that.
 pub unsafe fn from_dlpark(tensor: Dlpack) -> Result<Tensor> {
-    // SAFETY: the caller's promise; dlpark never holds a null pointer.
+    // SAFETY: the caller vouches for the memory, and dlpark never holds a null pointer.
     Tensor::from_dlpack(unsafe {
         ManagedTensor::from_raw(NonNull::new_unchecked(tensor.into_raw().cast()))
     })

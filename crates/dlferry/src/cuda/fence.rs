@@ -46,7 +46,7 @@ impl crate::Tensor {
         device.is_cuda_memory() && !self.is_empty() && super::context(device.id()).is_ok()
     }
 
-    /// The same tensor, whose memory outlasts the work that is queued when it is released: on
+    /// Makes the memory outlast the work that is queued when the tensor is released: on
     /// `stream`, or on any stream for `None`.
     pub(crate) fn fenced(self, stream: Option<KeptStream>) -> Self {
         let cover = stream.map_or(Cover::EveryStream, Cover::Stream);

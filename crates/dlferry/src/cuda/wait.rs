@@ -28,7 +28,7 @@ impl Tensor {
         }
     }
 
-    /// The same tensor, made ready for an unknown consumer that works on `stream`.
+    /// Makes the tensor ready for an unknown consumer that works on `stream`.
     ///
     /// If that is a default stream, the memory also outlasts the consumer's work. Any other stream
     /// may be destroyed before the tensor is released, so nothing can be queued on it then.

@@ -23,13 +23,13 @@ fn count(bytes: isize) {
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size() as isize);
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the caller promises a layout whose size is not zero, which is all that `System` needs.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         count(-(layout.size() as isize));
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: the block came from `alloc` above, and so from `System`, with this layout.
         unsafe { System.dealloc(block, layout) }
     }
 }

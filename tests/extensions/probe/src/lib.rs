@@ -131,7 +131,7 @@ mod dlferry_probe {
         Ok(whole.slice(0, start..start + len)?)
     }
 
-    /// The same as an array like `example`, with the address that the `Vec` gave it.
+    /// A new result, as an array like `example`, with the address that the `Vec` gave it.
     #[pyfunction]
     fn vec_like<'py>(
         len: usize,

@@ -39,7 +39,8 @@ use crate::{Device, Element, Rank, Stream};
 /// fn duplicate<'py>(x: CudaRef<'py, f32>) -> PyResult<CudaMut<'py, f32>> {
 ///     let launch = Launch::on(&x)?;
 ///     let mut out = launch.empty(x.shape())?;
-///     let (source, mut target) = (launch.read(&x)?, launch.write(&mut out)?);
+///     let source = launch.read(&x)?;
+///     let mut target = launch.write(&mut out)?;
 ///     launch.stream().memcpy_dtod(&source, &mut target).map_err(dlferry::Error::from)?;
 ///     Ok(out)
 /// }

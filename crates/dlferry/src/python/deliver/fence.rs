@@ -8,7 +8,7 @@ use crate::python::frameworks::spec::Spec;
 use crate::storage::KeptStream;
 use crate::{Stream, Tensor};
 
-/// The same tensor, safe for a framework to release with work queued on its stream.
+/// Makes a tensor safe for a framework to release with work queued on its stream.
 pub(super) fn held_for(py: Python<'_>, tensor: Tensor, spec: &Spec) -> PyResult<Tensor> {
     let Some(work_stream) = spec.work_stream.filter(|_| tensor.can_fence()) else {
         return Ok(tensor);

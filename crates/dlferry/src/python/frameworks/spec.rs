@@ -83,7 +83,6 @@ pub(crate) struct Operators {
     /// Whether one of its arrays can stand for a scalar, with no risk of losing a gradient.
     pub has_scalar_arrays: bool,
     /// `None` if a CUDA body is to be reached only through the glue.
-    #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     pub gpu: Option<GpuCopies>,
 }
 

@@ -27,6 +27,7 @@ pub(super) struct Described<'a, 'py> {
 }
 
 /// Where one result of a call is to be written.
+#[expect(clippy::large_enum_variant, reason = "a call has only a few")]
 pub(super) enum Target<'py> {
     Given(Argument<'py>),
     /// The caller has no array for it, and this is its shape.

@@ -75,7 +75,7 @@ impl Tensor {
     pub const _PYO3_INTROSPECTION_ID: &str = "dlferry.Tensor";
 }
 
-/// The same two as in `records`, so that a name which the stubs list can be imported. The bound
+/// Defines the two names that `records` lists in the stubs, so that they can be imported. The bound
 /// leaves NumPy out, which this must not import.
 const DEFINITIONS: &CStr = cr#"
 from typing import Any, Protocol, TypeVar
