@@ -30,6 +30,7 @@ from timing import (
 
 SHAPE = (1024, 2048)
 STEPS = 1000
+CHAIN = 20
 
 
 def small_calls(rounds: int) -> Iterator[Target]:
@@ -53,6 +54,32 @@ def recorded_call(rounds: int) -> Target:
     a, b = (torch.ones(4, 4, requires_grad=True) for _ in range(2))
     times = best_times({0: partial(ops.axpy, 2.0, a, b), 1: partial(custom, a, b)}, 20 * rounds)
     return Target("the same recording grad, beside `custom_op`", times[0], times[1], 0.5)
+
+
+def training_chain(rounds: int) -> Target:
+    class ByHand(torch.autograd.Function):
+        """Autograd is off in both methods, so the calls in them are direct."""
+
+        @staticmethod
+        def forward(ctx: Any, a: float, x: torch.Tensor, y: torch.Tensor) -> Any:
+            ctx.a = a
+            return ops.axpy(a, x, y)
+
+        @staticmethod
+        def backward(ctx: Any, given: torch.Tensor) -> Any:
+            return None, ops.axpy(ctx.a - 1, given, given), ops.axpy(0.0, given, given)
+
+    def chain(axpy: Callable[..., Any], x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        for _ in range(CHAIN):
+            x = axpy(0.5, x, y)
+        return x
+
+    tensors = [torch.ones(4, 4) for _ in range(3)]
+    ways = {"ours": ops.axpy, "by hand": ByHand.apply}
+    calls = {name: torch_training(partial(chain, it), *tensors) for name, it in ways.items()}
+    times = best_times(calls, 5 * rounds)
+    name = f"{CHAIN} small calls with their backward, beside an `autograd.Function`"
+    return Target(name, times["ours"], times["by hand"], 1.1)
 
 
 def waiting(function: Callable[..., Any], *arguments: jax.Array) -> Callable[[], object]:
@@ -199,6 +226,7 @@ def main() -> None:
     print(describe_machine("numpy", "torch", "jax", "jax-tvm-ffi"))
     rounds = options.rounds
     targets = [*small_calls(rounds), recorded_call(rounds), *loop_steps(rounds, options.peer)]
+    targets.append(training_chain(rounds))
     for norms in (torch_norms, jax_norms):
         for dtype in ("float16", "bfloat16", "float32"):
             targets += norms(rounds, dtype)

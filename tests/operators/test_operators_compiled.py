@@ -57,6 +57,35 @@ def test_autocast():
     assert_close(torch.compile(function, fullgraph=True)(x, w), function(x, w))
 
 
+def test_scalars_that_change_are_compiled_once_and_keep_their_bits():
+    def function(x, real, whole):
+        return probe.scalar_bits(x.sin(), real, whole, True), ops.axpy(real, x.double(), real)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    x = torch.ones(3, requires_grad=True)
+    for real, whole in [(0.1, 2**62 + 1), (1e-300, -7), (5e-324, 4), (-0.0, 5), (1e30, 1 - 2**63)]:
+        results = [it(x, real, whole) for it in (compiled, function)]
+        assert_close(*results, rtol=0, atol=0)
+        assert_close(*(torch.autograd.grad(it[1].sum(), x) for it in results), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("real", [0.1, 5e-324, -0.0, float("inf")])
+def test_a_constant_beside_a_scalar_tensor_keeps_its_bits(real):
+    def function(x, whole):
+        return probe.scalar_bits(x, real, whole)
+
+    arguments = (torch.ones(3), torch.tensor(-(2**63)))
+    assert torch.compile(function, fullgraph=True)(*arguments).equal(function(*arguments))
+
+
+def test_broadcast_and_transposed_gradients_have_the_strides_that_were_traced():
+    def function(x, y):
+        return ops.axpy(2.0, x.expand(3, 4), y.T).T.sin()
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 1), (4, 3)]]
+    check(function, torch.compile(function, fullgraph=True), *inputs)
+
+
 def test_a_bad_shape_is_found_while_tracing():
     with pytest.raises(Exception, match=r"rms_norm\(\): argument 'w': expected shape") as caught:
         torch.compile(ops.rms_norm, fullgraph=True)(torch.ones(3), torch.ones(2))

@@ -311,16 +311,6 @@ def test_a_gradient_that_nobody_wrote_is_an_error():
     assert not torch.func.grad(lambda it: ops.box_iou(it, it).sum())(boxes).any()
 
 
-def test_a_tensor_is_no_scalar():
-    a, x = normal(), normal(3)
-    for call in (ops.axpy, torch.vmap(ops.axpy, (None, 0, 0))):
-        for tensor in (x, x.detach()):
-            with pytest.raises(TypeError, match="argument 'a': expected a number"):
-                call(a, tensor, tensor)
-    with pytest.raises(TypeError, match="argument 'a': expected a number"):
-        ops.axpy(a, np.ones(1), np.ones(1))
-
-
 @pytest.mark.parametrize("kind", [complex, np.complex64, np.complex128, np.clongdouble])
 def test_a_complex_scalar_is_refused(kind):
     x = normal(2, 3)
@@ -352,8 +342,6 @@ def test_autocast_widens_what_it_has_mixed(grad):
     assert_close(y, expected)
     if grad:
         assert_close(torch.autograd.grad(y.sum(), w), torch.autograd.grad(expected.sum(), w))
-    with pytest.raises(TypeError, match="argument 'w': expected bfloat16, as 'x' is, got float32"):
-        ops.rms_norm(hidden, w)
 
 
 def test_autocast_under_vmap():

@@ -29,6 +29,13 @@ pub(crate) enum Destination<'a> {
 /// A result that has not been written yet.
 pub(crate) struct Fresh(Tensor);
 
+/// What is asked of one result of a backward function.
+#[cfg(feature = "pyo3")]
+pub(crate) struct Outline {
+    pub shape: Vec<usize>,
+    pub is_wanted: bool,
+}
+
 /// The arguments of one call of an operator's forward or backward function.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
@@ -207,6 +214,31 @@ impl Call<'_> {
     /// Runs a backward function, whose results are summed to the shapes that they have.
     pub fn write_gradients(self, out: &[Destination<'_>]) -> Result<()> {
         self.run_outlined(self.instance()?, out)
+    }
+
+    /// Runs a backward function, and gives `keep` each gradient that is wanted, in new host memory.
+    #[cfg(feature = "pyo3")]
+    pub fn make_gradients<E: From<Error>>(
+        self,
+        outlines: &[Outline],
+        mut keep: impl FnMut(Tensor) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let function = self.function;
+        let instance = self.instance()?;
+        let mut fresh = PerTensor::new();
+        for (at, outline) in (function.reads..).zip(outlines) {
+            let dtype = function.dtype(instance, at, DType::INT64);
+            fresh
+                .push(outline.is_wanted.then(|| self.allocate(dtype, &outline.shape)).transpose()?);
+        }
+        let mut destinations = PerTensor::new();
+        for (gradient, outline) in fresh.iter().zip(outlines) {
+            let unwanted = Destination::Unwanted(&outline.shape);
+            destinations.push(gradient.as_ref().map_or(unwanted, Destination::Fresh));
+        }
+        self.write_gradients(&destinations)?;
+        drop(destinations);
+        fresh.drain(..).flatten().try_for_each(|Fresh(written)| keep(written))
     }
 
     /// Whether the result with that index goes exactly where an input is, core for core.

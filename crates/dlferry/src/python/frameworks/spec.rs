@@ -78,12 +78,15 @@ pub(crate) type CheckConstant = fn(&Object<'_>) -> PyResult<()>;
 pub(crate) struct Operators {
     /// How much of a call it has to see, given the inputs that are present, all the arguments, and `out`.
     pub dispatch: ChooseDispatch,
+    /// The sources that the glue imports as `.NAME`, each with its name and after those that it imports.
+    pub glue_modules: &'static [(&'static str, &'static str)],
     /// The limit that its user has set, if there is one.
     pub most_threads: fn(Python<'_>) -> Option<usize>,
     /// Whether it takes NumPy's arrays as constants beside its own.
     pub takes_numpy: bool,
-    /// Whether one of its arrays can stand for a scalar, with no risk of losing a gradient.
-    pub has_scalar_arrays: bool,
+    /// Refuses one of its arrays as a scalar, unless its `item()` loses nothing. `None` if the array
+    /// itself refuses to become a number that would lose a gradient.
+    pub check_scalar: Option<CheckConstant>,
     /// `None` if a CUDA body is to be reached only through the glue.
     #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     pub gpu: Option<GpuCopies>,

@@ -5,12 +5,13 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyRange, PyTuple, PyType};
 
-use crate::DType;
 use crate::error::bail;
 use crate::op::definition::{Function, Number, NumberKind, ScalarParameter};
 use crate::op::host::PerTensor;
+use crate::python::direct::Argument;
 use crate::python::frameworks::numpy;
 use crate::python::frameworks::spec::{Dispatch, Object, Spec};
+use crate::python::frameworks::torch::ignoring_autograd;
 use crate::python::import;
 use crate::python::interp::values::{prefixed, qualified_name};
 use crate::python::route::type_info;
@@ -101,7 +102,10 @@ impl<'a, 'py> Arguments<'a, 'py> {
 
     /// Whether the function takes the inputs' dtypes as they are.
     pub fn have_accepted_dtypes(self) -> bool {
-        let dtype = |at| self.input(at).ok()??.getattr("dtype").ok()?.extract::<DType>().ok();
+        let dtype = |at| {
+            let input = self.input(at).ok()??;
+            Some(ignoring_autograd(|| Argument::input(&input)).ok()?.tensor.dtype())
+        };
         let dtypes: PerTensor<_> = (0..self.function.reads).map(dtype).collect();
         self.function.instance(dtypes.iter().copied()).is_ok()
     }
@@ -195,12 +199,9 @@ fn lossless<'py>(value: &Object<'py>, kind: NumberKind) -> PyResult<Object<'py>>
     let got = || qualified_name(&value.get_type());
     let spec = spec_of(value)?;
     if let Some(hooks) = spec.and_then(|it| it.operators.as_ref()) {
-        if !hooks.has_scalar_arrays {
-            let got = got();
-            bail!(
-                DType,
-                "expected a number, got {got}, whose gradient would be lost; pass its item()"
-            );
+        if let Some(check) = hooks.check_scalar {
+            check(value)?;
+            return value.call_method0(intern!(py, "item"));
         }
         // Python takes no array for a bool, and only some for an integer, yet a traced call does.
         // A float must not come this way, since a tracer's `item` would drop its gradient.

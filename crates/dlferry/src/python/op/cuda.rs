@@ -7,12 +7,12 @@
 use pyo3::prelude::*;
 
 use super::arguments::about_argument;
-use super::eager::{Described, Target};
+use super::eager::Described;
 use crate::borrow::Access;
 use crate::cuda::Gpu;
 use crate::engine::walk::Role;
 use crate::error::bail;
-use crate::op::call::{Call, check_disjoint};
+use crate::op::call::{Call, Outline, check_disjoint};
 use crate::op::definition::TensorParameter;
 use crate::op::host::{Operand, PerTensor};
 use crate::op::shapes::{Lengths, Plain, broadcast};
@@ -22,6 +22,22 @@ use crate::python::frameworks::spec::Object;
 use crate::tensor::mismatch_on;
 use crate::{DType, DeviceType, MAX_RANK};
 
+/// Where one result of a call is to be written.
+pub(super) enum Target<'py> {
+    Given(Argument<'py>),
+    /// A new array of this shape.
+    New(Vec<usize>),
+    /// Nowhere, and this would be its shape.
+    Unwanted(Vec<usize>),
+}
+
+impl Target<'_> {
+    pub fn of_gradient(outline: &Outline) -> Self {
+        let shape = outline.shape.clone();
+        if outline.is_wanted { Self::New(shape) } else { Self::Unwanted(shape) }
+    }
+}
+
 /// The array that the body writes for one result.
 struct Place<'py> {
     array: Argument<'py>,
@@ -29,6 +45,7 @@ struct Place<'py> {
     is_callers_kind: bool,
     /// The caller's array, if the body cannot write that. It gets the values afterwards.
     destination: Option<Object<'py>>,
+    is_wanted: bool,
 }
 
 /// Plans a forward call, and says where each of its results goes.
@@ -46,7 +63,7 @@ pub(super) fn targets<'py>(
         call.plan(
             |_| DType::INT64,
             |_, _, shape| {
-                targets.push(Target::Shape(shape.to_vec()));
+                targets.push(Target::New(shape.to_vec()));
                 Ok(())
             },
         )?;
@@ -54,7 +71,7 @@ pub(super) fn targets<'py>(
     Ok(targets)
 }
 
-/// Queues the work of a forward or a backward function, and gives the arrays that it has written.
+/// Queues the work of a forward or a backward function, and gives the results that are wanted.
 #[inline(never)]
 pub(super) fn run<'py>(
     described: Described<'_, 'py>,
@@ -99,20 +116,29 @@ pub(super) fn run<'py>(
 
     let mut places = PerTensor::new();
     for ((at, parameter), target) in (function.reads..).zip(function.outputs()).zip(targets) {
+        let is_wanted = !matches!(target, Target::Unwanted(_));
         let (dtype, shape, destination) = match target {
-            Target::Shape(_) if function.is_optional(at) => {
+            Target::Unwanted(_) if function.is_optional(at) => {
                 places.push(None);
                 continue;
             }
-            Target::Shape(shape) => {
-                let shape = [&leading, parameter.core_of(&shape)].concat();
-                (function.dtype(instance, at, DType::INT64), shape, None)
+            Target::New(own) | Target::Unwanted(own) => {
+                let dtype = function.dtype(instance, at, DType::INT64);
+                let shape = [&leading, parameter.core_of(&own)].concat();
+                // The body writes a broadcast input's gradient at full size, to be summed afterwards.
+                let sum = (is_wanted && own != shape).then(|| launch.allocate(&own, dtype));
+                (dtype, shape, sum.transpose()?.map(|(array, _)| array))
             }
             Target::Given(array) => {
                 admit(&array, "out")?;
                 let overlaps = inputs.clone().flatten().any(|it| it.tensor.overlaps(&array.tensor));
                 if is_dense(parameter, &array) && !overlaps {
-                    places.push(Some(Place { array, is_callers_kind: true, destination: None }));
+                    places.push(Some(Place {
+                        array,
+                        is_callers_kind: true,
+                        destination: None,
+                        is_wanted,
+                    }));
                     continue;
                 }
                 if copies.is_none() {
@@ -128,7 +154,7 @@ pub(super) fn run<'py>(
         let (object, is_callers_kind) = launch.allocate(&shape, dtype)?;
         let array = Argument::input(&object)?;
         admit(&array, "out")?;
-        places.push(Some(Place { array, is_callers_kind, destination }));
+        places.push(Some(Place { array, is_callers_kind, destination, is_wanted }));
     }
 
     let written = places.iter().map(|place| place.as_ref().map(|place| &place.array));
@@ -149,14 +175,14 @@ pub(super) fn run<'py>(
     unsafe { crate::op::cuda::run(definition, function, &operands, scalars, launch.stream()) }?;
     drop((operands, gpu, launch, claims));
 
-    let finish = |Place { array, is_callers_kind, destination }| match destination.zip(copies) {
+    let finish = |Place { array, is_callers_kind, destination, .. }| match destination.zip(copies) {
         Some((destination, copies)) => {
             (copies.store)(&destination, &array.object).map(|()| destination)
         }
         None if is_callers_kind => Ok(array.object),
         None => array.tensor.fresh_into_like(&example.object),
     };
-    places.into_iter().flatten().map(finish).collect()
+    places.into_iter().flatten().filter(|place| place.is_wanted).map(finish).collect()
 }
 
 /// The axes that the leading axes of all the inputs and results broadcast to.
@@ -164,7 +190,7 @@ fn leading_axes(call: Call<'_>, targets: &[Target<'_>]) -> crate::Result<Lengths
     let inputs = call.inputs.iter().map(|input| input.map(|input| input.shape()));
     let results = targets.iter().map(|target| match target {
         Target::Given(array) => Some(array.tensor.shape()),
-        Target::Shape(shape) => Some(&shape[..]),
+        Target::New(shape) | Target::Unwanted(shape) => Some(&shape[..]),
     });
     let mut leading = Lengths::new();
     for (tensor, shape) in call.function.tensors.iter().zip(inputs.chain(results)) {

@@ -67,6 +67,9 @@ class Function:
 
 
 class Definition:
+    function: Any
+    """The Python function that users call."""
+
     def __init__(self, module: str, native: Any, glue: dict[str, str]) -> None:
         fields = native.describe()
         self.glue = glue

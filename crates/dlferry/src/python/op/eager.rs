@@ -7,13 +7,13 @@ use pyo3::types::PyTuple;
 
 use super::arguments::{Arguments, about_argument, number};
 use crate::error::bail;
-use crate::op::call::{Call, Destination};
+use crate::op::call::{Call, Outline};
 use crate::op::definition::{Definition, MAX_SCALARS};
 use crate::op::host::PerTensor;
 use crate::python::direct::Argument;
 use crate::python::frameworks::spec::{Object, Spec};
 use crate::python::interp::release::release_pending;
-use crate::python::interp::values::shape_of;
+use crate::python::interp::values::per_axis;
 use crate::{DType, num_threads};
 
 /// A call whose arguments have been described.
@@ -24,13 +24,6 @@ pub(super) struct Described<'a, 'py> {
     pub inputs: &'a [Option<Argument<'py>>],
     /// The first input that is present. The results are its kind of array, and on its device.
     pub example: &'a Argument<'py>,
-}
-
-/// Where one result of a call is to be written.
-pub(super) enum Target<'py> {
-    Given(Argument<'py>),
-    /// The caller has no array for it, and this is its shape.
-    Shape(Vec<usize>),
 }
 
 /// Describes the arguments, and gives them to `work`.
@@ -124,31 +117,33 @@ pub(super) fn run<'py>(
     }
 }
 
-/// Each of `gradients` is an array to write, or else the shape of a gradient that is not wanted.
+/// Each gradient of `shapes` that is `wanted`, and `None` for each of the others.
 pub(super) fn run_backward<'py>(
     definition: &'static Definition,
     arguments: Arguments<'_, 'py>,
-    gradients: Vec<Object<'py>>,
-) -> PyResult<()> {
-    if gradients.len() != arguments.function.outputs().len() {
-        bail!(Argument, "expected a place for each gradient, got {}", gradients.len());
+    shapes: &Object<'py>,
+    wanted: &Object<'py>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let mut outlines = PerTensor::new();
+    for at in 0..arguments.function.outputs().len() {
+        let shape = per_axis(&shapes.get_item(at)?)?;
+        outlines.push(Outline { shape, is_wanted: wanted.get_item(at)?.is_truthy()? });
     }
-    let target = |gradient: &Object<'py>| match gradient.is_instance_of::<PyTuple>() {
-        true => shape_of(gradient).map(Target::Shape),
-        false => Argument::output(gradient).map(Target::Given),
-    };
-    let targets = gradients.iter().map(target).collect::<PyResult<Vec<_>>>()?;
+    let mut made = PerTensor::new();
     describe(definition, arguments, arguments.framework()?.0, |described| {
         #[cfg(feature = "cudarc")]
         if described.is_on_gpu() {
-            return super::cuda::run(described, targets).map(drop);
+            let targets = outlines.iter().map(super::cuda::Target::of_gradient).collect();
+            made.extend(super::cuda::run(described, targets)?);
+            return Ok(());
         }
-        let destinations = targets.iter().map(|target| match target {
-            Target::Given(array) => Destination::Tensor(&array.tensor),
-            Target::Shape(shape) => Destination::Unwanted(shape),
-        });
-        Ok(described.call.write_gradients(&destinations.collect::<PerTensor<_>>())?)
-    })
+        described.call.make_gradients(&outlines, |gradient| {
+            gradient.into_like(&described.example.object).map(|array| made.push(array))
+        })
+    })?;
+    let mut made = made.into_iter();
+    let gradients = outlines.iter().map(|it| if it.is_wanted { made.next() } else { None });
+    PyTuple::new(shapes.py(), gradients)
 }
 
 fn outputs<'py>(arguments: Arguments<'_, 'py>, out: &Object<'py>) -> PyResult<Vec<Argument<'py>>> {

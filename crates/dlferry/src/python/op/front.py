@@ -81,6 +81,7 @@ def add(module: str, native: Any) -> Callable[..., Any]:
     scope: dict[str, Any] = {}
     exec(compile(source, f"<operator {definition.name}>", "exec"), globals(), scope)
     declared, function = scope["make"](native.call)
+    definition.function = function
     declared.__defaults__ = definition.defaults
     function.__defaults__ = (*definition.defaults, None, None)
     declared.__doc__ = definition.doc
@@ -93,11 +94,15 @@ def add(module: str, native: Any) -> Callable[..., Any]:
 
 
 def load(name: str) -> ModuleType:
-    """Runs one of the sources, once."""
+    """Runs one of the sources once, after those of its package."""
     with LOCK:
         if name not in LOADED:
             module = sys.modules[f"{__name__}_{name}"] = ModuleType(f"{__name__}_{name}")
-            file = f"{__name__}/{name}.py"
+            module.__package__ = f"{__name__}_{name.partition('.')[0]}"
+            for part in SOURCES:
+                if part.startswith(f"{name}."):
+                    load(part)
+            file = f"{__name__}/{name.replace('.', '/')}.py"
             show_in_tracebacks(file, SOURCES[name])
             exec(compile(SOURCES[name], file, "exec"), vars(module))
             if name == "torch":

@@ -11,7 +11,7 @@
 //! | `export`, `stub` | let `#[pymodule_export]` take it, and declare it to PyO3's stub generator |
 //! | `traced` | what a framework's glue asks of an operator: its parameters and its shapes |
 //!
-//! A framework's glue is a Python file beside its `Spec`.
+//! A framework's glue is a Python file or package beside its `Spec`.
 
 mod arguments;
 #[cfg(feature = "cudarc")]
@@ -86,6 +86,9 @@ fn front<'py>(first: &Bound<'py, PyModule>) -> PyResult<&'py Bound<'py, PyModule
         for (_, spec) in frameworks::ALL {
             if let Some(source) = spec.glue {
                 glue.set_item(spec.module.path, source)?;
+            }
+            for (name, source) in spec.operators.iter().flat_map(|it| it.glue_modules) {
+                glue.set_item(format!("{}.{name}", spec.module.path), source)?;
             }
         }
         glue.set_item("definition", include_str!("definition.py"))?;

@@ -113,7 +113,7 @@ impl Native {
         }
         let Some(hooks) = &spec.operators else { return Ok(None) };
         let inputs: PerTensor<_> = arguments.present().map(|(input, _)| input).collect();
-        let dispatch = (hooks.dispatch)(&inputs, arguments.values, out)?;
+        let dispatch = self.named(py, (hooks.dispatch)(&inputs, arguments.values, out))?;
         // For some frameworks, only their own graph reaches their allocator and their stream.
         let needs_graph = hooks.gpu.is_none() && !self.definition.forward.cuda.is_empty();
         let is_traced = dispatch == Dispatch::Traced
@@ -163,17 +163,17 @@ impl Native {
         (self.call)(self, values, out, Stage::Dispatched)
     }
 
-    /// Runs the backward function, unseen by the framework. Each of `gradients` is an array to write,
-    /// or else the shape of a gradient that is not wanted.
+    /// Runs the backward function, unseen by the framework. It is given the shape of each gradient and
+    /// whether that is wanted, and gives each gradient or else `None`.
     fn run_backward<'py>(
         &self,
         values: &Bound<'py, PyTuple>,
-        gradients: Vec<Object<'py>>,
-    ) -> PyResult<()> {
-        self.named(
-            values.py(),
-            eager::run_backward(self.definition, self.backward(values)?, gradients),
-        )
+        shapes: &Object<'py>,
+        wanted: &Object<'py>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let gradients =
+            eager::run_backward(self.definition, self.backward(values)?, shapes, wanted);
+        self.named(values.py(), gradients)
     }
 
     /// Whether nothing in the framework needs to see a call of the backward function.

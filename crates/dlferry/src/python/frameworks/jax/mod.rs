@@ -388,9 +388,10 @@ mod operators {
 
     pub(super) const OPERATORS: Operators = Operators {
         dispatch,
+        glue_modules: &[],
         takes_numpy: true,
         most_threads: |_| None,
-        has_scalar_arrays: true,
+        check_scalar: None,
         gpu: None,
     };
 

@@ -11,7 +11,7 @@ use crate::error::bail;
 use crate::python::frameworks::spec::Object;
 use crate::python::interp::capi::loaded_module;
 use crate::python::interp::values::per_axis;
-use crate::python::protocol::Unshareable;
+use crate::python::protocol::{Import, Unshareable};
 use crate::tensor::{Descriptor, Strides};
 
 const USE_AN_OPERATOR: &str =
@@ -96,6 +96,15 @@ fn is_tracing(torch: &Bound<'_, PyModule>) -> PyResult<bool> {
     Ok(says(fx, "get_proxy_mode")? || says(Some(torch.getattr("jit")?), "is_tracing")?)
 }
 
+/// The reader for a proxy of `torch.fx.symbolic_trace`, and for a symbolic number.
+pub(super) fn refuse_symbol(_: &Object<'_>) -> PyResult<Import> {
+    bail!(
+        Unsupported,
+        "a proxy or a symbol of torch.fx has no memory to share; under symbolic_trace, make the call \
+         in a function that has @torch.fx.wrap on it, or {USE_AN_OPERATOR}"
+    )
+}
+
 /// Finds the tensors whose memory does not hold their values. PyTorch exports several of
 /// them without complaint.
 #[cold]
@@ -109,6 +118,12 @@ pub(super) fn examine(torch: &Torch, tensor: &Object<'_>) -> PyResult<Option<Uns
         bail!(Unsupported, "a nested tensor has no strides; pass x.to_padded_tensor(value)");
     } else if !layout.is(torch.module.getattr(py, "strided")?) {
         bail!(Unsupported, "a tensor of layout {layout} has no strides; pass x.to_dense()");
+    } else if tensor.hasattr("device_mesh")? && tensor.hasattr("full_tensor")? {
+        bail!(
+            Unsupported,
+            "a DTensor's values are spread over several processes; pass x.full_tensor() for all of \
+             them, or x.to_local() for this process's part"
+        );
     }
     let storage = tensor.call_method0("untyped_storage").map_err(|error| shorten(py, error))?;
     if storage.getattr("device")?.getattr("type")?.eq("meta")? {

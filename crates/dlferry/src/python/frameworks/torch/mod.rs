@@ -56,7 +56,7 @@ pub(crate) const SPEC: Spec = Spec {
     #[cfg(feature = "op")]
     operators: Some(operators::OPERATORS),
     #[cfg(feature = "op")]
-    glue: Some(include_str!("glue.py")),
+    glue: Some(include_str!("glue/__init__.py")),
     ..Spec::new("torch", module_named!("torch"), |py, tensor, _| export(py, tensor))
 };
 
@@ -126,6 +126,12 @@ fn empty_on_cpu(torch: &Bound<'_, PyModule>) -> PyResult<Py<PyAny>> {
 }
 
 fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
+    // What stands for a value while PyTorch traces is PyTorch's too, so that operators can take it.
+    for (module, name) in [("torch.fx", "Proxy"), ("torch", "SymInt"), ("torch", "SymFloat")] {
+        if class.base(module, name)?.is_some() {
+            return Ok(Some(Recognised::array(&SPEC, Some(Reader::new(checks::refuse_symbol)))));
+        }
+    }
     if class.base("torch", "Tensor")?.is_none() {
         return Ok(None);
     }

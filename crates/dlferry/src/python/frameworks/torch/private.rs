@@ -63,7 +63,7 @@ const FORWARD_AD_LEVEL: &str = "torch.autograd.forward_ad._current_level";
 const HAS_FUNCTION_MODE: &str = "torch._C._is_torch_function_mode_enabled";
 const DISPATCH_MODES: &str = "torch._C._len_torch_dispatch_stack";
 const HAS_TRANSFORMS: &str = "torch._C._are_functorch_transforms_active";
-/// What `glue.py` records operators with, each beside the glue's own name for it.
+/// What the glue records operators with, each beside the glue's own name for it.
 const FOR_GLUE: [(&str, &str); 6] = [
     ("Function", "torch.autograd.function._SingleLevelFunction"),
     ("allow_function", "torch._functorch.utils.enable_single_level_autograd_function"),
