@@ -3,6 +3,7 @@
 The process is confined to one core, since XLA has no other switch for its threads.
 """
 
+import itertools
 import os
 import resource
 import subprocess
@@ -80,6 +81,19 @@ def training_chain(rounds: int) -> Target:
     times = best_times(calls, 5 * rounds)
     name = f"{CHAIN} small calls with their backward, beside an `autograd.Function`"
     return Target(name, times["ours"], times["by hand"], 1.1)
+
+
+def changing_scalar(rounds: int) -> Target:
+    x = jnp.ones((4, 4))
+    counter = itertools.count(1)
+
+    def step(axpy: Callable[..., Any]) -> object:
+        a = 1 / next(counter)
+        return jax.grad(lambda y: axpy(a, y, x).sum())(x).block_until_ready()
+
+    steps = {0: partial(step, ops.axpy), 1: partial(step, lambda a, x, y: a * x + y)}
+    times = best_times(steps, rounds)
+    return Target("eager `jax.grad` with a new scalar, beside `jnp`", times[0], times[1], 1.5)
 
 
 def waiting(function: Callable[..., Any], *arguments: jax.Array) -> Callable[[], object]:
@@ -227,6 +241,7 @@ def main() -> None:
     rounds = options.rounds
     targets = [*small_calls(rounds), recorded_call(rounds), *loop_steps(rounds, options.peer)]
     targets.append(training_chain(rounds))
+    targets.append(changing_scalar(rounds))
     for norms in (torch_norms, jax_norms):
         for dtype in ("float16", "bfloat16", "float32"):
             targets += norms(rounds, dtype)

@@ -31,7 +31,7 @@ class Xla:
                 self.handlers[platform] = pointer(unwrap(capsule, None))
 
         jax.ffi.register_ffi_target = register
-        jax.eval_shape(lambda x: ex.operators.axpy(1, x, x), jax.ShapeDtypeStruct((), "float32"))
+        jax.jit(lambda x: ex.operators.axpy(1, x, x)).lower(jax.ShapeDtypeStruct((), "float32"))
 
     def axpy(self, device, stream, a, *addresses):
         """On two values. Returns the error's message, if any."""

@@ -205,9 +205,110 @@ def test_a_traced_scalar_is_the_eager_one(scalars, x64):
         assert_close(mapped, expected, 0)
 
 
-def test_a_tracer_is_no_scalar_beside_numpy_arrays():
-    with pytest.raises(TypeError):
-        jax.grad(lambda a: a + ops.axpy(a, np.ones(1), np.ones(1))[0])(2.0)
+def test_a_traced_scalar_makes_numpy_arrays_constants():
+    def f(a):
+        return ops.axpy(a, np.ones(2), [1, 2])
+
+    assert_close(jax.jit(f)(2.0), jnp.float32([3, 4]))
+    assert_close(jax.vmap(f)(jnp.float32([1, 2])), jnp.float32([[2, 3], [3, 4]]))
+    with pytest.raises(NotImplementedError, match="no gradient for the scalar 'a'"):
+        jax.grad(total(f))(2.0)
+
+
+WAYS = {"eager": lambda f: f, "jit": jax.jit, "vjp": lambda f: lambda x: jax.vjp(f, x)[0]}
+OTHERS = {
+    "float": lambda: 0.3,
+    "int": lambda: 2,
+    "list": lambda: [0.5, 1, 2],
+    "NumPy float64": lambda: np.arange(3.0),
+    "NumPy scalar": lambda: np.float32(0.5),
+    "float16": lambda: jnp.arange(3, dtype="f2"),
+    "float32": lambda: jnp.arange(3, dtype="f4"),
+    "int32": lambda: jnp.arange(3, dtype="i4"),
+    "weak array": lambda: jnp.asarray(0.3),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("other", OTHERS)
+def test_inputs_are_promoted_as_in_jnp(other, x64, way):
+    with jax.enable_x64(x64):
+        x, y = normal(2, 3, dtype=jnp.bfloat16), OTHERS[other]()
+        expected = jnp.add(x, jnp.asarray(y) if other == "list" else y)
+        assert_close(WAYS[way](lambda x: ops.axpy(1, x, y))(x), expected, 0)
+        assert_close(WAYS[way](lambda x: ops.axpy(1, y, x))(x), expected, 0)
+
+
+def test_a_promoted_input_gets_a_gradient_of_its_own_dtype():
+    x, w = normal(2, 4, dtype=jnp.bfloat16), normal(4)
+    got = jax.grad(lambda x, w: ops.rms_norm(x, w).sum(), (0, 1))(x, w)
+    assert_close(got, jax.grad(lambda x, w: rms_norm(x.astype("f4"), w).sum(), (0, 1))(x, w), 1e-2)
+    batch = np.float64(x)
+    got = jax.grad(lambda w, batch: ops.rms_norm(batch, w).sum())(w, batch)
+    assert_close(got, rms_norm(x.astype("f4"), 1).sum(0))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_strict_promotion_is_respected(way):
+    x = normal(3, dtype=jnp.bfloat16)
+    wide = x.astype("f4")
+    with jax.numpy_dtype_promotion("strict"):
+        assert_close(WAYS[way](lambda x: ops.axpy(1, x, 0.5))(x), x + 0.5, 0)
+        for f in (lambda x: ops.axpy(1, x, wide), probe.touchy):
+            with pytest.raises(ValueError, match="jax_numpy_dtype_promotion=strict"):
+                WAYS[way](f)(x)
+
+
+@pytest.mark.parametrize("way", ["eager", "jit"])
+def test_a_tensor_of_fixed_type_takes_what_loses_nothing(way):
+    x, wrap = jnp.float32([5, 6, 7]), WAYS[way]
+    assert_close(wrap(probe.touchy)(x.astype("f2")), x)
+    for index in (2, np.int64(2), np.array(2)):
+        assert wrap(lambda x, index=index: probe.pick(x, index))(x) == 7
+    for index in (2**32 + 1, [2**32 + 1], np.array([2**32 + 1])):
+        with pytest.raises(OverflowError):
+            wrap(lambda x, index=index: probe.pick(x, index))(x)
+    with pytest.raises(TypeError, match="argument 'x': expected float32, got int32"):
+        wrap(probe.touchy)(x.astype("i4"))
+    with jax.enable_x64(), pytest.raises(TypeError, match="expected float32, got float64"):
+        wrap(probe.touchy)(x.astype("f8"))
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.vmap, jax.checkpoint], ids=["plain", "vmap", "checkpoint"]
+)
+def test_a_new_scalar_compiles_nothing(transform):
+    x, compiled = normal(2, 3), []
+
+    def listen(event, *_, **__):
+        compiled.extend([event] * ("backend_compile" in event))
+
+    def gradient(a):
+        return jax.grad(total(transform(lambda x: ops.axpy(a, x, x))))(x)
+
+    gradient(0.5)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        gradients = {a: gradient(a) for a in (1.5, -3, 0.25)}
+        assert not compiled
+        jax.jit(lambda x: x)(x)
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    for a, got in gradients.items():
+        assert_close(got, jnp.full_like(x, a + 1))
+
+
+@pytest.mark.parametrize("scalars", [(0.1, -(2**63), True), (5e-324, 2**63 - 1, False)], ids=str)
+def test_a_python_scalar_keeps_its_64_bits_without_x64(scalars):
+    x = jnp.ones(2)
+    mapped = jax.vmap(lambda x: probe.scalar_bits(x, *scalars))
+    expected = jnp.asarray(probe.scalar_bits(np.asarray(x), *scalars))
+    assert_close(mapped(x), expected, 0)
+    assert_close(jax.jit(mapped)(x), expected, 0)
+    with jax.disable_jit():
+        assert_close(jax.jit(mapped)(x), expected, 0)
 
 
 def test_a_subnormal_scalar_reaches_both_passes():
@@ -226,6 +327,8 @@ def test_scalars_can_be_traced_and_mapped():
     assert_close(table, a[:, None] * x[:, None] + x[0])
     gradient = jax.vmap(jax.grad(lambda x, a: ops.axpy(a, x, x).sum()), (None, 0))(x[0], a)
     assert_close(gradient, jnp.broadcast_to(a[:, None] + 1, (4, 3)))
+    shared = jax.grad(total(lambda x: jax.vmap(ops.axpy, (0, None, None))(a, x, x)))(x)
+    assert_close(shared, jnp.full_like(x, (a + 1).sum()))
 
 
 def test_a_constant_scalar_keeps_all_its_bits():
@@ -286,12 +389,9 @@ def test_no_gradient_is_needed_where_none_flows():
             ValueError,
             r"argument 'w': .* d is 3 in 'x', got \[2\]",
         ),
-        (lambda x: ops.rms_norm(x, x.astype("f2")), TypeError, "argument 'w': expected float32"),
-        (
-            lambda x: ops.rms_norm(x, np.ones(3, "f4")),
-            TypeError,
-            "argument 'w': expected the same kind",
-        ),
+        (lambda x: ops.rms_norm(x, x.astype("c8")), TypeError, "argument 'w': expected float32"),
+        (lambda x: ops.rms_norm(x, np.ma.ones(3)), ValueError, "argument 'w': .*masked"),
+        (lambda x: ops.rms_norm(x, list(x)), TypeError, "argument 'w': .* make one array"),
         (lambda x: ops.top_k(x, 4), ValueError, "expected k <= n"),
         (lambda x: ops.top_k(x, x.argmax()), TypeError, "argument 'k': .* must be static"),
         (
@@ -324,7 +424,6 @@ def test_a_panic_or_an_error_in_the_body_is_an_exception(size):
 def test_a_handler_refuses_a_call_that_is_not_its_own():
     x = normal(4)
     words = np.zeros(3, np.int64)
-    jax.eval_shape(ops.axpy, 1.0, x, x)
     for operands, result, attributes in [
         ([x], x, {"words": words}),
         ([x, x], x, {}),
@@ -344,68 +443,65 @@ def test_two_extensions_may_use_one_name_and_leave_nothing_unwritten():
     assert [it.tolist() for it in got] == [[4, 4, 4], [2, 2, 2], [2, 0, 0]]
 
 
-def test_several_devices():
+EXPORT = """
+    import dlferry_operators as ops, jax, pathlib
+    names = ["dlferry_operators.rms_norm", "dlferry_operators.rms_norm.backward"]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(it) for it in names]
+    shapes = jax.export.symbolic_args_specs([jax.numpy.ones((1, 2))], ["rows, _"])
+    f = jax.value_and_grad(lambda x: ops.rms_norm(x, x[0], 3.0).sum())
+    exported = jax.export.export(jax.jit(f), disabled_checks=checks)(*shapes)
+    pathlib.Path({path!r}).write_bytes(exported.serialize())
+"""
+
+
+def test_an_exported_program_runs_in_a_new_process(tmp_path):
+    path = str(tmp_path / "program")
+    programs.run(EXPORT.format(path=path))
+    for imports in ["dlferry_operators, jax", "jax, dlferry_operators"]:
+        program = f"""
+            import {imports}, numpy, pathlib
+            # Importing must not have started the backend, or this would raise.
+            jax.config.update("jax_num_cpu_devices", 2)
+            exported = jax.export.deserialize(bytearray(pathlib.Path({path!r}).read_bytes()))
+            value, gradient = exported.call(numpy.ones((3, 2), "f4"))
+            print(round(float(value), 4), round(float(gradient[2, 0]), 4))
+        """
+        assert programs.run(program) == "3.0 0.375"
+
+
+def test_jax_starts_even_if_it_refuses_the_handlers():
     program = """
-        import os
-        os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        import dlferry_operators as ops, dlferry_probe_operators as probe
-        import jax, jax.numpy as jnp, numpy as np
-        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-
-        def theirs(x, w):
-            return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * w
-
-        def with_gradients(f):
-            return jax.value_and_grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1))
-
-        def check(got, expected):
-            for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-                np.testing.assert_allclose(a, b, 1e-4, 1e-5)
-
-        x, w = jnp.sin(jnp.arange(48.0)).reshape(8, 6), jnp.arange(6.0)
-        y, gradients = theirs(x, w), with_gradients(theirs)(x, w)
-
-        last = jax.devices()[-1]
-        for f in (ops.rms_norm, jax.jit(ops.rms_norm)):
-            for other in (w, jax.device_put(w, last)):
-                got = f(jax.device_put(x, last), other)
-                check(got, y)
-                assert got.devices() == {last}
-
-        for kind in (AxisType.Auto, AxisType.Explicit):
-            mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
-            for spec in (P(), P("a"), P(("a", "b")), P("a", "b")):
-                sharded = jax.device_put(x, NamedSharding(mesh, spec))
-                got = ops.rms_norm(sharded, w)
-                check(got, y)
-                assert got.sharding.is_equivalent_to(NamedSharding(mesh, P(*spec[:1])), 2), spec
-                with jax.set_mesh(mesh):
-                    check(jax.jit(with_gradients(ops.rms_norm))(sharded, w), gradients)
-            check(ops.top_k(sharded, 2), jax.lax.top_k(x, 2))
-
-        mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
-        for checks in (True, False):
-            specs = {"in_specs": (P("a"), P()), "out_specs": P("a"), "check_vma": checks}
-            mapped = jax.shard_map(ops.rms_norm, mesh=mesh, **specs)
-            check(mapped(x, w), y)
-            summed = jax.shard_map(probe.log_sum_exp, mesh=mesh, **specs | {"in_specs": P("a")})
-            large = jnp.full((4, 2), 290, jnp.bfloat16)
-            assert (jax.grad(lambda x: summed(x).sum())(large) == 0.5).all()
-            check(jax.jit(with_gradients(mapped))(x, w), gradients)
-            assert "all-gather" not in jax.jit(mapped).lower(x, w).compile().as_text()
-
-        def of_partial_sums(x):
-            return ops.rms_norm(jax.lax.pcast(x, "a", to="unreduced"), jnp.ones(x.shape[-1]))
-
-        mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,))
-        mapped = jax.shard_map(of_partial_sums, mesh=mesh, in_specs=P("a"), out_specs=P())
+        import logging, sys
+        logging.basicConfig(stream=sys.stdout)
+        import dlferry_operators as ops, jax
+        register = jax.ffi.register_ffi_target
+        # jaxlib refuses anything but a capsule, as it would a handler for another version of XLA.
+        jax.ffi.register_ffi_target = lambda name, _, platform: register(name, 0, platform)
+        x = jax.numpy.ones(2) + 1
+        print("started", ops.axpy(2, x, x))
         try:
-            jax.jit(mapped)(jax.device_put(x, jax.NamedSharding(mesh, P("a"))))
-        except ValueError as error:
-            print("ok" if "argument 'x': it is unreduced" in str(error) else error)
+            jax.jit(ops.axpy)(2, x, x)
+        except Exception:
+            print("refused")
     """
-    assert programs.run(program) == "ok"
+    output = programs.run(program)
+    assert output.count("cannot register operators with JAX") == 1
+    assert output.endswith("started [6. 6.]\nrefused")
+
+
+@pytest.mark.parametrize(
+    ("setting", "bad", "word"), [(jax.debug_nans, np.nan, "nan"), (jax.debug_infs, np.inf, "inf")]
+)
+def test_jax_can_look_for_nans_and_infinities(setting, bad, word):
+    x = jnp.ones(2)
+    with setting(True):
+        assert_close(ops.axpy(2, x, x), 3 * x)
+        for f in (ops.axpy, jax.jit(ops.axpy, static_argnums=0)):
+            with pytest.raises(FloatingPointError, match=rf"\({word}\) encountered in axpy"):
+                f(bad, x, x)
+        pull_back = jax.vjp(lambda x: ops.axpy(1e30, x, x), x)[1]
+        with pytest.raises(FloatingPointError, match="encountered in axpy_backward"):
+            pull_back(np.full(2, bad if word == "nan" else 1e30, "f4"))
 
 
 def test_the_bindings_match_the_header(tmp_path):

@@ -4,6 +4,10 @@
 //! are the function's, with no elements if they are unwanted. The one attribute lists a mask of the
 //! tensors that are absent or unwanted, a mask of the traced scalars, and each scalar's bits.
 //!
+//! A traced scalar can have axes, which every buffer then starts with, and the function runs on the
+//! block at each index of those. One more bit in the scalars' mask adds a last operand with such axes.
+//! It is positive for the live blocks. The others are XLA's padding, and are skipped.
+//!
 //! On a GPU every buffer has all the leading axes, and a result counts as unwanted only if it is
 //! optional too.
 
@@ -80,7 +84,7 @@ unsafe fn execute(
             if words.len() == function.scalars.len()
                 && results.len() == function.outputs().len()
                 && operands.len() + count(left_out, function.reads)
-                    == function.reads + count(is_traced, words.len()) =>
+                    == function.reads + count(is_traced, words.len() + 1) =>
         {
             (left_out, is_traced, words)
         }
@@ -127,11 +131,12 @@ unsafe fn execute(
         // stream's device has just been made current.
         return unsafe { crate::op::cuda::run(definition, function, &tensors, &scalars, &stream) };
     }
+    let liveness = operands.next().transpose()?;
     // SAFETY: the call is not for a GPU, so the buffers are in host memory, and none is aliased.
     unsafe {
-        match traced.is_empty() {
+        match traced.is_empty() && liveness.is_none() {
             true => run(function, &tensors, &scalars),
-            false => run_traced(function, &tensors, &mut scalars, &traced),
+            false => run_traced(function, &tensors, &mut scalars, &traced, liveness),
         }
     }
 }
@@ -146,13 +151,15 @@ unsafe fn run_traced(
     tensors: &[Option<Operand<'_>>],
     scalars: &mut [Number],
     traced: &[(usize, Operand<'_>)],
+    liveness: Option<Operand<'_>>,
 ) -> Result<()> {
-    // Under `vmap` a traced scalar has the mapped axes, which every buffer then starts with.
+    const LIVENESS: ScalarParameter =
+        ScalarParameter { name: "liveness", position: 0, kind: NumberKind::Float, default: None };
+    let per_block = traced.iter().map(|(_, scalar)| scalar).chain(&liveness);
     let mut mapped = Lengths::new();
-    if traced.iter().any(|(_, scalar)| scalar.shape.iter().any(|&len| len != 1)) {
-        let rank = traced[0].1.shape.len();
-        let all = tensors.iter().flatten().chain(traced.iter().map(|(_, scalar)| scalar));
-        for buffer in all {
+    if let Some(first) = per_block.clone().find(|it| it.shape.iter().any(|&len| len != 1)) {
+        let rank = first.shape.len();
+        for buffer in tensors.iter().flatten().chain(per_block) {
             match buffer.shape.get(..rank) {
                 Some(own) if broadcast(&Plain, &mut mapped, own)? => {}
                 _ => bail!(Shape, "a traced scalar's axes do not suit shape {:?}", buffer.shape),
@@ -160,6 +167,12 @@ unsafe fn run_traced(
         }
     }
     for index in 0..mapped.iter().product() {
+        if let Some(liveness) = liveness
+            // SAFETY: a part lies in its buffer, which is in host memory.
+            && unsafe { number(&LIVENESS, liveness.part(&mapped, index)) }?.integer() <= 0
+        {
+            continue;
+        }
         for (at, scalar) in traced.iter() {
             // SAFETY: a part lies in its buffer, which is in host memory.
             scalars[*at] = unsafe { number(&function.scalars[*at], scalar.part(&mapped, index)) }?;

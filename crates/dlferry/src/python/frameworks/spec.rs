@@ -80,6 +80,8 @@ pub(crate) struct Operators {
     pub dispatch: ChooseDispatch,
     /// The sources that the glue imports as `.NAME`, each with its name and after those that it imports.
     pub glue_modules: &'static [(&'static str, &'static str)],
+    /// Whether an input draws the results to its device. If none does, they go where the first is.
+    pub is_pinned: Option<fn(&Object<'_>) -> bool>,
     /// The limit that its user has set, if there is one.
     pub most_threads: fn(Python<'_>) -> Option<usize>,
     /// Whether it takes NumPy's arrays as constants beside its own.

@@ -44,6 +44,8 @@ class Tensor(NamedTuple):
     """Which of the forward function's inputs and then outputs it is, or is the gradient of."""
     is_gradient: bool
     holds_indices: bool
+    axes: tuple[str | None, ...]
+    """The name of each axis of its core, or None for a length that is not just a name."""
 
 
 class Scalar(NamedTuple):

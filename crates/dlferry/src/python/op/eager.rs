@@ -22,7 +22,7 @@ pub(super) struct Described<'a, 'py> {
     pub call: Call<'a>,
     pub spec: Option<&'static Spec>,
     pub inputs: &'a [Option<Argument<'py>>],
-    /// The first input that is present. The results are its kind of array, and on its device.
+    /// The results are this input's kind of array, and on its device. It is usually the first.
     pub example: &'a Argument<'py>,
 }
 
@@ -58,6 +58,12 @@ fn describe<'py, R>(
     }
     let Some(example) = inputs.iter().flatten().next() else {
         bail!(NotATensor, "expected at least one tensor")
+    };
+    let example = match spec.and_then(|spec| spec.operators.as_ref()?.is_pinned) {
+        Some(is_pinned) if inputs.len() > 1 => {
+            inputs.iter().flatten().find(|input| is_pinned(&input.object)).unwrap_or(example)
+        }
+        _ => example,
     };
     let launcher = &|work: &mut (dyn FnMut(usize) + Send)| {
         // Without the GIL another thread could resize an input, so their memory is held as well.

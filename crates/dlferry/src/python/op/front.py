@@ -31,6 +31,8 @@ DEFINITIONS: list[Definition] = []
 SOURCES: dict[str, str] = {}
 LOADED: dict[str, ModuleType] = {}
 LOCK = threading.RLock()
+# The frameworks that can load a saved program, and so must know the operators before any call.
+EARLY = {"torch": "PyTorch", "jax": "JAX"}
 private_parts_of_torch: Callable[[], dict[str, Any]]
 
 # Dynamo cannot trace a native function, so a Python one stands in front. CPython 3.12 calls one
@@ -64,7 +66,7 @@ def start(own_source: str, sources: dict[str, str], private: Any, constant_mark:
     SOURCES.update(sources)
     # Dynamo runs a function that has this mark, and does not trace it.
     setattr(register_while_tracing, constant_mark, True)
-    if "torch" not in sys.modules:
+    if not EARLY.keys() <= sys.modules.keys():
         sys.meta_path.insert(0, ImportWatcher())
 
 
@@ -88,8 +90,9 @@ def add(module: str, native: Any) -> Callable[..., Any]:
     declared.__module__ = module
     declared.__qualname__ = definition.name
     functools.update_wrapper(function, declared)
-    if sys.modules.get("torch") is not None:
-        introduce_to_torch()
+    for framework in EARLY:
+        if sys.modules.get(framework) is not None:
+            introduce_to(framework)
     return function  # type: ignore[no-any-return]
 
 
@@ -119,29 +122,27 @@ def register(framework: str) -> None:
                 definition.adapters[framework] = load(framework).Adapter(definition)
 
 
-# What follows is for PyTorch, and is needed before its glue can be loaded.
-
-
-def introduce_to_torch() -> None:
+def introduce_to(framework: str) -> None:
     """Registers ahead of any call, so that a saved graph can be loaded. This must not break an
     import: the first call that needs it tries again, and raises."""
     try:
-        register("torch")
-        globals()["__is_compiling"] = sys.modules["torch"].compiler.is_dynamo_compiling
+        register(framework)
+        if framework == "torch":
+            globals()["__is_compiling"] = sys.modules["torch"].compiler.is_dynamo_compiling
     except Exception:
-        # PyTorch has imported this module already, and an extension need not pay for it otherwise.
+        # The framework has imported this module already, and an extension need not pay for it otherwise.
         import logging
 
         logging.getLogger("dlferry").warning(
-            "cannot register operators with PyTorch", exc_info=True
+            "cannot register operators with %s", EARLY[framework], exc_info=True
         )
 
 
 class ImportWatcher:
-    """Finds nothing itself, but introduces the operators once PyTorch has been imported."""
+    """Finds nothing itself, but introduces the operators once a framework has been imported."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self not in sys.meta_path:
+        if name not in EARLY or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (it.find_spec(name, path, target) for it in later if hasattr(it, "find_spec"))
@@ -151,10 +152,13 @@ class ImportWatcher:
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                introduce_to_torch()
+                introduce_to(name)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
+
+
+# What follows is for PyTorch, and is needed before its glue can be loaded.
 
 
 def __is_compiling() -> bool:

@@ -53,6 +53,10 @@ fn describe_function<'py>(
     for (tensor, form) in function.tensors.iter().zip(function.instances[0].forms) {
         let TensorParameter { name, position, core, is_generic, origin, is_gradient } = *tensor;
         let dtype = Some(form.dtype).filter(|_| !is_generic);
+        let axis = |length: &Length| match *length {
+            Length::Axis(axis) => Some(definition.axes[axis]),
+            _ => None,
+        };
         let fields = (
             name,
             position,
@@ -62,6 +66,7 @@ fn describe_function<'py>(
             origin,
             is_gradient,
             form.holds_indices,
+            PyTuple::new(py, core.iter().map(axis))?,
         );
         if form.is_written { &outputs } else { &inputs }.append(fields)?;
     }

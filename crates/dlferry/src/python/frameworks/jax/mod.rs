@@ -51,7 +51,7 @@ pub(super) const SPEC: Spec = Spec {
     #[cfg(feature = "op")]
     operators: Some(operators::OPERATORS),
     #[cfg(feature = "op")]
-    glue: Some(include_str!("glue.py")),
+    glue: Some(include_str!("glue/__init__.py")),
     ..Spec::new("jax", module_named!("jax"), export)
 };
 
@@ -378,7 +378,7 @@ fn ask_for_stream(gpu: &Object<'_>) -> PyResult<Option<Stream>> {
     Ok(xla_stream::take_seen())
 }
 
-/// Which calls of an operator JAX has to see. `glue.py` serves those.
+/// Which calls of an operator JAX has to see. The package `glue` serves those.
 #[cfg(feature = "op")]
 mod operators {
     use pyo3::types::PyTuple;
@@ -388,7 +388,13 @@ mod operators {
 
     pub(super) const OPERATORS: Operators = Operators {
         dispatch,
-        glue_modules: &[],
+        glue_modules: &[
+            ("calls", include_str!("glue/calls.py")),
+            ("handlers", include_str!("glue/handlers.py")),
+            ("lowering", include_str!("glue/lowering.py")),
+            ("primitives", include_str!("glue/primitives.py")),
+        ],
+        is_pinned: Some(|array| is_committed(array).unwrap_or(false)),
         takes_numpy: true,
         most_threads: |_| None,
         check_scalar: None,
@@ -421,6 +427,18 @@ mod operators {
                 return Ok(Dispatch::Traced);
             }
         }
-        Ok(if out.is_some() { Dispatch::Traced } else { Dispatch::Direct })
+        let is_traced = out.is_some() || first.is_some() && checks_results(py)?;
+        Ok(if is_traced { Dispatch::Traced } else { Dispatch::Direct })
+    }
+
+    /// Whether JAX is to look for NaNs or infinities in the results of each operation.
+    fn checks_results(py: Python<'_>) -> PyResult<bool> {
+        static SETTINGS: [PyOnceLock<Py<PyAny>>; 2] = [const { PyOnceLock::new() }; 2];
+        for (setting, name) in SETTINGS.iter().zip(["debug_nans", "debug_infs"]) {
+            if setting.import(py, "jax", name)?.getattr(intern!(py, "value"))?.is_truthy()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }

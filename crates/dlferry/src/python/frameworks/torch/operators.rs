@@ -20,6 +20,7 @@ pub(super) const OPERATORS: Operators = Operators {
         ("dispatcher", include_str!("glue/dispatcher.py")),
         ("kernels", include_str!("glue/kernels.py")),
     ],
+    is_pinned: None,
     takes_numpy: false,
     most_threads: |py| SPEC.import(py).ok()?.call_method0("get_num_threads").ok()?.extract().ok(),
     check_scalar: Some(check_scalar),

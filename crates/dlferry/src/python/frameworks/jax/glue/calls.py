@@ -1,0 +1,174 @@
+"""What a call depends on beside its operands, and how those must be split over a mesh.
+
+A mesh axis is explicit, manual or automatic. The first two kinds show in an array's type, so they
+are dealt with here, while JAX traces. XLA settles the third kind, as `lowering.py` describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+Shape = tuple[Any, ...]
+# The explicit axes of a mesh that one axis of an array is split over.
+Names = tuple[Any, ...]
+# Which of a call's leading axes an array has, in front of its core.
+Span = tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    array: Any
+    span: Span
+
+
+class Outline(NamedTuple):
+    """A result, before it is computed. A gradient is summed along the leading axes that it lacks, or
+    has with length 1."""
+
+    span: Span | None
+    """None if nobody wants it."""
+    shape: Shape
+    dtype: Any
+    unreduced: frozenset[Any] = frozenset()
+    """The explicit axes along which each device keeps its own part of that sum."""
+
+    @property
+    def core(self) -> Shape:
+        return self.shape[len(self.span or ()) :]
+
+
+class Call(NamedTuple):
+    leading: Shape
+    """The axes in front of the cores, to which those of the operands broadcast."""
+    partitions: tuple[Names, ...]
+    """One for each leading axis."""
+    spans: tuple[Span | None, ...]
+    """One for each of the function's inputs and then scalars, or None if that is not an operand."""
+    bits: tuple[int, ...]
+    """Each scalar's value, or 0 if the scalar is an operand."""
+    results: tuple[Outline, ...]
+
+    def spread(self, arrays: Iterable[Any]) -> list[Operand | None]:
+        """The operands in their places, with None in the others."""
+        remaining = iter(arrays)
+        return [None if span is None else Operand(next(remaining), span) for span in self.spans]
+
+    def aligned(self, shape: Shape, span: Span) -> Shape:
+        """The shape of an operand or a result, with length 1 for each leading axis that it lacks."""
+        lengths = dict(zip(span, shape, strict=False))
+        return (*[lengths.get(axis, 1) for axis in range(len(self.leading))], *shape[len(span) :])
+
+    def partitions_for(self, shape: Shape, span: Span) -> list[Names]:
+        """How an operand or a result is split: like the call, except where it is broadcast."""
+        pairs = zip(span, shape, strict=False)
+        own = [self.partitions[at] if length == self.leading[at] else () for at, length in pairs]
+        return own + [()] * (len(shape) - len(own))
+
+
+def as_words(bits: int) -> Any:
+    """A Python scalar as an operand. Two words hold its 64 bits even without `jax_enable_x64`."""
+    return np.array([bits], np.int64).view(np.uint32)
+
+
+def spans_of(places: Iterable[Operand | None]) -> tuple[Span | None, ...]:
+    return tuple(None if it is None else it.span for it in places)
+
+
+def arrays_of(places: Iterable[Operand | None]) -> list[Any]:
+    return [it.array for it in places if it is not None]
+
+
+def mesh_of(types: Iterable[Any]) -> Any:
+    current = jax.sharding.get_abstract_mesh()
+    meshes = [current, *(it.sharding.mesh for it in types)]
+    return next((mesh for mesh in meshes if not mesh.empty), current)
+
+
+def sharding(mesh: Any, partitions: Iterable[Names], **sums: frozenset[Any]) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*[names or None for names in partitions], **sums))
+
+
+def partitions_of(kind: Any) -> list[Names]:
+    """How each axis of a type is split."""
+    listed = kind.sharding.spec.partitions
+    return [() if it is None else it if isinstance(it, tuple) else (it,) for it in listed]
+
+
+def first_free(choices: Iterable[Iterable[Names]], taken: Iterable[Names] = ()) -> list[Names]:
+    """For each axis, the first of its choices that names no mesh axis which is in use already."""
+    used = set[Any]().union(*taken)
+    chosen = []
+    for options in choices:
+        chosen.append(next((it for it in options if it and used.isdisjoint(it)), ()))
+        used.update(chosen[-1])
+    return chosen
+
+
+def leading_partitions(leading: Shape, places: Iterable[Operand | None]) -> tuple[Names, ...]:
+    """Each leading axis is split as it is in the first operand that splits it."""
+    choices: list[list[Names]] = [[] for _ in leading]
+    for array, span in filter(None, places):
+        kind = jax.typeof(array)
+        for axis, length, names in zip(span, kind.shape, partitions_of(kind), strict=False):
+            if length == leading[axis]:
+                choices[axis].append(names)
+    return tuple(first_free(choices))
+
+
+def is_partial_sum(array: Any) -> bool:
+    kind = jax.typeof(array)
+    return bool(kind.manual_axis_type.unreduced or kind.sharding.spec.unreduced)
+
+
+# Outside `jax.set_mesh`, only a jitted function can find the devices of an abstract mesh.
+jitted_reshard = jax.jit(jax.reshard, static_argnums=1, inline=True)
+
+
+def resharded(array: Any, mesh: Any, partitions: list[Names], reduced: frozenset[Any]) -> Any:
+    kind = jax.typeof(array)
+    if (partitions_of(kind), kind.sharding.spec.reduced) == (partitions, reduced):
+        return array
+    return jitted_reshard(array, sharding(mesh, partitions, reduced=reduced))
+
+
+def manual_type(types: Sequence[Any]) -> Any:
+    """Under `shard_map`, how the results of a call differ between the devices."""
+    kinds = [it.manual_axis_type for it in types]
+    varying = frozenset().union(*[it.varying for it in kinds])
+    unreduced = frozenset().union(*[it.unreduced for it in kinds])
+    reduced = frozenset().union(*[it.reduced for it in kinds]) - varying - unreduced
+    return kinds[0].update(varying=varying, unreduced=unreduced, reduced=reduced)
+
+
+def conformed(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands, each with whole cores, and split as the call is.
+
+    JAX transposes these casts by itself. That gives a gradient the type of its input, and under
+    `shard_map` it sums the gradient of an input that the devices share.
+    """
+    types = [jax.typeof(it) for it in operands]
+    mesh = mesh_of(types)
+    if not mesh.explicit_axes and not mesh.manual_axes:
+        return operands
+    common = manual_type(types)
+
+    def conform(array: Any, kind: Any, span: Span) -> Any:
+        own = kind.manual_axis_type
+        partitions = call.partitions_for(kind.shape, span)
+        # This asks for a gradient whose parts are left on their devices, and not summed.
+        reduced = kind.sharding.spec.reduced.difference(*partitions)
+        array = resharded(array, mesh, partitions, reduced)
+        for axes, to in [
+            (common.varying & own.reduced, "varying"),
+            (common.varying - own.reduced - own.varying, "varying"),
+            (common.reduced - own.reduced, "reduced"),
+        ]:
+            array = jax.lax.pcast(array, tuple(axes), to=to) if axes else array
+        return array
+
+    spans = [span for span in call.spans if span is not None]
+    return [conform(*it) for it in zip(operands, types, spans, strict=True)]
