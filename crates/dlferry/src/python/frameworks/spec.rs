@@ -80,10 +80,15 @@ pub(crate) struct Operators {
     pub dispatch: ChooseDispatch,
     /// Its own pool and the number of threads that its user allows, if an eager call can reach those.
     pub pool: FindPool,
+    /// The sources that the glue imports as `.NAME`, each with its name and after those that it imports.
+    pub glue_modules: &'static [(&'static str, &'static str)],
+    /// Whether an input draws the results to its device. If none does, they go where the first is.
+    pub is_pinned: Option<fn(&Object<'_>) -> bool>,
     /// Whether it takes NumPy's arrays as constants beside its own.
     pub takes_numpy: bool,
-    /// Whether one of its arrays can stand for a scalar, with no risk of losing a gradient.
-    pub has_scalar_arrays: bool,
+    /// Refuses one of its arrays as a scalar, unless its `item()` loses nothing. `None` if the array
+    /// itself refuses to become a number that would lose a gradient.
+    pub check_scalar: Option<CheckConstant>,
     /// `None` if a CUDA body is to be reached only through the glue.
     pub gpu: Option<GpuCopies>,
 }

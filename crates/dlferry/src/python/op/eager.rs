@@ -11,13 +11,13 @@ use super::arguments::{Arguments, about_argument, number};
 use super::launch::launch;
 use crate::DType;
 use crate::error::bail;
-use crate::op::call::{Call, Destination};
+use crate::op::call::{Call, Outline};
 use crate::op::definition::{Definition, MAX_SCALARS};
 use crate::op::host::{Launcher, PerTensor};
 use crate::python::direct::Argument;
 use crate::python::frameworks::spec::{Object, Spec};
 use crate::python::interp::release::release_pending;
-use crate::python::interp::values::shape_of;
+use crate::python::interp::values::per_axis;
 
 /// A call whose arguments have been described.
 #[derive(Clone, Copy)]
@@ -25,16 +25,8 @@ pub(super) struct Described<'a, 'py> {
     pub call: Call<'a>,
     pub spec: Option<&'static Spec>,
     pub inputs: &'a [Option<Argument<'py>>],
-    /// The first input that is present. The results are its kind of array, and on its device.
+    /// The results are this input's kind of array, and on its device. It is usually the first.
     pub example: &'a Argument<'py>,
-}
-
-/// Where one result of a call is to be written.
-#[expect(clippy::large_enum_variant, reason = "a call has only a few")]
-pub(super) enum Target<'py> {
-    Given(Argument<'py>),
-    /// The caller has no array for it, and this is its shape.
-    Shape(Vec<usize>),
 }
 
 /// Describes the arguments, and gives them to `work`.
@@ -69,6 +61,12 @@ fn describe<'py, R>(
     }
     let Some(example) = inputs.iter().flatten().next() else {
         bail!(NotATensor, "expected at least one tensor")
+    };
+    let example = match spec.and_then(|spec| spec.operators.as_ref()?.is_pinned) {
+        Some(is_pinned) if inputs.len() > 1 => {
+            inputs.iter().flatten().find(|input| is_pinned(&input.object)).unwrap_or(example)
+        }
+        _ => example,
     };
     let interruption = OnceCell::new();
     let launcher: Launcher<'_> = &|work| {
@@ -130,31 +128,33 @@ pub(super) fn run<'py>(
     }
 }
 
-/// Each of `gradients` is an array to write, or else the shape of a gradient that is not wanted.
+/// Each gradient of `shapes` that is `wanted`, and `None` for each of the others.
 pub(super) fn run_backward<'py>(
     definition: &'static Definition,
     arguments: Arguments<'_, 'py>,
-    gradients: Vec<Object<'py>>,
-) -> PyResult<()> {
-    if gradients.len() != arguments.function.outputs().len() {
-        bail!(Argument, "expected a place for each gradient, got {}", gradients.len());
+    shapes: &Object<'py>,
+    wanted: &Object<'py>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let mut outlines = PerTensor::new();
+    for at in 0..arguments.function.outputs().len() {
+        let shape = per_axis(&shapes.get_item(at)?)?;
+        outlines.push(Outline { shape, is_wanted: wanted.get_item(at)?.is_truthy()? });
     }
-    let target = |gradient: &Object<'py>| match gradient.is_instance_of::<PyTuple>() {
-        true => shape_of(gradient).map(Target::Shape),
-        false => Argument::output(gradient).map(Target::Given),
-    };
-    let targets = gradients.iter().map(target).collect::<PyResult<Vec<_>>>()?;
+    let mut made = PerTensor::new();
     describe(definition, arguments, arguments.framework()?.0, |described| {
         #[cfg(feature = "cudarc")]
         if described.is_on_gpu() {
-            return super::cuda::run(described, targets).map(drop);
+            let targets = outlines.iter().map(super::cuda::Target::of_gradient).collect();
+            made.extend(super::cuda::run(described, targets)?);
+            return Ok(());
         }
-        let destinations = targets.iter().map(|target| match target {
-            Target::Given(array) => Destination::Tensor(&array.tensor),
-            Target::Shape(shape) => Destination::Unwanted(shape),
-        });
-        Ok(described.call.write_gradients(&destinations.collect::<PerTensor<_>>())?)
-    })
+        described.call.make_gradients(&outlines, |gradient| {
+            gradient.into_like(&described.example.object).map(|array| made.push(array))
+        })
+    })?;
+    let mut made = made.into_iter();
+    let gradients = outlines.iter().map(|it| if it.is_wanted { made.next() } else { None });
+    PyTuple::new(shapes.py(), gradients)
 }
 
 fn outputs<'py>(arguments: Arguments<'_, 'py>, out: &Object<'py>) -> PyResult<Vec<Argument<'py>>> {
