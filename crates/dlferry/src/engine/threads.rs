@@ -2,8 +2,9 @@
 //!
 //! Every use of threads in the engine goes through [`Threads::share`].
 
-use std::sync::OnceLock;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use super::DefaultFloatMode;
 
@@ -128,7 +129,16 @@ impl<'a> Threads<'a> {
             };
             work(&mut (0..threads).flat_map(|offset| numbers_of((thread + offset) % threads)));
         };
-        self.pool.run(threads, &take_turns);
+        // A panic must not unwind into a framework's pool, so it is passed on from here.
+        let panic = Mutex::new(None);
+        self.pool.run(threads, &|thread| {
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| take_turns(thread))) {
+                let _ = panic.lock().map(|mut panic| *panic = Some(payload));
+            }
+        });
+        if let Ok(Some(payload)) = panic.into_inner() {
+            resume_unwind(payload);
+        }
         // A pool can be refused its threads, or fail.
         if (0..threads).any(|run| next[run].load(Ordering::Relaxed) < start(run + 1)) {
             take_turns(0);

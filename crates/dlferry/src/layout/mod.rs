@@ -48,6 +48,12 @@ impl Layout {
         Ok(Self { ndim, inline: Axes::ZERO, spilled, unit_strides: [0; INLINE_RANK] })
     }
 
+    /// Whether the layout has allocated nothing.
+    #[inline(always)]
+    pub(crate) fn is_inline(&self) -> bool {
+        self.spilled.is_none()
+    }
+
     /// A layout of the given (length, stride) pairs.
     pub(crate) fn from_axes(axes: impl Iterator<Item = (usize, isize)> + Clone) -> Result<Self> {
         let mut layout = Self::blank(axes.clone().count())?;

@@ -66,10 +66,14 @@ pub fn call<const RESULTS: usize>(
         for (parameter, &number) in function.scalars.iter().zip(scalars) {
             parameter.check(number)?;
         }
-        call.make(DType::INT64, |result| {
-            results.push(result);
-            Ok(())
-        })
+        call.make(
+            call.instance()?,
+            |_| DType::INT64,
+            |result| {
+                results.push(result);
+                Ok(())
+            },
+        )
     };
     make().map_err(|error| about(function, error))?;
     Ok(results.into_inner().expect("an operator has as many results as its `call`"))
@@ -106,40 +110,42 @@ impl<'a> Operand<'a> {
 }
 
 impl Call<'_> {
-    #[inline(always)]
-    fn dtypes(self) -> impl Iterator<Item = Option<DType>> + Clone {
-        self.inputs.iter().map(|input| input.map(Tensor::dtype))
-    }
-
     /// The instance of the function that takes the inputs' dtypes.
     #[inline(always)]
     pub fn instance(self) -> Result<&'static Instance> {
-        self.function.instance(self.dtypes())
+        let inputs = self.inputs;
+        self.function.instance(move |at| inputs[at].map(Tensor::dtype))
     }
 
     /// [`Shapes::plan`] for these arguments of the forward function.
     #[inline(always)]
     pub fn plan(
         self,
+        instance: &Instance,
         index: impl Fn(usize) -> DType,
         visit: impl FnMut(usize, DType, &[usize]) -> Result<()>,
-    ) -> Result<&'static Instance> {
-        let Self { definition, function, .. } = self;
+    ) -> Result<()> {
+        let Self { definition, function, inputs, scalars, .. } = self;
         let mut given = PerTensor::new();
-        for input in self.inputs {
+        for input in &inputs[..function.reads] {
             given.push(input.map(Tensor::shape));
         }
-        let scalar = &|index: usize| Ok(self.scalars[index].integer() as usize);
-        let shapes = Shapes { definition, function, arithmetic: &Plain, given: &given, scalar };
-        shapes.plan(self.dtypes(), index, visit)
+        let given = &given[..function.reads];
+        let scalar = &move |index: usize| Ok(scalars[index].integer() as usize);
+        Shapes { definition, function, arithmetic: &Plain, given, scalar }
+            .plan(instance, index, visit)
+    }
+
+    /// The dtype of indices for each result that goes to `out`, by its place among the tensors.
+    fn index_dtypes(self, out: &[&Tensor]) -> impl Fn(usize) -> DType {
+        let reads = self.function.reads;
+        move |at| if out[at - reads].dtype() == DType::INT32 { DType::INT32 } else { DType::INT64 }
     }
 
     /// Plans the call, and checks that `out` has the results' dtypes and shapes.
-    pub fn check_out(self, out: &[&Tensor]) -> Result<&'static Instance> {
-        let out = |at: usize| out[at - self.function.reads];
-        let index = |at| if out(at).dtype() == DType::INT32 { DType::INT32 } else { DType::INT64 };
-        self.plan(index, |at, dtype, shape| {
-            let out = out(at);
+    pub fn check_out(self, instance: &Instance, out: &[&Tensor]) -> Result<()> {
+        self.plan(instance, self.index_dtypes(out), |at, dtype, shape| {
+            let out = out[at - self.function.reads];
             let name = self.function.tensors[at].name;
             if out.dtype() != dtype {
                 bail!(DType, "argument 'out': expected {dtype} for '{name}', got {}", out.dtype());
@@ -152,16 +158,19 @@ impl Call<'_> {
         })
     }
 
-    /// Gives `keep` each result, in new host memory. Indices have the dtype `index`.
+    /// Gives `keep` each result, in new host memory. `index` gives the dtype of indices.
     #[inline(always)]
     pub fn make<E: From<Error>>(
         self,
-        index: DType,
+        instance: &Instance,
+        index: impl Fn(usize) -> DType,
         mut keep: impl FnMut(Tensor) -> Result<(), E>,
     ) -> Result<(), E> {
+        let count = self.function.outputs().len();
         let mut fresh = PerTensor::new();
-        let instance = self.plan(
-            |_| index,
+        self.plan(
+            instance,
+            index,
             #[inline(always)]
             |_, dtype, shape| {
                 fresh.push(self.allocate(dtype, shape)?);
@@ -169,13 +178,13 @@ impl Call<'_> {
             },
         )?;
         let mut destinations = PerTensor::new();
-        for result in &fresh {
+        for result in &fresh[..count] {
             destinations.push(Destination::Fresh(result));
         }
-        self.run(instance, &destinations)?;
+        self.run(instance, &destinations[..count])?;
         drop(destinations);
-        while let Some(Fresh(written)) = fresh.pop_at(0) {
-            keep(written)?;
+        for _ in 0..count {
+            keep(fresh.remove(0).0)?;
         }
         Ok(())
     }
@@ -184,12 +193,15 @@ impl Call<'_> {
     /// of its shape is, apart from an input that is itself broadcast.
     #[inline(always)]
     fn allocate(self, dtype: DType, shape: &[usize]) -> Result<Fresh> {
-        let is_model = |input: &&&Tensor| {
-            input.shape().iter().eq(shape)
+        let mut model = None;
+        for input in self.inputs[..self.function.reads].iter().rev() {
+            if let Some(input) = input.filter(|_| self.function.is_elementwise())
+                && input.shape().iter().eq(shape)
                 && (input.is_contiguous() || !input.strides().contains(&0))
-        };
-        let model = self.inputs.iter().flatten().find(is_model);
-        let model = model.filter(|model| !model.is_contiguous() && self.function.is_elementwise());
+            {
+                model = Some(input).filter(|input| !input.is_contiguous());
+            }
+        }
         // SAFETY: a `Fresh` is never read, and gives its tensor up only once it has been written.
         let tensor = unsafe {
             match model.map(|model| model.strides()) {
@@ -202,7 +214,8 @@ impl Call<'_> {
 
     /// Writes the results to `out`, which is in host memory and may overlap the inputs.
     pub fn write(self, out: &[&Tensor]) -> Result<()> {
-        let instance = self.check_out(out)?;
+        let instance = self.instance()?;
+        self.check_out(instance, out)?;
         let is_in_the_way = |(at, out): (usize, &&Tensor)| {
             self.inputs.iter().enumerate().any(|(input, tensor)| {
                 tensor.is_some_and(|tensor| tensor.overlaps(out)) && !self.replaces(at, out, input)
@@ -214,7 +227,9 @@ impl Call<'_> {
         }
         check_disjoint(out)?;
         let mut places = out.iter();
-        self.make(DType::INT64, |result| places.next().map_or(Ok(()), |out| out.copy_from(&result)))
+        self.make(instance, self.index_dtypes(out), |result| {
+            places.next().map_or(Ok(()), |out| out.copy_from(&result))
+        })
     }
 
     /// Runs a backward function, whose results are summed to the shapes that they have.
@@ -272,7 +287,7 @@ impl Call<'_> {
         let mut operands = PerTensor::new();
         let mut borrows = PerTensor::new();
         let replaces = |at: usize, input: usize| matches!(out[at], Destination::Tensor(out) if self.replaces(at, out, input));
-        for (at, input) in self.inputs.iter().enumerate() {
+        for (at, input) in self.inputs[..function.reads].iter().enumerate() {
             // The borrow of a result covers an input that it replaces.
             if let Some(input) = input.filter(|_| !(0..out.len()).any(|out| replaces(out, at))) {
                 let named = |error| about_argument(function.tensors[at].name, error);

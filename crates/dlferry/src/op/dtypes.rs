@@ -5,39 +5,76 @@ use crate::DType;
 use crate::error::{Error, Result, error};
 
 impl Function {
-    /// The instance for inputs of these dtypes, which are `None` for those that are absent.
+    /// The instance that takes the inputs, or `None`. `dtype_of` gives the dtype of each input that is
+    /// present.
+    #[inline(always)]
+    pub(crate) fn find_instance(
+        &self,
+        dtype_of: impl Fn(usize) -> Option<DType>,
+    ) -> Option<&'static Instance> {
+        let instance = self.instance_of_leader(&dtype_of).ok()?.0;
+        for at in 0..self.reads {
+            if dtype_of(at).is_some_and(|dtype| !self.takes(instance, at, dtype)) {
+                return None;
+            }
+        }
+        Some(instance)
+    }
+
+    /// [`find_instance`](Self::find_instance), with an error that names the input which is at fault.
     #[inline(always)]
     pub(crate) fn instance(
         &self,
-        dtypes: impl Iterator<Item = Option<DType>> + Clone,
+        dtype_of: impl Fn(usize) -> Option<DType>,
     ) -> Result<&'static Instance> {
-        let present = dtypes.enumerate().filter_map(|(at, dtype)| Some((at, dtype?)));
-        let leader = present.clone().find(|&(at, _)| self.tensors[at].is_generic);
-        let instance = match leader {
-            None => &self.instances[0],
-            Some((at, dtype)) => (self.instances.iter().find(|it| it.dtype == Some(dtype)))
-                .ok_or_else(|| self.unsupported(at, dtype))?,
-        };
-        match present.into_iter().find(|&(at, dtype)| !self.takes(instance, at, dtype)) {
-            None => Ok(instance),
-            Some((at, got)) => Err(self.mismatch(instance, at, got, leader.map(|(at, _)| at))),
+        self.find_instance(&dtype_of).ok_or_else(|| self.refusal(&dtype_of))
+    }
+
+    /// The instance that the first input of `T` chooses, and that input. It fails with the input and
+    /// its dtype if there is no such instance.
+    #[inline(always)]
+    fn instance_of_leader(
+        &self,
+        dtype_of: &impl Fn(usize) -> Option<DType>,
+    ) -> Result<(&'static Instance, Option<usize>), (usize, DType)> {
+        for at in 0..self.reads {
+            if let (true, Some(dtype)) = (self.tensors[at].is_generic, dtype_of(at)) {
+                let instance = self.instances.iter().find(|it| it.dtype == Some(dtype));
+                return Ok((instance.ok_or((at, dtype))?, Some(at)));
+            }
         }
+        Ok((&self.instances[0], None))
+    }
+
+    #[cold]
+    fn refusal(&self, dtype_of: &dyn Fn(usize) -> Option<DType>) -> Error {
+        let (instance, leader) = match self.instance_of_leader(&dtype_of) {
+            Ok(found) => found,
+            Err((at, dtype)) => return self.unsupported(at, dtype),
+        };
+        let mut present = (0..self.reads).filter_map(|at| Some((at, dtype_of(at)?)));
+        let (at, got) =
+            present.find(|&(at, dtype)| !self.takes(instance, at, dtype)).expect("one is refused");
+        self.mismatch(instance, at, got, leader)
     }
 
     /// The dtype of a tensor, where indices have the dtype `index`.
     #[inline(always)]
     pub(crate) fn dtype(&self, instance: &Instance, tensor: usize, index: DType) -> DType {
-        let form = &instance.forms[tensor];
         match instance.dtype {
-            _ if form.holds_indices => index,
+            _ if self.instances[0].forms[tensor].holds_indices => index,
             Some(dtype) if self.tensors[tensor].is_generic => dtype,
-            _ => form.dtype,
+            _ => instance.forms[tensor].dtype,
         }
     }
 
     #[inline(always)]
     pub(crate) fn takes(&self, instance: &Instance, tensor: usize, dtype: DType) -> bool {
-        [DType::INT64, DType::INT32].into_iter().any(|it| self.dtype(instance, tensor, it) == dtype)
+        // The first instance's form is a constant, and all the instances agree on this.
+        match self.instances[0].forms[tensor].holds_indices {
+            true => dtype == DType::INT64 || dtype == DType::INT32,
+            false => dtype == self.dtype(instance, tensor, DType::INT64),
+        }
     }
 
     #[cold]

@@ -1,5 +1,6 @@
-//! The plan of a forward call: which instance of the function runs, and the dtype and the shape of
-//! each result. The host, a GPU and a tracing framework all use this one plan.
+//! The plan of a forward call: the dtype and the shape of each result.
+//!
+//! The host, a GPU and a tracing framework all use this one plan.
 
 use super::definition::Instance;
 use super::shapes::{Arithmetic, Lengths, Shapes};
@@ -7,18 +8,17 @@ use crate::DType;
 use crate::error::{Result, bail};
 
 impl<A: Arithmetic> Shapes<'_, A> {
-    /// Checks inputs of these shapes and `dtypes`. Then it gives `visit` the place of each result
+    /// Checks the shapes of inputs that `instance` takes. Then it gives `visit` the place of each result
     /// among the function's tensors, its dtype and its shape. `index` gives the dtype of indices at
     /// such a place.
     #[inline(always)]
     pub fn plan(
-        &self,
-        dtypes: impl Iterator<Item = Option<DType>> + Clone,
+        self,
+        instance: &Instance,
         index: impl Fn(usize) -> DType,
         mut visit: impl FnMut(usize, DType, &[A::Length]) -> Result<(), A::Error>,
-    ) -> Result<&'static Instance, A::Error> {
+    ) -> Result<(), A::Error> {
         let function = self.function;
-        let instance = function.instance(dtypes)?;
         let mut shape = Lengths::new();
         self.check(&mut shape)?;
         let rank = shape.len();
@@ -29,13 +29,13 @@ impl<A: Arithmetic> Shapes<'_, A> {
             self.check_room_for_indices(at, dtype)?;
             visit(at, dtype, &shape)?;
         }
-        Ok(instance)
+        Ok(())
     }
 
     /// Fails if a tensor is a result that holds indices, and `dtype` is too narrow for the indices of
     /// an input's core. The shapes decide this because the values may never be seen, as on a GPU.
     #[inline(always)]
-    pub(super) fn check_room_for_indices(&self, tensor: usize, dtype: DType) -> Result<()> {
+    pub(super) fn check_room_for_indices(self, tensor: usize, dtype: DType) -> Result<()> {
         let function = self.function;
         let form = &function.instances[0].forms[tensor];
         if dtype != DType::INT32 || !form.holds_indices || !form.is_written {

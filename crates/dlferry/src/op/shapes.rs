@@ -108,10 +108,20 @@ pub(crate) struct Shapes<'a, A: Arithmetic> {
     pub scalar: &'a dyn Fn(usize) -> Result<A::Length, A::Error>,
 }
 
+// The methods take `self` by value. A reference would escape to the cold ones, and the compiler would
+// then forget that an operator's definition is a constant.
+impl<A: Arithmetic> Copy for Shapes<'_, A> {}
+
+impl<A: Arithmetic> Clone for Shapes<'_, A> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
 impl<'a, A: Arithmetic> Shapes<'a, A> {
     #[inline(always)]
     pub fn present(
-        &self,
+        self,
     ) -> impl Iterator<Item = (&'a TensorParameter, &'a [A::Length])> + use<'a, A> {
         let pairs = self.function.tensors.iter().zip(self.given);
         pairs.filter_map(|(parameter, shape)| Some((parameter, (*shape)?)))
@@ -119,7 +129,7 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
 
     /// Checks the shapes against the signature, and lists the leading axes that they broadcast to.
     #[inline(always)]
-    pub fn check(&self, leading: &mut Lengths<A::Length>) -> Result<(), A::Error> {
+    pub fn check(self, leading: &mut Lengths<A::Length>) -> Result<(), A::Error> {
         for (parameter, shape) in self.present() {
             let Some(rank) = shape.len().checked_sub(parameter.core.len()) else {
                 return Err(self.misshapen(parameter, shape, None).into());
@@ -153,7 +163,7 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
     /// Appends a result's core to the leading axes, once the inputs have been checked.
     #[inline(always)]
     pub fn append_core(
-        &self,
+        self,
         result: &TensorParameter,
         shape: &mut Lengths<A::Length>,
     ) -> Result<(), A::Error> {
@@ -177,17 +187,22 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
 
     /// The first tensor that has a named axis, and the length that the axis has there.
     #[inline(always)]
-    fn axis(&self, name: usize) -> Option<(&'a TensorParameter, &'a A::Length)> {
-        self.present().find_map(|(parameter, shape)| {
-            let core = shape.get(shape.len().checked_sub(parameter.core.len())?..)?;
-            let is_named = |length: &Length| matches!(*length, Length::Axis(own) if own == name);
-            Some((parameter, &core[parameter.core.iter().position(is_named)?]))
-        })
+    fn axis(self, name: usize) -> Option<(&'a TensorParameter, &'a A::Length)> {
+        for (parameter, shape) in self.function.tensors.iter().zip(self.given) {
+            for (axis, length) in parameter.core.iter().rev().enumerate().rev() {
+                if let (Length::Axis(own), Some(shape)) = (*length, *shape)
+                    && own == name
+                {
+                    return Some((parameter, shape.iter().nth_back(axis)?));
+                }
+            }
+        }
+        None
     }
 
     /// `None` if the length depends on a tensor or a scalar that a backward function does not take.
     #[inline(always)]
-    fn value(&self, length: &Length) -> Result<Option<A::Length>, A::Error> {
+    fn value(self, length: &Length) -> Result<Option<A::Length>, A::Error> {
         match *length {
             Length::Literal(value) => Ok(Some(self.arithmetic.literal(value))),
             Length::Axis(name) => Ok(self.axis(name).map(|(_, length)| length.clone())),
@@ -201,7 +216,7 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
     }
 
     fn compute(
-        &self,
+        self,
         left: &Length,
         operation: Operation,
         right: &Length,
@@ -248,12 +263,12 @@ fn too_many_axes(role: &str, tensor: &TensorParameter, ndim: usize) -> Error {
 
 /// The messages.
 impl<A: Arithmetic> Shapes<'_, A> {
-    fn list(&self, shape: &[A::Length]) -> String {
+    fn list(self, shape: &[A::Length]) -> String {
         let lengths: Vec<_> = shape.iter().map(|length| self.arithmetic.show(length)).collect();
         format!("[{}]", lengths.join(", "))
     }
 
-    fn text(&self, length: &Length) -> String {
+    fn text(self, length: &Length) -> String {
         let operand = |length: &Length| match length {
             Length::Computed(_, Operation::Add | Operation::Subtract, _) => {
                 format!("({})", self.text(length))
@@ -276,7 +291,7 @@ impl<A: Arithmetic> Shapes<'_, A> {
     }
 
     /// The value of each name in the lengths, and the argument that an axis has it from.
-    fn values(&self, lengths: &[&Length]) -> String {
+    fn values(self, lengths: &[&Length]) -> String {
         let mut lines = Vec::new();
         for name in lengths.iter().flat_map(|length| length.names()) {
             let Ok(Some(value)) = self.value(&name) else { continue };
@@ -294,7 +309,7 @@ impl<A: Arithmetic> Shapes<'_, A> {
     }
 
     #[cold]
-    fn misshapen(&self, input: &TensorParameter, got: &[A::Length], at: Option<&Length>) -> Error {
+    fn misshapen(self, input: &TensorParameter, got: &[A::Length], at: Option<&Length>) -> Error {
         let core: Vec<_> = input.core.iter().map(|length| self.text(length)).collect();
         let values = at.map(|length| self.values(&[length])).filter(|values| !values.is_empty());
         let clause = values.map(|values| format!(", where {values}")).unwrap_or_default();
@@ -305,7 +320,7 @@ impl<A: Arithmetic> Shapes<'_, A> {
     }
 
     #[cold]
-    fn unbroadcastable(&self, input: &TensorParameter, own: &[A::Length]) -> Error {
+    fn unbroadcastable(self, input: &TensorParameter, own: &[A::Length]) -> Error {
         let mut earlier = Vec::new();
         for (other, shape) in self.present().take_while(|(other, _)| other.name != input.name) {
             let leading = self.list(other.leading(shape));
@@ -322,7 +337,7 @@ impl<A: Arithmetic> Shapes<'_, A> {
     }
 
     #[cold]
-    fn unmet(&self, Condition(a, comparison, b): &Condition) -> Error {
+    fn unmet(self, Condition(a, comparison, b): &Condition) -> Error {
         let sign = match comparison {
             Comparison::Less => "<",
             Comparison::AtMost => "<=",

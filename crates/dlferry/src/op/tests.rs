@@ -150,10 +150,14 @@ fn check(Case { leading, core, arrangements, dtype, wanted, threads }: Case) {
         scalars: &[],
         launcher: &|work| work(Threads { pool: &OwnPool, most: threads }, &|| Ok(())),
     };
-    let made = call.make(DType::INT64, |z| {
-        assert_eq!((z.shape(), values(&z)), (out.shape(), expected[2].clone()));
-        crate::Result::<()>::Ok(())
-    });
+    let made = call.make(
+        call.instance().unwrap(),
+        |_| DType::INT64,
+        |z| {
+            assert_eq!((z.shape(), values(&z)), (out.shape(), expected[2].clone()));
+            crate::Result::<()>::Ok(())
+        },
+    );
     made.and_then(|()| call.write(&[&out])).unwrap();
     assert_eq!(values(&out), expected[2]);
 

@@ -6,6 +6,9 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(feature = "op")]
+use std::mem::ManuallyDrop;
+
 use pyo3::prelude::*;
 
 use super::coerce::coerce;
@@ -221,36 +224,78 @@ pub(super) fn borrow_converted<'py, T: Element, R: Rank>(
 #[cfg(feature = "op")]
 pub(super) struct Argument<'py> {
     pub object: Object<'py>,
-    pub tensor: Tensor,
+    tensor: ManuallyDrop<Tensor>,
     /// Whether the tensor holds only the object, as it does for an input of NumPy or PyTorch.
     is_lent: bool,
 }
 
 #[cfg(feature = "op")]
+impl std::ops::Deref for Argument<'_> {
+    type Target = Tensor;
+
+    #[inline(always)]
+    fn deref(&self) -> &Tensor {
+        &self.tensor
+    }
+}
+
+#[cfg(feature = "op")]
+impl Drop for Argument<'_> {
+    /// Dropping a tensor must allow for any thread and any owner, which costs as much as making it.
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.is_lent && self.tensor.has_no_allocation() {
+            // SAFETY: this thread is attached, and all that the tensor owns is one reference to the
+            // object. The tensor is never used or dropped after this.
+            unsafe { pyo3::ffi::Py_DECREF(self.object.as_ptr()) }
+        } else {
+            // SAFETY: the tensor is never used again.
+            unsafe { ManuallyDrop::drop(&mut self.tensor) }
+        }
+    }
+}
+
+#[cfg(feature = "op")]
 impl<'py> Argument<'py> {
     /// An input's values: its own memory if that has them, and otherwise a copy.
-    #[inline(always)]
+    #[cfg(feature = "cudarc")]
     pub(super) fn input(object: &Object<'py>) -> PyResult<Self> {
+        let mut slot = None;
+        Self::read_into(&mut slot, object)?;
+        Ok(slot.expect("the slot has been filled"))
+    }
+
+    /// Fills an empty slot with an input's values.
+    #[inline(always)]
+    pub(super) fn read_into(slot: &mut Option<Self>, object: &Object<'py>) -> PyResult<()> {
         // SAFETY: the description is copied at once.
         if let Some((descriptor, None)) = unsafe { describe_array(object, false) }?
             // SAFETY: the storage holds the array. As for any borrow, Python must not resize it
             // while the call runs, and the tensor is not kept beyond the call.
             && let Ok(tensor) = unsafe { descriptor.with_storage_inlined(owners::of_object(object.clone())) }
         {
-            return Ok(Self { object: object.clone(), tensor, is_lent: true });
+            // The slot is empty, so there is nothing to drop.
+            std::mem::forget(slot.replace(Self::new(object, tensor, true)));
+            return Ok(());
         }
-        Self::imported(object)
+        Self::import_into(slot, object)
     }
 
     #[inline(never)]
-    fn imported(object: &Object<'py>) -> PyResult<Self> {
+    fn import_into(slot: &mut Option<Self>, object: &Object<'py>) -> PyResult<()> {
         let tensor = with_import(object, |import| import.into_values(object.py()))?;
-        Ok(Self { object: object.clone(), tensor, is_lent: false })
+        *slot = Some(Self::new(object, tensor, false));
+        Ok(())
     }
 
     /// An array that is to be written. It is never a copy, and its framework hears of the write.
     pub(super) fn output(object: &Object<'py>) -> PyResult<Self> {
-        Ok(Self { object: object.clone(), tensor: share(object)?, is_lent: false })
+        Ok(Self::new(object, share(object)?, false))
+    }
+
+    #[inline(always)]
+    fn new(object: &Object<'py>, tensor: Tensor, is_lent: bool) -> Self {
+        Self { object: object.clone(), tensor: ManuallyDrop::new(tensor), is_lent }
     }
 
     /// A tensor that keeps the memory even if the array is resized, unless this one does already.

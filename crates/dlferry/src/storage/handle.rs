@@ -49,6 +49,12 @@ impl Storage {
         Self { handles: AtomicPtr::new(null_mut()), context, kind }
     }
 
+    /// Whether no count of handles has been allocated, as the first clone would have done.
+    #[inline(always)]
+    pub(crate) fn was_never_cloned(&self) -> bool {
+        self.handles.load(Ordering::Acquire).is_null()
+    }
+
     /// Takes `owner`, and returns where it now rests. It stays there, untouched, until the
     /// last handle is dropped.
     pub(crate) fn from_owner<O: Send + 'static>(owner: O) -> (Self, *mut O) {

@@ -91,9 +91,11 @@ impl Tensor {
     ///
     /// Fails for device memory, for a conflict, and for writing to memory that is read-only
     /// or overlaps itself.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn borrow(&self, access: Access) -> Result<Borrow<'_>> {
-        expect_host(&self.descriptor())?;
+        if !self.device.is_host() {
+            return Err(mismatch(None, None, &self.descriptor()));
+        }
         self.claim(access)
     }
 
@@ -105,6 +107,12 @@ impl Tensor {
         let claim =
             Claim::new(self.data_ptr().addr(), self.axes(), self.item_bits(), self.extent, access)?;
         Ok(Borrow { claim: Some(claim), tensor: self, access })
+    }
+
+    /// Whether the tensor has allocated nothing of its own: no count of handles, and no room for axes.
+    #[inline(always)]
+    pub(crate) fn has_no_allocation(&self) -> bool {
+        self.storage.was_never_cloned() && self.layout.is_inline()
     }
 
     /// Tells whoever watches the tensor's addresses that Rust has written to them.

@@ -2,7 +2,8 @@
 //!
 //! The operands are the inputs that are present, and then the scalars that are traced. The results
 //! are the function's, with no elements if they are unwanted. The one attribute lists a mask of the
-//! tensors that are absent or unwanted, a mask of the traced scalars, and each scalar's bits.
+//! tensors that are absent or unwanted, a mask of the traced scalars, and each scalar's bits. From
+//! bit 32 on, the first mask has the optional scalars that are absent.
 //!
 //! A traced scalar can have axes, which every buffer then starts with, and the function runs on the
 //! block at each index of those. One more bit in the scalars' mask adds a last operand with such axes.
@@ -106,6 +107,7 @@ unsafe fn execute(
     let mut traced = ArrayVec::<_, MAX_SCALARS>::new();
     for (at, (parameter, &word)) in function.scalars.iter().zip(words).enumerate() {
         scalars.push(parameter.check(match parameter.kind {
+            _ if left_out >> (32 + at) & 1 == 1 => Number::Absent,
             NumberKind::Float => Number::Float(f64::from_bits(word as u64)),
             _ => Number::Integer(word.into()),
         })?);
@@ -154,8 +156,13 @@ unsafe fn run_traced(
     traced: &[(usize, Operand<'_>)],
     liveness: Option<Operand<'_>>,
 ) -> Result<()> {
-    const LIVENESS: ScalarParameter =
-        ScalarParameter { name: "liveness", position: 0, kind: NumberKind::Float, default: None };
+    const LIVENESS: ScalarParameter = ScalarParameter {
+        name: "liveness",
+        position: 0,
+        kind: NumberKind::Float,
+        is_optional: false,
+        default: None,
+    };
     let per_block = traced.iter().map(|(_, scalar)| scalar).chain(&liveness);
     let mut mapped = Lengths::new();
     if let Some(first) = per_block.clone().find(|it| it.shape.iter().any(|&len| len != 1)) {
@@ -235,8 +242,7 @@ unsafe fn run(
     buffers: &[Option<Operand<'_>>],
     scalars: &[Number],
 ) -> Result<()> {
-    let inputs = buffers[..function.reads].iter();
-    let instance = function.instance(inputs.map(|input| input.map(|it| it.dtype)))?;
+    let instance = function.instance(|at| Some(buffers[at]?.dtype))?;
     // SAFETY: XLA lends the operands, and gives each result memory of its own, until we return.
     unsafe {
         host::run(function, instance, buffers, scalars, &|work| work(frame.threads(), &|| Ok(())))

@@ -42,16 +42,21 @@ impl<'a, 'py> Arguments<'a, 'py> {
     /// with any framework that has glue, and so do NumPy's arrays with a framework that takes them.
     #[inline(always)]
     pub fn framework(self) -> PyResult<(Option<&'static Spec>, bool)> {
-        let mut present = self.present();
-        let Some((first, _)) = present.next() else { return Ok((None, true)) };
-        let is_plain = |parameter: &ScalarParameter| {
-            self.values.get_borrowed_item(parameter.position).is_ok_and(|it| {
-                is_plain_number(&it) || it.is_none() || it.is_exact_instance_of::<PyString>()
-            })
-        };
-        if let spec @ Some(_) = spec_of(&first)?
-            && present.all(|(input, _)| input.get_type_ptr() == first.get_type_ptr())
-            && self.function.scalars.iter().all(is_plain)
+        let mut first = None;
+        let mut is_uniform = true;
+        for at in 0..self.function.reads {
+            if let Some(input) = self.input(at)? {
+                is_uniform &= first.get_or_insert(input).get_type_ptr() == input.get_type_ptr();
+            }
+        }
+        for parameter in self.function.scalars {
+            let value = self.values.get_borrowed_item(parameter.position)?;
+            is_uniform &= is_plain_number(&value)
+                || value.is_none()
+                || value.is_exact_instance_of::<PyString>();
+        }
+        if let (true, Some(first)) = (is_uniform, first)
+            && let spec @ Some(_) = spec_of(&first)?
         {
             return Ok((spec, true));
         }
@@ -106,10 +111,10 @@ impl<'a, 'py> Arguments<'a, 'py> {
     pub fn have_accepted_dtypes(self) -> bool {
         let dtype = |at| {
             let input = self.input(at).ok()??;
-            Some(ignoring_autograd(|| Argument::input(&input)).ok()?.tensor.dtype())
+            Some(ignoring_autograd(|| Argument::input(&input)).ok()?.dtype())
         };
         let dtypes: PerTensor<_> = (0..self.function.reads).map(dtype).collect();
-        self.function.instance(dtypes.iter().copied()).is_ok()
+        self.function.find_instance(|at| dtypes[at]).is_some()
     }
 
     /// The arrays of `out=`: one for each result, and of the inputs' framework.
@@ -133,7 +138,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn spec_of(object: &Object<'_>) -> PyResult<Option<&'static Spec>> {
     match numpy::Array::exact(object) {
         Some(_) => Ok(Some(&numpy::SPEC)),
@@ -177,6 +182,9 @@ fn is_plain_number(value: &Object<'_>) -> bool {
 /// A scalar argument, checked against its parameter's type.
 #[inline(always)]
 pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<Number> {
+    if let (NumberKind::Float, Ok(value)) = (parameter.kind, value.cast_exact::<PyFloat>()) {
+        return Ok(Number::Float(value.value()));
+    }
     let extract = |value: &Object<'_>| {
         Ok(match parameter.kind {
             NumberKind::Float => Number::Float(value.extract()?),

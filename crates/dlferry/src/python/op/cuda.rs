@@ -20,7 +20,7 @@ use crate::python::cuda::Launch;
 use crate::python::direct::Argument;
 use crate::python::frameworks::spec::Object;
 use crate::tensor::mismatch_on;
-use crate::{DType, DeviceType, MAX_RANK};
+use crate::{DType, DeviceType, MAX_RANK, Tensor};
 
 /// Where one result of a call is to be written.
 pub(super) enum Target<'py> {
@@ -53,14 +53,16 @@ pub(super) fn targets<'py>(
     call: Call<'_>,
     out: Option<Vec<Argument<'py>>>,
 ) -> PyResult<Vec<Target<'py>>> {
+    let instance = call.instance()?;
     let mut targets = Vec::new();
     if let Some(out) = out {
-        let tensors: Vec<_> = out.iter().map(|out| &out.tensor).collect();
-        call.check_out(&tensors)?;
+        let tensors: Vec<_> = out.iter().map(|out| &**out).collect();
+        call.check_out(instance, &tensors)?;
         check_disjoint(&tensors)?;
         targets.extend(out.into_iter().map(Target::Given));
     } else {
         call.plan(
+            instance,
             |_| DType::INT64,
             |_, _, shape| {
                 targets.push(Target::New(shape.to_vec()));
@@ -82,9 +84,9 @@ pub(super) fn run<'py>(
     let py = example.object.py();
     let instance = call.instance()?;
     let copies = spec.and_then(|spec| spec.operators.as_ref()?.gpu.as_ref());
-    let launch = Launch::on_source(&example.source(), example.tensor.device())?;
+    let launch = Launch::on_source(&example.source(), example.device())?;
     let admit = |array: &Argument<'py>, name: &str| {
-        let tensor = &array.tensor;
+        let tensor: &Tensor = array;
         let admitted = match tensor.device().is_cuda_memory() {
             true => launch.admit(&array.source(), tensor.device(), tensor.is_empty()),
             false => Err(mismatch_on(DeviceType::CUDA, None, None, &tensor.descriptor()).into()),
@@ -94,7 +96,7 @@ pub(super) fn run<'py>(
 
     let leading = leading_axes(call, &targets)?;
     let is_dense = |tensor: &TensorParameter, array: &Argument<'_>| {
-        array.tensor.is_contiguous() && tensor.leading(array.tensor.shape()).iter().eq(&leading)
+        array.is_contiguous() && tensor.leading(array.shape()).iter().eq(&leading)
     };
     let mut expanded = PerTensor::new();
     for (parameter, input) in function.inputs().iter().zip(inputs) {
@@ -104,10 +106,12 @@ pub(super) fn run<'py>(
             expanded.push(None);
             continue;
         };
-        let shape = [&leading, parameter.core_of(input.tensor.shape())].concat();
+        let shape = [&leading, parameter.core_of(input.shape())].concat();
         let Some(copies) = copies else {
             bail!(Layout, "argument '{name}': on a GPU, pass a contiguous array of shape {shape:?}")
         };
+        let _claim =
+            input.claim(Access::Read).map_err(|error| about_argument(py, name, error.into()))?;
         let copy = Argument::input(&(copies.expand)(&input.object, &shape)?)?;
         admit(&copy, name)?;
         expanded.push(Some(copy));
@@ -131,7 +135,7 @@ pub(super) fn run<'py>(
             }
             Target::Given(array) => {
                 admit(&array, "out")?;
-                let overlaps = inputs.clone().flatten().any(|it| it.tensor.overlaps(&array.tensor));
+                let overlaps = inputs.clone().flatten().any(|it| it.overlaps(&array));
                 if is_dense(parameter, &array) && !overlaps {
                     places.push(Some(Place {
                         array,
@@ -147,8 +151,8 @@ pub(super) fn run<'py>(
                         "argument 'out': on a GPU, pass a contiguous array that overlaps no input"
                     );
                 }
-                let shape = [&leading, parameter.core_of(array.tensor.shape())].concat();
-                (array.tensor.dtype(), shape, Some(array.object))
+                let shape = [&leading, parameter.core_of(array.shape())].concat();
+                (array.dtype(), shape, Some(array.object.clone()))
             }
         };
         let (object, is_callers_kind) = launch.allocate(&shape, dtype)?;
@@ -165,9 +169,9 @@ pub(super) fn run<'py>(
             true => (function.tensors[at].name, Access::Read, Role::Read),
             false => ("out", Access::Write, Role::Write),
         };
-        let claim = array.map(|array| array.tensor.claim(access)).transpose();
+        let claim = array.map(|array| array.claim(access)).transpose();
         claims.push(claim.map_err(|error| about_argument(py, name, error.into()))?);
-        operands.push(array.map(|array| Operand::of(&array.tensor, role)));
+        operands.push(array.map(|array| Operand::of(array, role)));
     }
     // Python code has run since the launch began, and may have chosen another device.
     let gpu = Gpu::enter(launch.device())?;
@@ -179,8 +183,8 @@ pub(super) fn run<'py>(
         Some((destination, copies)) => {
             (copies.store)(&destination, &array.object).map(|()| destination)
         }
-        None if is_callers_kind => Ok(array.object),
-        None => array.tensor.fresh_into_like(&example.object),
+        None if is_callers_kind => Ok(array.object.clone()),
+        None => Tensor::clone(&array).fresh_into_like(&example.object),
     };
     places.into_iter().flatten().filter(|place| place.is_wanted).map(finish).collect()
 }
@@ -189,7 +193,7 @@ pub(super) fn run<'py>(
 fn leading_axes(call: Call<'_>, targets: &[Target<'_>]) -> crate::Result<Lengths<usize>> {
     let inputs = call.inputs.iter().map(|input| input.map(|input| input.shape()));
     let results = targets.iter().map(|target| match target {
-        Target::Given(array) => Some(array.tensor.shape()),
+        Target::Given(array) => Some(array.shape()),
         Target::New(shape) | Target::Unwanted(shape) => Some(&shape[..]),
     });
     let mut leading = Lengths::new();

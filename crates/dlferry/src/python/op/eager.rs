@@ -9,7 +9,6 @@ use pyo3::types::PyTuple;
 
 use super::arguments::{Arguments, about_argument, number};
 use super::launch::launch;
-use crate::DType;
 use crate::error::bail;
 use crate::op::call::{Call, Outline};
 use crate::op::definition::{Definition, MAX_SCALARS};
@@ -18,6 +17,7 @@ use crate::python::direct::Argument;
 use crate::python::frameworks::spec::{Object, Spec};
 use crate::python::interp::release::release_pending;
 use crate::python::interp::values::per_axis;
+use crate::{DType, Tensor};
 
 /// A call whose arguments have been described.
 #[derive(Clone, Copy)]
@@ -47,21 +47,21 @@ fn describe<'py, R>(
     }
     let mut inputs = PerTensor::new();
     for (at, parameter) in function.inputs().iter().enumerate() {
-        inputs.push(match arguments.input(at)? {
-            Some(input) => Some(
-                Argument::input(&input)
-                    .map_err(|error| about_argument(py, parameter.name, error))?,
-            ),
-            None => None,
-        });
+        // An argument is large, so it is made in its place.
+        inputs.push(None);
+        if let Some(input) = arguments.input(at)? {
+            Argument::read_into(&mut inputs[at], &input)
+                .map_err(|error| about_argument(py, parameter.name, error))?;
+        }
     }
+    let inputs = &inputs[..function.reads];
     let mut tensors = PerTensor::new();
-    for input in &inputs {
-        tensors.push(input.as_ref().map(|input| &input.tensor));
+    let mut example = None;
+    for input in inputs {
+        tensors.push(input.as_deref());
+        example = example.or(input.as_ref());
     }
-    let Some(example) = inputs.iter().flatten().next() else {
-        bail!(NotATensor, "expected at least one tensor")
-    };
+    let Some(example) = example else { bail!(NotATensor, "expected at least one tensor") };
     let example = match spec.and_then(|spec| spec.operators.as_ref()?.is_pinned) {
         Some(is_pinned) if inputs.len() > 1 => {
             inputs.iter().flatten().find(|input| is_pinned(&input.object)).unwrap_or(example)
@@ -69,15 +69,16 @@ fn describe<'py, R>(
         _ => example,
     };
     let interruption = OnceCell::new();
-    let launcher: Launcher<'_> = &|work| {
+    let interrupted = &interruption;
+    let launcher: Launcher<'_> = &move |work| {
         // Without the GIL another thread could resize an input, so their memory is held as well.
         let _held: Vec<_> = inputs.iter().flatten().map(Argument::hold).collect();
         if let Err(raised) = launch(py, spec, work) {
-            let _ = interruption.set(raised);
+            let _ = interrupted.set(raised);
         }
     };
     let call = Call { definition, function, inputs: &tensors, scalars: &scalars, launcher };
-    let outcome = work(Described { call, spec, inputs: &inputs, example });
+    let outcome = work(Described { call, spec, inputs, example });
     interruption.into_inner().map_or(outcome, Err)
 }
 
@@ -102,21 +103,25 @@ pub(super) fn run<'py>(
         #[inline(always)]
         |described| {
             let Described { call, example, .. } = described;
-            if may_promote && call.instance().is_err() {
-                return Ok(());
-            }
+            let Some(instance) =
+                call.function.find_instance(|at| call.inputs[at].map(Tensor::dtype))
+            else {
+                return if may_promote { Ok(()) } else { Ok(call.instance().map(drop)?) };
+            };
             #[cfg(feature = "cudarc")]
             if described.is_on_gpu() {
                 results.extend(super::cuda::run(described, super::cuda::targets(call, out)?)?);
                 return Ok(());
             }
             if let Some(out) = out {
-                call.write(&out.iter().map(|out| &out.tensor).collect::<Vec<_>>())?;
-                results.extend(out.into_iter().map(|out| out.object));
+                call.write(&out.iter().map(|out| &**out).collect::<Vec<_>>())?;
+                results.extend(out.into_iter().map(|out| out.object.clone()));
                 return Ok(());
             }
+            let index = described.index_dtype()?;
             call.make(
-                described.index_dtype()?,
+                instance,
+                |_| index,
                 #[inline(always)]
                 |result| result.into_like(&example.object).map(|array| results.push(array)),
             )
@@ -167,8 +172,7 @@ impl Described<'_, '_> {
     #[cfg(feature = "cudarc")]
     #[inline(always)]
     fn is_on_gpu(self) -> bool {
-        !self.call.definition.forward.cuda.is_empty()
-            && self.example.tensor.device().is_cuda_memory()
+        !self.call.definition.forward.cuda.is_empty() && self.example.device().is_cuda_memory()
     }
 
     /// The widest dtype that the framework now has for indices. It must be known before the call, so

@@ -34,6 +34,9 @@ LOCK = threading.RLock()
 # The frameworks that can load a saved program, and so must know the operators before any call.
 EARLY = {"torch": "PyTorch", "jax": "JAX"}
 private_parts_of_torch: Callable[[], dict[str, Any]]
+# NumPy's array type, once that is known. Dynamo leaves a call on such arrays out of its graph in any
+# case, so the call need not ask whether Dynamo is tracing.
+__ndarray: type | None = None
 
 # Dynamo cannot trace a native function, so a Python one stands in front. CPython 3.12 calls one
 # that has keyword-only parameters 100 ns slower, so that form only shows the signature, and refuses
@@ -50,7 +53,7 @@ def make(__call):
     def {name}({names}, __surplus, out):
         if __surplus is not None:
             __declared({names}, __surplus)
-        if __is_compiling():
+        if {first}.__class__ is not __ndarray and __is_compiling():
             return __in_graph({number}, ({names},), out)
         return __call(({names},), out)
 
@@ -70,6 +73,10 @@ def start(own_source: str, sources: dict[str, str], private: Any, constant_mark:
         sys.meta_path.insert(0, ImportWatcher())
 
 
+def note_numpy() -> None:
+    globals()["__ndarray"] = getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
 def show_in_tracebacks(file: str, source: str) -> None:
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
 
@@ -78,8 +85,14 @@ def add(module: str, native: Any) -> Callable[..., Any]:
     definition = load("definition").Definition(module, native, SOURCES)
     names = ", ".join(argument.name for argument in definition.forward.arguments)
     with LOCK:
-        source = TEMPLATE.format(name=definition.name, names=names, number=len(DEFINITIONS))
+        source = TEMPLATE.format(
+            name=definition.name,
+            names=names,
+            number=len(DEFINITIONS),
+            first=definition.forward.inputs[0].name,
+        )
         DEFINITIONS.append(definition)
+        note_numpy()
     scope: dict[str, Any] = {}
     exec(compile(source, f"<operator {definition.name}>", "exec"), globals(), scope)
     declared, function = scope["make"](native.call)
@@ -117,6 +130,7 @@ def load(name: str) -> ModuleType:
 def register(framework: str) -> None:
     """Tells a framework, which has been imported, of each operator that it does not know."""
     with LOCK:
+        note_numpy()
         for definition in DEFINITIONS:
             if framework not in definition.adapters:
                 definition.adapters[framework] = load(framework).Adapter(definition)

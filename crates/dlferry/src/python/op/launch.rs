@@ -5,7 +5,9 @@ use std::sync::{Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::engine::threads::Threads;
 use crate::error::bail;
@@ -25,13 +27,16 @@ pub(super) fn launch(
     let caller = thread::current().id();
     let raised = OnceLock::new();
     let next_check = Mutex::new(Instant::now() + SIGNAL_INTERVAL);
+    // Only the main thread handles signals. Another may also outlive the interpreter.
+    let is_main = is_main_thread(py).unwrap_or(false);
     let poll = || {
-        if thread::current().id() == caller
+        if is_main
+            && thread::current().id() == caller
             && let Ok(mut next_check) = next_check.lock()
             && Instant::now() >= *next_check
         {
             let start = Instant::now();
-            if let Err(error) = Python::attach(|py| py.check_signals()) {
+            if let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
                 let _ = raised.set(error);
             }
             // If other threads keep the GIL busy, waiting for it must stay a small part of the time.
@@ -46,4 +51,12 @@ pub(super) fn launch(
         work(pool.map_or_else(Threads::own, |(pool, most)| Threads::of(pool, most)), &poll)
     });
     raised.into_inner().map_or(Ok(()), Err)
+}
+
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    static THREADING: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let threading =
+        THREADING.get_or_try_init(py, || py.import("threading").map(Bound::unbind))?.bind(py);
+    let main = threading.call_method0(intern!(py, "main_thread"))?.getattr(intern!(py, "ident"))?;
+    main.eq(threading.call_method0(intern!(py, "get_ident"))?)
 }

@@ -203,13 +203,14 @@ impl Native {
         )
     }
 
-    /// A scalar argument, checked, as the 64 bits that a handler takes.
-    fn scalar_bits(&self, index: usize, value: &Object<'_>) -> PyResult<i64> {
+    /// A scalar argument, checked, as the 64 bits that a handler takes. `None` if it is absent.
+    fn scalar_bits(&self, index: usize, value: &Object<'_>) -> PyResult<Option<i64>> {
         let parameter = self.definition.forward.scalars.get(index);
         let parameter = parameter.ok_or_else(|| error!(Index, "there is no scalar {index}"))?;
         Ok(match self.named(value.py(), number(parameter, value))? {
-            Number::Float(value) => value.to_bits() as i64,
-            other => other.integer() as i64,
+            Number::Absent => None,
+            Number::Float(value) => Some(value.to_bits() as i64),
+            other => Some(other.integer() as i64),
         })
     }
 

@@ -177,6 +177,7 @@ pub(super) fn results<'py>(
         dtype.map_err(|error| about_argument(py, parameter.name, error))
     });
     let dtypes = dtypes.collect::<PyResult<Vec<_>>>()?;
+    let instance = function.instance(|at| dtypes[at])?;
     for parameter in function.scalars {
         let value = values.get_item(parameter.position)?;
         if value.is_instance_of::<PyInt>() && matches!(parameter.kind, NumberKind::Integer { .. }) {
@@ -189,7 +190,7 @@ pub(super) fn results<'py>(
     let mut results = Vec::new();
     let shapes = Shapes { definition, function, arithmetic, given: &given, scalar };
     shapes.plan(
-        dtypes.into_iter(),
+        instance,
         |_| index,
         |_, dtype, shape| {
             results.push((PyTuple::new(py, shape)?, dtype));

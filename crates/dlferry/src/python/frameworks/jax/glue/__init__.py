@@ -145,12 +145,12 @@ class Adapter:
         # An eager `grad` differentiates a jitted function only once. Its scalars must be operands, or
         # each new value would be another function.
         for at, scalar in enumerate(function.scalars):
-            if scalars[at] is None and not scalar.is_length:
+            if scalars[at] is None and bits[at] is not None and not scalar.is_length:
                 scalars[at] = as_words(bits[at])
                 bits[at] = 0
         return self.jitted(tuple(bits), tensors, scalars)
 
-    def apply(self, bits: tuple[int, ...], tensors: list[Any], scalars: list[Any]) -> Any:
+    def apply(self, bits: tuple[int | None, ...], tensors: list[Any], scalars: list[Any]) -> Any:
         """Each scalar is an operand, or else it is None and has its value in `bits`."""
         function = self.definition.forward
         values: list[int | None] = [None] * len(function.arguments)
@@ -179,7 +179,7 @@ class Adapter:
             raise TypeError(
                 f"{self.about(scalar)}: it sets a shape, and must be static; see static_argnums"
             )
-        if scalar.is_length or not isinstance(value, jax.Array):
+        if scalar.is_length or scalar.choices or not isinstance(value, jax.Array):
             return None
         is_taken = value.dtype == jnp.bool_ or any(
             jnp.issubdtype(value.dtype, kind) for kind in SCALAR_KINDS[scalar.kind]

@@ -48,8 +48,8 @@ class Call(NamedTuple):
     """One for each leading axis."""
     spans: tuple[Span | None, ...]
     """One for each of the function's inputs and then scalars, or None if that is not an operand."""
-    bits: tuple[int, ...]
-    """Each scalar's value, or 0 if the scalar is an operand."""
+    bits: tuple[int | None, ...]
+    """Each scalar's value, or 0 if the scalar is an operand, or None if it is left out."""
     results: tuple[Outline, ...]
 
     def spread(self, arrays: Iterable[Any]) -> list[Operand | None]:

@@ -16,6 +16,8 @@ from jax.interpreters import mlir
 if TYPE_CHECKING:
     from definition import Definition
 
+# The bit of the first scalar, in the mask of what is left out.
+FIRST_ABSENT_SCALAR = 32
 LOCK = threading.RLock()
 # The handlers that XLA has yet to be told of, by the name of their target and then by platform.
 WAITING: dict[str, dict[str, Any]] = {}
@@ -73,7 +75,7 @@ def call_handler(
     target: str,
     tensors: Sequence[Any],
     scalars: Sequence[Any],
-    bits: Sequence[int],
+    bits: Sequence[int | None],
     results: Sequence[Any],
     unwanted: Sequence[bool],
     split_axes: int,
@@ -82,7 +84,8 @@ def call_handler(
     is the blocks' liveness. XLA may share the first `split_axes` axes between devices, so every
     operand and result must have those in full."""
     left_out = mask([*(it is None for it in tensors), *unwanted])
-    words = (left_out, mask(it is not None for it in scalars), *bits)
+    left_out |= mask(it is None for it in bits) << FIRST_ABSENT_SCALAR
+    words = (left_out, mask(it is not None for it in scalars), *[it or 0 for it in bits])
     operands = [it for it in [*tensors, *scalars] if it is not None]
     return custom_call.bind(  # type: ignore[no-any-return]
         *operands, target=target, words=words, results=tuple(results), split_axes=split_axes

@@ -120,8 +120,10 @@ class Native(Operation):
             return xla.apply_primitive(self.primitive, *operands, call=call)
         places = call.spread(operands)
         for at, bits in enumerate(call.bits, len(self.function.inputs)):
-            places[at] = places[at] or Operand(as_words(bits), ())
-        call = call._replace(spans=spans_of(places), bits=(0,) * len(call.bits))
+            if places[at] is None and bits is not None:
+                places[at] = Operand(as_words(bits), ())
+        zeros = tuple(None if it is None else 0 for it in call.bits)
+        call = call._replace(spans=spans_of(places), bits=zeros)
         return xla.apply_primitive(self.primitive, *arrays_of(places), call=call)
 
 

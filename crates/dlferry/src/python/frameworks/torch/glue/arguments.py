@@ -57,9 +57,9 @@ def tensor_of(value: Any, dtype: torch.dtype | None, device: Any) -> torch.Tenso
     return torch.tensor(value, dtype=dtype, device=device)
 
 
-def scalar_tensor(scalar: Scalar, value: Any) -> torch.Tensor:
+def scalar_tensor(scalar: Scalar, value: Any) -> torch.Tensor | None:
     """A scalar argument as a tensor. It is on the host, so that reading it waits for no GPU."""
-    if isinstance(value, torch.Tensor):
+    if value is None or isinstance(value, torch.Tensor):
         return value
     return tensor_of(value, WIDEST[scalar.kind], torch.device("cpu"))
 
@@ -158,6 +158,13 @@ def with_checked_scalars(definition: Definition, arguments: Arguments) -> Argume
     values = list(arguments)
     for index, scalar in enumerate(definition.forward.scalars):
         value = values[scalar.position]
+        if value is None and scalar.is_optional:
+            continue
+        if scalar.kind == "str":
+            if not (isinstance(value, str) and value in scalar.choices):
+                # This raises the error that an eager call would.
+                definition.native.scalar_bits(index, value)
+            continue
         if isinstance(value, torch.Tensor):
             if not scalar.is_length:
                 continue

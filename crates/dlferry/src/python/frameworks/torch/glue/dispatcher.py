@@ -48,9 +48,9 @@ CACHE_TAG = CacheTag()
 
 
 def schema_of(function: Function) -> list[str]:
-    kinds = {it.position: "Tensor?" if it.is_optional else "Tensor" for it in function.inputs}
+    kinds = {it.position: "Tensor" for it in function.inputs}
     kinds |= {it.position: "SymInt" if it.kind == "int" else it.kind for it in function.scalars}
-    return [f"{kinds[argument.position]} {argument.name}" for argument in function.arguments]
+    return [f"{kinds[it.position]}{'?' * it.is_optional} {it.name}" for it in function.arguments]
 
 
 class CustomOperator(ABC):
@@ -73,7 +73,9 @@ class CustomOperator(ABC):
         self.ops = [self.define(name, schema, [])]
         if self.variables:
             plain = tuple(parameter.partition("=")[0] for parameter in schema)
-            tensors = {it.position: f"Tensor {it.name}" for it in self.variables}
+            tensors = {
+                it.position: f"Tensor{'?' * it.is_optional} {it.name}" for it in self.variables
+            }
             # A CUDA graph would replay the values that the host read while it was captured.
             tags = [torch.Tag.cudagraph_unsafe]
             self.ops.append(self.define(f"{name}_variable", replaced(plain, tensors), tags))

@@ -61,7 +61,8 @@ class Forward(CustomOperator):
         schema = schema_of(definition.forward)
         for at, default in enumerate(definition.defaults, len(schema) - len(definition.defaults)):
             # A schema's parser takes no float that is infinite, NaN or subnormal.
-            if not default or sys.float_info.min <= abs(default) <= sys.float_info.max:
+            size = abs(default) if isinstance(default, float) else 0
+            if size == 0 or sys.float_info.min <= size <= sys.float_info.max:
                 schema[at] += f"={default!r}"
             else:
                 schema = [parameter.partition("=")[0] for parameter in schema]
