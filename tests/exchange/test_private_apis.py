@@ -24,6 +24,9 @@ def run(*parts):
 def test_the_fallbacks_are_taken_and_are_right(cause):
     checks = """
         x = torch.ones(4)
+        ex.scale_(x, 1)
+        assert x.untyped_storage().resizable()
+        x = x.clone()
         alias = dlferry.convert(x, "numpy")
         with pytest.raises(RuntimeError, match="not resizable"):
             x.untyped_storage().resize_(0)

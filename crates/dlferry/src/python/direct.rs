@@ -104,6 +104,20 @@ pub(super) fn with_import<R>(
 /// Imports any tensor without a copy.
 #[inline(never)]
 pub(super) fn share(object: &Object<'_>) -> PyResult<Tensor> {
+    release_pending(object.py());
+    // The commonest argument, a NumPy array, gets a validation that is compiled for it alone.
+    // SAFETY: the description is copied at once.
+    if let Some(descriptor) = Array::exact(object).and_then(|array| unsafe { array.describe() })
+        && !buffer::has_uneven_strides(&descriptor)
+    {
+        // SAFETY: the storage holds the array, which keeps its memory alive.
+        return Ok(unsafe { descriptor.with_storage_inlined(owners::of_object(object.clone())) }?);
+    }
+    share_other(object)
+}
+
+#[inline(never)]
+fn share_other(object: &Object<'_>) -> PyResult<Tensor> {
     with_import(
         object,
         #[inline(always)]
@@ -143,16 +157,17 @@ impl<'py> Source<'py> {
 #[inline(always)]
 pub(super) unsafe fn with_descriptor<R>(
     object: &Object<'_>,
-    claim: impl Fn(&Descriptor<'_>) -> crate::Result<R>,
+    claim: impl FnOnce(&Descriptor<'_>) -> crate::Result<R>,
 ) -> PyResult<(R, Option<Storage>)> {
+    let mut imported = None;
     // SAFETY: the description goes straight to `claim`, which runs no Python code.
-    match unsafe { recognise(object, false) }? {
-        Found::Memory(descriptor, storage) => Ok((claim(&descriptor)?, storage)),
-        Found::Other(read) => {
-            let tensor = read(object)?.into_shared()?;
-            Ok((claim(&tensor.descriptor())?, Some(tensor.into_storage())))
-        }
-    }
+    let (descriptor, storage) = match unsafe { recognise(object, false) }? {
+        Found::Memory(descriptor, storage) => (descriptor, storage),
+        Found::Other(read) => (imported.insert(read(object)?.into_shared()?).descriptor(), None),
+    };
+    // One call serves both cases, so that it is inlined and the description stays in registers.
+    let claimed = claim(&descriptor)?;
+    Ok((claimed, imported.map(Tensor::into_storage).or(storage)))
 }
 
 /// Borrows a host array of `T`.
@@ -359,8 +374,10 @@ pub(super) fn copy_small_arrays(
     src: &Bound<'_, PyAny>,
     mode: Mode,
 ) -> Option<()> {
-    // SAFETY: nothing in this function runs Python code.
-    let (to, from) = unsafe { (Array::exact(dst)?.describe()?, Array::exact(src)?.describe()?) };
+    // SAFETY: nothing in this function runs Python code, so the target's description stays true.
+    let to = unsafe { Array::exact(dst)?.describe() }?;
+    // SAFETY: nothing in this function runs Python code, so the source's description stays true.
+    let from = unsafe { Array::exact(src)?.describe() }?;
     if !to.shape.iter().eq(from.shape) {
         return None;
     }

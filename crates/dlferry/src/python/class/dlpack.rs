@@ -55,12 +55,14 @@ pub(super) fn export<'py>(
     };
     let request =
         Request { device: (device != home).then_some(device), copy, ..Request::default() };
-    let (mut tensor, is_copied) = if Plan::is_needless(&source.tensor, accepts, &request) {
-        (source.tensor.clone(), false)
+    let mut flags = 0;
+    let mut tensor = if Plan::is_needless(&source.tensor, accepts, &request) {
+        source.tensor.clone()
     } else {
         let import = Import::from(source.tensor.clone());
         let plan = Plan::new(&import, accepts, &request)?;
-        (plan.run(py, import)?, plan.copies())
+        flags = if plan.copies() { DLPACK_FLAG_BITMASK_IS_COPIED } else { 0 };
+        plan.run(py, import)?
     };
     match waiter {
         #[cfg(feature = "cudarc")]
@@ -75,7 +77,6 @@ pub(super) fn export<'py>(
         Some(waiter) => tensor.make_ready_on(waiter)?,
         None => tensor.expect_work_on(None),
     }
-    let flags = if is_copied { DLPACK_FLAG_BITMASK_IS_COPIED } else { 0 };
     let matters = tensor.storage().has_foreign_owner() || tensor.has_given_strides();
     let consumer = matters.then(|| calling_framework(py)).flatten();
     if consumer.is_some_and(|spec| !spec.accepts.keeps_given_strides) {

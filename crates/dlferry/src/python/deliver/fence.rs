@@ -1,5 +1,5 @@
-//! Handing device memory to a framework. They all release it while their kernels are still queued,
-//! and its owner, who knows nothing of their streams, would reuse it at once.
+//! Handing device memory to a framework. Every framework releases such memory while its kernels are
+//! still queued, and the memory's owner, who knows nothing of its streams, would reuse it at once.
 
 use pyo3::prelude::*;
 
@@ -26,7 +26,8 @@ pub(crate) fn ready_for_caller(
 ) -> PyResult<Tensor> {
     let tensor = match caller {
         _ if tensor.is_fenced() || !tensor.can_fence() => tensor,
-        // One that has a current stream is found by that, since not all have a frame to tell by.
+        // A framework that has a current stream is found by that stream, since not every caller has a
+        // Python frame to tell by.
         Some(spec) if spec.current_stream.is_none() => held_for(py, tensor, spec)?,
         _ => match current_stream_that_is(py, &tensor, waiter)? {
             Some(stream) => tensor.fenced(Some(stream)),
@@ -40,7 +41,7 @@ pub(crate) fn ready_for_caller(
     Ok(tensor)
 }
 
-/// `stream` with what keeps it alive, if it is the current one of some framework.
+/// `stream` with what keeps it alive, if it is the current stream of some framework.
 fn current_stream_that_is(
     py: Python<'_>,
     tensor: &Tensor,

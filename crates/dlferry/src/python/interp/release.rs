@@ -142,7 +142,8 @@ pub(crate) struct Interpreter;
 impl Consumer for Interpreter {
     #[inline]
     fn release(storage: Storage) {
-        // SAFETY: the first may be called at any time, and a drop needs no promise.
+        // SAFETY: `PyGILState_GetThisThreadState` may be called at any time, and a `Job::Drop` has no
+        // unsafe function.
         unsafe {
             if storage.is_opaque() && !ffi::PyGILState_GetThisThreadState().is_null() {
                 run_when_attached(Job::Drop(storage));
@@ -168,14 +169,14 @@ impl Consumer for DetachingFramework {
 }
 
 fn release_at_once(storage: Storage) {
-    // SAFETY: both may be called at any time.
+    // SAFETY: these two functions of CPython may be called at any time.
     let is_known =
         unsafe { ffi::Py_IsInitialized() != 0 && !ffi::PyGILState_GetThisThreadState().is_null() };
     if !is_known || is_attached() || QUEUE.lock().closed {
         return Interpreter::release(storage);
     }
     // SAFETY: exit has not begun, and if it does meanwhile, PyO3 lets this thread sleep for good.
-    // The thread is attached between the two calls, and a drop needs no promise.
+    // The thread is attached between the two calls, and a `Job::Drop` has no unsafe function.
     unsafe {
         let state = ffi::PyGILState_Ensure();
         run(Python::assume_attached(), Job::Drop(storage));
@@ -195,7 +196,8 @@ fn run(py: Python<'_>, job: Job) {
     let mut kind = ptr::null_mut();
     let mut value = ptr::null_mut();
     let mut trace = ptr::null_mut();
-    // SAFETY: we are attached, and `run_when_attached` was promised that the job is sound.
+    // SAFETY: the thread is attached. Every `Job::Release` comes through `run_when_attached`, whose
+    // caller vouches for one call of its function with its owner.
     #[allow(deprecated, reason = "the replacements are not in the stable ABI of 3.11")]
     unsafe {
         if !ffi::PyErr_Occurred().is_null() {

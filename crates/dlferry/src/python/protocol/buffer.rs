@@ -66,26 +66,28 @@ pub(crate) fn request(object: &Bound<'_, PyAny>, layouts: c_int) -> PyResult<Exp
     let buffer = Box::into_raw(Box::new(ffi::Py_buffer::new()));
     // SAFETY: on failure the box is still ours. On success the storage takes it, and keeps
     // it and all that it points to in place.
-    let (storage, buffer) = unsafe {
+    let storage = unsafe {
         if ffi::PyObject_GetBuffer(object.as_ptr(), buffer, layouts) != 0 {
             drop(Box::from_raw(buffer));
             return Err(PyErr::fetch(object.py()));
         }
-        (owners::storage::<ffi::Py_buffer>(NonNull::new_unchecked(buffer).cast()), &*buffer)
+        owners::storage::<ffi::Py_buffer>(NonNull::new_unchecked(buffer).cast())
     };
+    // SAFETY: the storage holds the box, which nothing writes to until it is released.
+    let buffer = unsafe { &*buffer };
     let ndim = buffer.ndim as usize;
     if ndim > MAX_RANK || (ndim > 0 && buffer.shape.is_null()) || !buffer.suboffsets.is_null() {
         bail!(Malformed, "expected a direct buffer with a shape of at most {MAX_RANK} axes");
     }
-    // SAFETY: by the protocol, the format is null or a string, and the others `ndim` long.
-    let (format, shape, strides) = unsafe {
-        (
-            if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) },
-            if ndim == 0 { &[] } else { slice::from_raw_parts(buffer.shape.cast(), ndim) },
-            (ndim > 0 && !buffer.strides.is_null())
-                .then(|| slice::from_raw_parts(buffer.strides, ndim)),
-        )
-    };
+    // SAFETY: by the protocol, the format is null or a string.
+    let format =
+        if buffer.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(buffer.format) } };
+    // SAFETY: by the protocol, a shape has `ndim` entries. It was checked not to be null.
+    let shape =
+        if ndim == 0 { &[] } else { unsafe { slice::from_raw_parts(buffer.shape.cast(), ndim) } };
+    let has_strides = ndim > 0 && !buffer.strides.is_null();
+    // SAFETY: by the protocol, strides that are not null have `ndim` entries.
+    let strides = has_strides.then(|| unsafe { slice::from_raw_parts(buffer.strides, ndim) });
     let (dtype, order) = parse_format(format, buffer.itemsize)?;
     let descriptor = Descriptor {
         place: Place::at(buffer.buf.cast()),
@@ -181,12 +183,12 @@ unsafe fn import_as_bytes(
 /// otherwise a copy.
 pub(crate) fn take_bytes(bytes: Bound<'_, PyBytes>) -> Result<Tensor> {
     let shape = [bytes.as_bytes().len()];
-    // SAFETY: a live `bytes`.
-    let (data, references) =
-        unsafe { (ffi::PyBytes_AsString(bytes.as_ptr()), ffi::Py_REFCNT(bytes.as_ptr())) };
-    if references != 1 {
+    // SAFETY: the object is live.
+    if unsafe { ffi::Py_REFCNT(bytes.as_ptr()) } != 1 {
         return Tensor::from_slice(shape, bytes.as_bytes());
     }
+    // SAFETY: the object is a live `bytes`.
+    let data = unsafe { ffi::PyBytes_AsString(bytes.as_ptr()) };
     let parts = RawParts::new(data.cast(), DType::UINT8, &shape).writable(true);
     // SAFETY: the storage holds the only reference, so nobody can see the bytes change.
     unsafe { Tensor::from_storage(parts, owners::of_object(bytes.into_any())) }

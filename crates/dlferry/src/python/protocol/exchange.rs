@@ -97,7 +97,7 @@ impl Exchange {
     /// # Safety
     /// `object` must be of a type that this table serves, and the result be used before any
     /// Python code runs.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn describe<'a>(
         self,
         object: &'a Bound<'_, PyAny>,

@@ -4,6 +4,7 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::slice::from_raw_parts;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use pyo3::ffi::PyObject;
@@ -155,16 +156,11 @@ impl<'a, 'py> Array<'a, 'py> {
     #[inline(always)]
     unsafe fn describe_unchecked(self, dtype: DType) -> Descriptor<'a> {
         let Fields { data, ndim, shape, strides, flags, .. } = self.fields();
-        // SAFETY: both lists have `ndim` entries, and are null if there are none.
-        let (shape, strides) = unsafe {
-            match ndim as usize {
-                0 => (&[][..], &[][..]),
-                ndim => (
-                    std::slice::from_raw_parts(shape, ndim),
-                    std::slice::from_raw_parts(strides, ndim),
-                ),
-            }
-        };
+        // SAFETY: the shape has `ndim` entries, and is null only if there are none.
+        let shape = if ndim == 0 { &[] } else { unsafe { from_raw_parts(shape, ndim as usize) } };
+        // SAFETY: the strides have `ndim` entries, and are null only if there are none.
+        let strides =
+            if ndim == 0 { &[] } else { unsafe { from_raw_parts(strides, ndim as usize) } };
         Descriptor {
             place: Place::at(data),
             device: Device::CPU,

@@ -80,7 +80,7 @@ impl Torch {
 
     #[cold]
     fn get_first(py: Python<'_>) -> PyResult<&'static Self> {
-        // Not under the cell's lock: probing makes tensors, and a mode may call us with them.
+        // This is outside the cell's lock, since probing makes tensors and a mode may call us with them.
         let _ = TORCH.set(py, Self::probe(py)?);
         Self::get(py)
     }

@@ -61,6 +61,13 @@ impl<'a, 'py> ExactTensor<'a, 'py> {
             && autograd_refusal(self.torch, self.tensor)?.is_some())
     }
 
+    /// Whether the tensor can be used as it is, by asking from Python whatever must be asked.
+    #[inline(never)]
+    fn is_plain_by_asking(self) -> PyResult<bool> {
+        Ok(refusal(self.torch, self.tensor)?.is_none()
+            && (self.plain_fields().is_some() || examine(self.torch, self.tensor)?.is_none()))
+    }
+
     /// The description of a tensor that can be used as it is, with a storage that keeps the
     /// description true if `keep` asks for one. A tensor on a device is described only if it is not
     /// to be kept, and is then ready on the table's current stream.
@@ -72,14 +79,14 @@ impl<'a, 'py> ExactTensor<'a, 'py> {
         self,
         keep: bool,
     ) -> PyResult<Option<(Descriptor<'a>, Option<Storage>)>> {
-        let Some(fields) = self.plain_fields() else { return Ok(None) };
-        let is_surely_allowed =
-            !fields.is_known_to_autograd() && self.torch.shortcuts.rule_out_tracing();
-        if !is_surely_allowed && refusal(self.torch, self.tensor)?.is_some() {
+        let fields = self.plain_fields();
+        let is_surely_plain = fields.is_some_and(|fields| !fields.is_known_to_autograd())
+            && self.torch.shortcuts.rule_out_tracing();
+        if !is_surely_plain && !self.is_plain_by_asking()? {
             return Ok(None);
         }
         // SAFETY: the caller uses the description before any Python code runs.
-        let (descriptor, storage) = unsafe { self.describe(Some(fields), keep) }?;
+        let (descriptor, storage) = unsafe { self.describe(fields, keep) }?;
         let device = descriptor.device;
         let is_ready = device.is_host() || (!keep && self.table.tells_stream_of(device));
         Ok(is_ready.then_some((descriptor, storage)))

@@ -143,14 +143,12 @@ impl Layout {
         let tensor_words = if NAMES.framework.release(py) < Some((2, 16)) { 23 } else { 22 };
         let tensor: usize = address(TENSOR_IMPL, &plain)?;
         let keys = number(&private(DISPATCH_KEYS)?.call1((&plain,))?, "raw_repr")?;
-        // SAFETY: the Python object has as many words as its class says. The `TensorImpl` is at the
-        // address that PyTorch gave, and every tested release stores the keys within it.
-        let (tensor_word, keys_word) = unsafe {
-            (
-                find_word(plain.as_ptr().cast(), object_words, tensor)?,
-                find_word(std::ptr::with_exposed_provenance(tensor), tensor_words, keys)?,
-            )
-        };
+        // SAFETY: the Python object is live, and has as many words as its class says.
+        let tensor_word = unsafe { find_word(plain.as_ptr().cast(), object_words, tensor) }?;
+        // SAFETY: the `TensorImpl` is at the address that PyTorch gave, and every tested release
+        // stores the keys within it.
+        let keys_word =
+            unsafe { find_word(std::ptr::with_exposed_provenance(tensor), tensor_words, keys) }?;
         let mut layout = Self {
             class: class.unbind(),
             tensor_word,
