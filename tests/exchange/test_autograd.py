@@ -145,7 +145,6 @@ def test_watching_does_not_keep_the_memory():
     x = dlferry.convert(tensor, "torch")
     del token, tensor, x
     gc.collect()
-    probe.kept(b"")  # PyO3 drops an owner's references at its next call.
     assert is_alive() is None
 
 

@@ -23,6 +23,7 @@ def run(*parts):
 @pytest.mark.parametrize("cause", WITHOUT.values(), ids=WITHOUT)
 def test_the_fallbacks_are_taken_and_are_right(cause):
     checks = """
+        ex.total(torch.ones(1))
         x = torch.ones(4)
         ex.scale_(x, 1)
         assert x.untyped_storage().resizable()

@@ -268,3 +268,11 @@ def test_an_import_still_shares_with_its_tensor():
     ex.scale_(array, 2)
     assert x.tolist() == array.tolist() == [4] * 4
     assert (x.is_shared(), x.untyped_storage().resizable()) == (False, USES_PRIVATE_APIS)
+
+
+def test_an_owner_is_released_with_the_last_tensor_of_another_extension():
+    token = set()
+    is_alive = weakref.ref(token)
+    tensor = dlferry.from_dlpack(probe.holding(token))
+    del token, tensor
+    assert is_alive() is None

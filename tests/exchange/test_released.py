@@ -138,7 +138,7 @@ def test_a_tensor_is_written_unless_it_is_read_only(pair):
         other.fill_detached(one.kept(np.frombuffer(bytes(8), "f4")), 5)
 
 
-def test_memory_is_released_with_the_last_tensor(pair):
+def test_memory_is_released_with_the_last_tensor(pair, builds):
     one, other = pair
     token = set()
     alive = weakref.ref(token)
@@ -147,6 +147,7 @@ def test_memory_is_released_with_the_last_tensor(pair):
     gc.collect()
     assert alive() is not None and tensor.tolist() == [0, 1, 2, 3]
     del tensor
+    builds["released"].kept(b"")  # It drops an owner's references at its next call.
     assert alive() is None
 
 
@@ -158,8 +159,10 @@ def test_memory_is_released_with_the_last_tensor(pair):
     ],
     ids=["one way", "there and back"],
 )
-def test_autograd_notices_a_write_through_the_other(pair, write):
-    one, other = pair
+def test_autograd_notices_a_write_through_the_other(builds, write):
+    """The extension that imports the tensor watches its addresses, whoever writes to them."""
+    one = builds["current"]
+    other = builds["released"]
     saved = torch.ones(3)
     loss = (torch.ones(3, requires_grad=True) * saved).sum()
     other.borrowed(one.kept(saved))

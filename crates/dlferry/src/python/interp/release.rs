@@ -210,6 +210,11 @@ fn run(py: Python<'_>, job: Job) {
                 let Region { start, end, pattern } = footprint.region();
                 announce(start, end, pattern);
             }
+            // The owner may hold a `Py`, which PyO3 releases at once only if it knows that the thread
+            // is attached. A deleter is called from outside PyO3.
+            Job::Drop(storage) if storage.is_opaque() => {
+                Python::attach_unchecked(|_| drop_without_unwinding(storage));
+            }
             Job::Drop(storage) => drop_without_unwinding(storage),
         }
         if !kind.is_null() {

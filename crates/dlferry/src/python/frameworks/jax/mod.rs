@@ -207,15 +207,19 @@ fn has_four_bit_integers(array: &Object<'_>) -> bool {
     dtype.is_ok_and(|dtype| FOUR_BIT_INTEGERS.contains(&dtype))
 }
 
-/// An array that is *committed* to a device cannot be used with one that is committed to another.
+fn is_tracer(object: &Object<'_>) -> PyResult<bool> {
+    static TRACER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    Ok(derives_from(&object.get_type(), TRACER.import(object.py(), "jax.core", "Tracer")?.as_ptr()))
+}
+
+/// An array that is *committed* to a device cannot be used with an array that is committed to
+/// another device.
 /// A tracer is not committed, and raises an error if it is asked.
 fn is_committed(array: &Object<'_>) -> PyResult<bool> {
-    static TRACER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = array.py();
-    if derives_from(&array.get_type(), TRACER.import(py, "jax.core", "Tracer")?.as_ptr()) {
+    if is_tracer(array)? {
         return Ok(false);
     }
-    array.getattr_opt(intern!(py, "committed"))?.map_or(Ok(false), |it| it.is_truthy())
+    array.getattr_opt(intern!(array.py(), "committed"))?.map_or(Ok(false), |it| it.is_truthy())
 }
 
 fn is_placed_like(array: &Object<'_>, example: &Object<'_>) -> PyResult<bool> {
@@ -379,7 +383,7 @@ fn ask_for_stream(gpu: &Object<'_>) -> PyResult<Option<Stream>> {
 /// Which calls of an operator JAX has to see. `glue.py` serves those.
 #[cfg(feature = "op")]
 mod operators {
-    use pyo3::types::PyTuple;
+    use pyo3::types::{PyTuple, PyType};
 
     use super::*;
     use crate::python::frameworks::spec::{Dispatch, Operators};
@@ -393,6 +397,18 @@ mod operators {
         gpu: None,
     };
 
+    /// JAX 0.12.1 deprecates the name under which this class is exported, so the class is learnt from
+    /// the first sharding that has it.
+    fn is_single_device(sharding: &Object<'_>) -> PyResult<bool> {
+        static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let py = sharding.py();
+        let class = sharding.get_type();
+        if CLASS.get(py).is_none() && class.name()? == "SingleDeviceSharding" {
+            let _ = CLASS.set(py, class.clone().unbind());
+        }
+        Ok(CLASS.get(py).is_some_and(|known| class.is(known)))
+    }
+
     /// Arrays that are whole on one device are used where they are, which costs less than XLA's
     /// dispatch.
     fn dispatch(
@@ -400,12 +416,9 @@ mod operators {
         arguments: &Bound<'_, PyTuple>,
         out: Option<&Object<'_>>,
     ) -> PyResult<Dispatch> {
-        static TYPES: [PyOnceLock<Py<PyAny>>; 2] = [const { PyOnceLock::new() }; 2];
         let py = arguments.py();
-        let tracer = TYPES[0].import(py, "jax.core", "Tracer")?;
-        let single = TYPES[1].import(py, "jax.sharding", "SingleDeviceSharding")?;
         for argument in arguments.iter_borrowed() {
-            if derives_from(&argument.get_type(), tracer.as_ptr()) {
+            if is_tracer(&argument)? {
                 return Ok(Dispatch::Traced);
             }
         }
@@ -413,9 +426,7 @@ mod operators {
         for input in inputs {
             let sharding = input.getattr(intern!(py, "sharding"))?;
             let first = first.get_or_insert_with(|| sharding.clone());
-            if !sharding.is_exact_instance(single)
-                || !(sharding.is(&*first) || sharding.eq(&*first)?)
-            {
+            if !is_single_device(&sharding)? || !(sharding.is(&*first) || sharding.eq(&*first)?) {
                 return Ok(Dispatch::Traced);
             }
         }
