@@ -79,12 +79,16 @@ pub(crate) fn request(object: &Bound<'_, PyAny>, layouts: c_int) -> PyResult<Exp
     if ndim > MAX_RANK || (ndim > 0 && buffer.shape.is_null()) || !buffer.suboffsets.is_null() {
         bail!(Malformed, "expected a direct buffer with a shape of at most {MAX_RANK} axes");
     }
-    // SAFETY: by the protocol, the format is null or a string.
-    let format =
-        if buffer.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(buffer.format) } };
-    // SAFETY: by the protocol, a shape has `ndim` entries. It was checked not to be null.
-    let shape =
-        if ndim == 0 { &[] } else { unsafe { slice::from_raw_parts(buffer.shape.cast(), ndim) } };
+    let format = match buffer.format.is_null() {
+        true => c"B",
+        // SAFETY: by the protocol, a format that is not null is a string.
+        false => unsafe { CStr::from_ptr(buffer.format) },
+    };
+    let shape = match ndim {
+        0 => &[],
+        // SAFETY: by the protocol, a shape has `ndim` entries. It was checked not to be null.
+        _ => unsafe { slice::from_raw_parts(buffer.shape.cast(), ndim) },
+    };
     let has_strides = ndim > 0 && !buffer.strides.is_null();
     // SAFETY: by the protocol, strides that are not null have `ndim` entries.
     let strides = has_strides.then(|| unsafe { slice::from_raw_parts(buffer.strides, ndim) });

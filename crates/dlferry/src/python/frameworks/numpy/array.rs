@@ -156,11 +156,11 @@ impl<'a, 'py> Array<'a, 'py> {
     #[inline(always)]
     unsafe fn describe_unchecked(self, dtype: DType) -> Descriptor<'a> {
         let Fields { data, ndim, shape, strides, flags, .. } = self.fields();
+        let ndim = ndim as usize;
         // SAFETY: the shape has `ndim` entries, and is null only if there are none.
-        let shape = if ndim == 0 { &[] } else { unsafe { from_raw_parts(shape, ndim as usize) } };
+        let shape = if ndim == 0 { &[] } else { unsafe { from_raw_parts(shape, ndim) } };
         // SAFETY: the strides have `ndim` entries, and are null only if there are none.
-        let strides =
-            if ndim == 0 { &[] } else { unsafe { from_raw_parts(strides, ndim as usize) } };
+        let strides = if ndim == 0 { &[] } else { unsafe { from_raw_parts(strides, ndim) } };
         Descriptor {
             place: Place::at(data),
             device: Device::CPU,
