@@ -36,9 +36,9 @@ pub struct TensorRef<'py, T, R: Rank = AnyRank> {
 
 /// An argument to write in place: a host tensor of `T`, from any framework, never converted or copied.
 ///
-/// It refuses all that a [`TensorRef`] refuses. It also raises `BufferError` for memory that is read-only, overlaps itself, or overlaps
-/// another borrow. After a write, a PyTorch tensor's version is bumped, so that autograd
-/// notices as it does for PyTorch's own in-place operations.
+/// It refuses all that a [`TensorRef`] refuses. It also raises `BufferError` for memory that is
+/// read-only, overlaps itself, or overlaps another borrow. After a write, a PyTorch tensor's
+/// version is bumped, so that autograd notices as it does for PyTorch's own in-place operations.
 ///
 /// ```no_run
 /// use dlferry::{Zip, prelude::*};

@@ -1,5 +1,5 @@
-//! Copies on a GPU that belong to the target's own allocator. That allocator is pooled and takes part in graph
-//! captures, and it alone honours such promises as PyTorch's `record_stream`.
+//! Copies on a GPU that belong to the target's own allocator. That allocator is pooled and takes
+//! part in graph captures, and it alone honours such promises as PyTorch's `record_stream`.
 
 use pyo3::prelude::*;
 

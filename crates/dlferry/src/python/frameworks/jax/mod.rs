@@ -1,8 +1,9 @@
 //! JAX.
 //!
 //! On a GPU it orders kernels on one compute stream for each device. An import names another
-//! stream, for which the compute stream then waits, and an export makes the named stream wait. XLA may free a
-//! buffer, and call a deleter, as soon as the last kernel that uses it is *queued*. JAX 0.10 does.
+//! stream, for which the compute stream then waits, and an export makes the named stream wait. XLA
+//! may free a buffer, and call a deleter, as soon as the last kernel that uses it is *queued*. JAX
+//! 0.10 does.
 //!
 //! A jitted call writes over an argument that is donated to it, and fails if that argument's memory
 //! is still exported. So dlferry makes the compute stream wait for its work, and ends the export.
@@ -174,8 +175,8 @@ fn read(array: &Object<'_>) -> PyResult<Import> {
 
 /// Lets work on a GPU array's memory hold the array in place of its export.
 ///
-/// Holding the array does not hinder a donation. It is needed for an array that JAX has imported, whose memory
-/// goes back to an owner who knows nothing of the compute stream.
+/// Holding the array does not hinder a donation. It is needed for an array that JAX has imported,
+/// whose memory goes back to an owner who knows nothing of the compute stream.
 fn reused_on_compute_stream(tensor: Tensor, array: &Object<'_>) -> PyResult<Tensor> {
     let gpu = array.getattr(intern!(array.py(), "device"))?;
     let Some(stream) = compute_stream_of(&gpu, tensor.device())? else { return Ok(tensor) };
