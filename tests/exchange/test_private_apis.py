@@ -23,7 +23,11 @@ def run(*parts):
 @pytest.mark.parametrize("cause", WITHOUT.values(), ids=WITHOUT)
 def test_the_fallbacks_are_taken_and_are_right(cause):
     checks = """
+        ex.total(torch.ones(1))
         x = torch.ones(4)
+        ex.scale_(x, 1)
+        assert x.untyped_storage().resizable()
+        x = x.clone()
         alias = dlferry.convert(x, "numpy")
         with pytest.raises(RuntimeError, match="not resizable"):
             x.untyped_storage().resize_(0)
