@@ -273,7 +273,6 @@ impl Drop for Argument<'_> {
 #[cfg(feature = "op")]
 impl<'py> Argument<'py> {
     /// An input's values: its own memory if that has them, and otherwise a copy.
-    #[cfg(feature = "cudarc")]
     pub(super) fn input(object: &Object<'py>) -> PyResult<Self> {
         let mut slot = None;
         Self::read_into(&mut slot, object)?;
