@@ -107,7 +107,7 @@ impl Layout {
     }
 
     /// A layout with the given strides, or row-major ones.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(shape: &[usize], strides: Option<&[isize]>) -> Result<Self> {
         let mut layout = Self::blank(shape.len())?;
         let (own_shape, own_strides) = layout.parts_mut();
@@ -129,7 +129,7 @@ impl Layout {
         self.ndim
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shape(&self) -> &[usize] {
         match &self.spilled {
             None => &self.inline.shape[..self.ndim],

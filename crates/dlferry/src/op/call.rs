@@ -103,6 +103,7 @@ impl<'a> Operand<'a> {
             data: tensor.data_ptr(),
             dtype: tensor.dtype(),
             shape: tensor.shape(),
+            len: tensor.len(),
             strides,
             role,
         }
@@ -183,8 +184,11 @@ impl Call<'_> {
         }
         self.run(instance, &destinations[..count])?;
         drop(destinations);
-        for _ in 0..count {
-            keep(fresh.remove(0).0)?;
+        if count > 1 {
+            fresh.reverse();
+        }
+        while let Some(Fresh(written)) = fresh.pop() {
+            keep(written)?;
         }
         Ok(())
     }
@@ -193,14 +197,12 @@ impl Call<'_> {
     /// of its shape is, apart from an input that is itself broadcast.
     #[inline(always)]
     fn allocate(self, dtype: DType, shape: &[usize]) -> Result<Fresh> {
+        let inputs = &self.inputs[..self.function.reads];
+        let is_strided = |input: &Option<&Tensor>| input.is_some_and(|it| !it.is_contiguous());
+        let is_model = |input: &&&Tensor| input.shape() == shape && !input.strides().contains(&0);
         let mut model = None;
-        for input in self.inputs[..self.function.reads].iter().rev() {
-            if let Some(input) = input.filter(|_| self.function.is_elementwise())
-                && input.shape().iter().eq(shape)
-                && (input.is_contiguous() || !input.strides().contains(&0))
-            {
-                model = Some(input).filter(|input| !input.is_contiguous());
-            }
+        if self.function.is_elementwise() && inputs.iter().any(is_strided) {
+            model = inputs.iter().flatten().find(is_model);
         }
         // SAFETY: a `Fresh` is never read, and gives its tensor up only once it has been written.
         let tensor = unsafe {
@@ -310,6 +312,7 @@ impl Call<'_> {
                         data: null_mut(),
                         dtype,
                         shape,
+                        len: 0,
                         strides: Some(&[]),
                         role: Role::Discard,
                     }

@@ -33,6 +33,8 @@ pub(crate) struct Operand<'a> {
     pub data: *mut u8,
     pub dtype: DType,
     pub shape: &'a [usize],
+    /// The product of the shape, unless the tensor is discarded.
+    pub len: usize,
     /// `None` if the elements are in row-major order, with no gaps.
     pub strides: Option<&'a [isize]>,
     pub role: Role,
@@ -90,7 +92,7 @@ unsafe fn run_widened(
         else {
             continue;
         };
-        let count: usize = operand.shape.iter().product();
+        let count = operand.len;
         cores.start = free;
         free = free.wrapping_add(count * size_of::<f32>());
         if cores.is_written {
@@ -120,41 +122,52 @@ fn as_one_block<'a>(
     cores: &mut PerTensor<Option<Cores<'a>>>,
 ) -> Option<usize> {
     let operands = operands.get(..function.tensors.len())?;
-    let leading = function.outputs().first()?.leading(operands[function.reads]?.shape);
+    let first = operands[function.reads]?;
+    let result = function.outputs().first()?;
+    let leading = result.leading(first.shape);
+    let calls = if result.core.is_empty() { first.len } else { leading.iter().product() };
+    let widened = instance.dtype.filter(|&dtype| SmallFloat::of_half(dtype).is_some());
     let mut room = MOST_WIDENED;
-    for (at, operand) in operands.iter().enumerate() {
-        let form = &instance.forms[at];
-        let Some(Operand { data, dtype, shape, strides, role }) = *operand else {
+    for (at, (operand, form)) in operands.iter().zip(&instance.forms[..operands.len()]).enumerate()
+    {
+        let Some(Operand { data, dtype, shape, len, strides, role }) = *operand else {
             cores.push(form.is_optional.then_some(None)?);
             continue;
         };
         let (own, core) = shape.split_at(shape.len().checked_sub(function.tensors[at].core.len())?);
+        let core_len: usize = core.iter().product();
         let is_written = at >= function.reads;
         let size = dtype.itemsize();
-        let bytes = core.iter().product::<usize>() * form.dtype.itemsize();
-        let is_widened = form.dtype == DType::FLOAT32
-            && instance.dtype == Some(dtype)
-            && SmallFloat::of_half(dtype).is_some();
-        if is_widened {
-            room = room.checked_sub(shape.iter().product())?;
+        let mut seen_size = size;
+        if dtype != form.dtype {
+            (Some(dtype) == widened && form.dtype == DType::FLOAT32).then_some(())?;
+            room = room.checked_sub(len)?;
+            seen_size = size_of::<f32>();
         }
-        let is_whole = own.iter().eq(leading);
-        let repeats =
-            || !is_written && !function.is_elementwise() && own.iter().all(|&len| len == 1);
-        let is_usable = (dtype == form.dtype || is_widened)
-            && strides.is_none()
+        // A forward result has all the leading axes, so an input with as many cores has them too.
+        let is_whole =
+            core_len.checked_mul(calls)? == len && (!result.is_gradient || own == leading);
+        let step = match is_whole {
+            true => core_len * seen_size,
+            // One core that is read serves every call.
+            false if len == core_len && !is_written && !function.is_elementwise() => 0,
+            false => return None,
+        };
+        let is_usable = strides.is_none()
             && matches!(role, Role::Read | Role::Write)
             && !form.is_unsigned_index
             && data.addr() & (size.next_power_of_two() - 1) == 0;
-        if !is_usable || bytes == 0 || own.len() > leading.len() || !(is_whole || repeats()) {
-            return None;
-        }
-        let step = if is_whole { bytes as isize } else { 0 };
-        cores.push(Some(Cores { start: data, step, shape: core, dtype: form.dtype, is_written }));
+        (is_usable && len > 0).then_some(())?;
+        cores.push(Some(Cores {
+            start: data,
+            step: step as isize,
+            shape: core,
+            dtype: form.dtype,
+            is_written,
+        }));
     }
-    let len: usize = leading.iter().product();
-    let work = work_of_a_call(function, cores.iter().map(|cores| cores.map(|it| it.shape)));
-    (len > 0 && !is_large(len.saturating_mul(work))).then_some(len)
+    let cores = cores[..operands.len()].iter().map(|cores| cores.map(|it| it.shape));
+    (calls > 0 && !is_large(calls.saturating_mul(work_of_a_call(function, cores)))).then_some(calls)
 }
 
 /// Guesses the work of one call from the cores' shapes. The guess is the larger of visiting each value
@@ -164,6 +177,9 @@ pub(super) fn work_of_a_call<'a>(
     function: &Function,
     cores: impl Iterator<Item = Option<&'a [usize]>>,
 ) -> usize {
+    if function.is_elementwise() {
+        return function.tensors.len();
+    }
     let mut values = 0_usize;
     let mut nested = 1_usize;
     let mut seen = 0_u32;

@@ -128,7 +128,7 @@ fn describe<'a>(
     function: &'a Function,
     instance: &Instance,
     at: usize,
-    Operand { data, mut dtype, mut shape, strides, role }: Operand<'a>,
+    Operand { data, mut dtype, mut shape, strides, role, .. }: Operand<'a>,
     row_major: &'a [isize],
     leading: &mut Lengths<usize>,
 ) -> Result<walk::Operand<'a>> {

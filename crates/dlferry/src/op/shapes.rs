@@ -249,7 +249,9 @@ pub(crate) fn broadcast<A: Arithmetic>(
         }
     }
     let had_some = !common.is_empty();
-    common.extend(own[..added].iter().cloned());
+    for length in &own[..added] {
+        common.push(length.clone());
+    }
     if had_some && added > 0 {
         common.rotate_right(added);
     }

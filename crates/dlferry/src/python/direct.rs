@@ -283,20 +283,32 @@ impl<'py> Argument<'py> {
     #[inline(always)]
     pub(super) fn read_into(slot: &mut Option<Self>, object: &Object<'py>) -> PyResult<()> {
         // SAFETY: the description is copied at once.
-        if let Some((descriptor, None)) = unsafe { describe_array(object, false) }?
-            // SAFETY: the storage holds the array. As for any borrow, Python must not resize it
-            // while the call runs, and the tensor is not kept beyond the call.
-            && let Ok(tensor) = unsafe { descriptor.with_storage_inlined(owners::of_object(object.clone())) }
-        {
-            // The slot is empty, so there is nothing to drop.
-            std::mem::forget(slot.replace(Self::new(object, tensor, true)));
-            return Ok(());
+        if let Some((descriptor, None)) = unsafe { describe_array(object, false) }? {
+            let storage = owners::of_object(object.clone());
+            let lent = &mut *slot;
+            // SAFETY: the storage holds the array, which Python must not resize while it is
+            // borrowed. After a failure, `import_into` drops the tensor.
+            let outcome = unsafe {
+                descriptor.with_storage_in(
+                    storage,
+                    #[inline(always)]
+                    move |tensor| {
+                        // The slot is empty, so there is nothing to drop.
+                        std::mem::forget(lent.replace(Self::new(object, tensor, true)));
+                        &mut lent.as_mut().expect("the slot has been filled").tensor
+                    },
+                )
+            };
+            if outcome.is_ok() {
+                return Ok(());
+            }
         }
         Self::import_into(slot, object)
     }
 
     #[inline(never)]
     fn import_into(slot: &mut Option<Self>, object: &Object<'py>) -> PyResult<()> {
+        *slot = None;
         let tensor = with_import(object, |import| import.into_values(object.py()))?;
         *slot = Some(Self::new(object, tensor, false));
         Ok(())

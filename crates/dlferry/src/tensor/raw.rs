@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use super::describe::effective_packing;
 use super::{Descriptor, Place, Strides, Tensor, Writability};
 use crate::error::{Result, bail};
-use crate::layout::Layout;
+use crate::layout::{Extent, Layout};
 use crate::storage::{OwnerKind, Storage};
 use crate::{DType, Device, Element, Packing, Stream};
 
@@ -157,18 +157,53 @@ impl Descriptor<'_> {
     #[inline(always)]
     pub(crate) unsafe fn with_storage_inlined(&self, storage: Storage) -> Result<Tensor> {
         let mut layout = Layout::blank(self.shape.len())?;
-        let (shape, strides) = layout.parts_mut();
-        let (place, extent) = self.validate(shape, strides)?;
+        let (place, extent) = self.validate_into(&mut layout)?;
         let Self { device, dtype, writability, .. } = *self;
+        let packing = effective_packing(dtype, self.packing);
+        Ok(Tensor { place, dtype, packing, writability, device, extent, layout, storage })
+    }
+
+    /// Makes the tensor where it is to stay, since moving one that has just been written stalls the
+    /// processor. `place` is given a tensor with no elements, and gives back where it has put that.
+    ///
+    /// # Safety
+    /// If the description is valid, `storage` must keep the memory that it describes alive and
+    /// initialised, and writable if it says so. After a failure, the tensor must only be dropped.
+    #[inline(always)]
+    pub(crate) unsafe fn with_storage_in<'t>(
+        &self,
+        storage: Storage,
+        place: impl FnOnce(Tensor) -> &'t mut Tensor,
+    ) -> Result<()> {
+        let Self { device, dtype, writability, .. } = *self;
+        let tensor = place(Tensor {
+            place: self.place,
+            dtype,
+            packing: effective_packing(dtype, self.packing),
+            writability,
+            device,
+            extent: Extent { len: 0, before: 0, span: 0, contiguous: true },
+            layout: Layout::blank(self.shape.len())?,
+            storage,
+        });
+        (tensor.place, tensor.extent) = self.validate_into(&mut tensor.layout)?;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn validate_into(&self, layout: &mut Layout) -> Result<(Place, Extent)> {
+        let (shape, strides) = layout.parts_mut();
+        let validated = self.validate(shape, strides)?;
         if self.shape.contains(&1) {
             match self.strides {
                 Strides::RowMajor => {}
                 Strides::Elements(given) => layout.remember_strides(given, 1),
-                Strides::Bytes(given) => layout.remember_strides(given, dtype.itemsize() as isize),
+                Strides::Bytes(given) => {
+                    layout.remember_strides(given, self.dtype.itemsize() as isize)
+                }
             }
         }
-        let packing = effective_packing(dtype, self.packing);
-        Ok(Tensor { place, dtype, packing, writability, device, extent, layout, storage })
+        Ok(validated)
     }
 }
 

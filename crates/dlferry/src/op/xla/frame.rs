@@ -149,7 +149,14 @@ impl<'a> Frame<'a> {
                 bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {}", shape.len());
             }
             let dtype = dtype_of(buffer.dtype)?;
-            Ok(Operand { data: buffer.data.cast(), dtype, shape, strides: None, role })
+            Ok(Operand {
+                data: buffer.data.cast(),
+                dtype,
+                shape,
+                len: shape.iter().fold(1, |len, &axis| axis.wrapping_mul(len)),
+                strides: None,
+                role,
+            })
         })
     }
 

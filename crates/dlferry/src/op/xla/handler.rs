@@ -208,7 +208,7 @@ impl Operand<'_> {
             offset += index % len % own * step;
             (index, step) = (index / len, step * own);
         }
-        Self { data: self.data.wrapping_add(offset), shape, ..self }
+        Self { data: self.data.wrapping_add(offset), shape, len: shape.iter().product(), ..self }
     }
 }
 
