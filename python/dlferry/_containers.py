@@ -13,7 +13,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-_SEQUENCES = (list, tuple, deque, UserList)
+SEQUENCES = (list, tuple, deque, UserList)
 
 
 class Parts(NamedTuple):
@@ -28,19 +28,23 @@ def take_apart(x: Any, offers_array: Callable[[object], bool]) -> Parts | None:
     """Returns None for an object that is no container."""
     if isinstance(x, (dict, UserDict)):
         return _keyed(x, dict(x.items()), _filled_copy)
-    if isinstance(x, _SEQUENCES):
+    if isinstance(x, SEQUENCES):
         values = list(x)
         return Parts(None, values, partial(_sequence_like, x, values))
-    if parts := _of_jax_node(x) or _of_torch_node(x):
+    if parts := _of_registered_node(x):
         return parts
     if isinstance(x, Mapping):
         return _keyed(x, dict(x.items()), _mapping_like)
     if isinstance(x, SimpleNamespace):
         return _keyed(x, dict(vars(x)), _record_like)
     if dataclasses.is_dataclass(type(x)) and not offers_array(x):
-        names = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
-        return _keyed(x, {name: getattr(x, name) for name in names}, _record_like)
+        return _keyed(x, fields_of(x), _record_like)
     return None
+
+
+def fields_of(x: Any) -> dict[str, Any]:
+    """The fields of a dataclass that have a value."""
+    return {it.name: getattr(x, it.name) for it in dataclasses.fields(x) if hasattr(x, it.name)}
 
 
 _Members = dict[Any, Any]
@@ -53,24 +57,15 @@ def _keyed(x: Any, old: _Members, like: Callable[[Any, _Members, _Members], obje
     )
 
 
-def _of_jax_node(x: object) -> Parts | None:
-    if (trees := sys.modules.get("jax.tree_util")) is None:
-        return None
-    children, structure = trees.tree_flatten(x, is_leaf=lambda node: node is not x)
-    return _of_node(x, children, structure.unflatten)
-
-
-def _of_torch_node(x: object) -> Parts | None:
+def _of_registered_node(x: object) -> Parts | None:
+    """The parts of an object whose class is registered as a tree with JAX or PyTorch."""
     # PyTorch has no public name for the module in which its users register classes.
-    if (trees := sys.modules.get("torch.utils._pytree")) is None:
-        return None
-    children, structure = trees.tree_flatten(x, is_leaf=lambda node: node is not x)
-    return _of_node(x, children, lambda new: trees.tree_unflatten(new, structure))
-
-
-def _of_node(x: object, children: list[Any], build: Callable[[list[Any]], object]) -> Parts | None:
-    is_leaf = x is None or (len(children) == 1 and children[0] is x)
-    return None if is_leaf else Parts(list(range(len(children))), children, build)
+    for module in ("jax.tree_util", "torch.utils._pytree"):
+        if x is not None and (trees := sys.modules.get(module)):
+            children, structure = trees.tree_flatten(x, is_leaf=lambda node: node is not x)
+            if len(children) != 1 or children[0] is not x:
+                return Parts(list(range(len(children))), children, structure.unflatten)
+    return None
 
 
 def _sequence_like(x: Any, old: list[Any], new: list[Any]) -> object:
@@ -193,7 +188,7 @@ def _checked(x: object, result: Any, old: _Members, new: _Members) -> object:
 
 
 def _refusal(x: object) -> TypeError:
-    plain = "a dict of its fields"
-    if isinstance(x, (Mapping, *_SEQUENCES)):
-        plain = "dict(x)" if isinstance(x, Mapping) else "list(x)"
+    plain = "list(x)" if isinstance(x, SEQUENCES) else "a dict of its fields"
+    if isinstance(x, Mapping):
+        plain = "dict(x)"
     return TypeError(f"cannot make another {type(x)} with other members; pass {plain}")

@@ -142,16 +142,13 @@ def _placed(array: Any, like: Any) -> object:
     return array
 
 
-def _can_resize(like: object) -> bool:
-    return isinstance(like, (dict, list, deque, UserList)) or type(like) in _STORED_CLASSES
-
-
 def _expect_all(
     wanted: Members, members: dict[Any, object], like: object, name: str | None
 ) -> None:
     """Part of a model must not pass for the whole. A list of losses or the like may be shorter."""
+    can_resize = isinstance(like, (dict, list, deque, UserList)) or type(like) in _STORED_CLASSES
     for key, example in wanted.values.items():
-        may_lack = key in wanted.static or (_can_resize(like) and _is_setting(example))
+        may_lack = key in wanted.static or (can_resize and _is_setting(example))
         if key not in members and not may_lack:
             raise _mismatch(joined(name, key), "is not in the file")
 

@@ -9,10 +9,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from dlferry._containers import _attributes, take_apart
+from dlferry._containers import SEQUENCES, _attributes, fields_of, take_apart
 from dlferry._values import PLAIN, has_dlpack, is_numpy_scalar, loaded_class
-
-SEQUENCES = (list, tuple, deque, UserList)
 
 
 class Members(NamedTuple):
@@ -33,8 +31,7 @@ def members_of(x: Any) -> Members | None:
     is_builtin = isinstance(x, (dict, list, tuple, deque, SimpleNamespace))
     children = None if is_builtin else _jax_children(x)
     if dataclasses.is_dataclass(x) and not isinstance(x, Mapping) and not _offers_array(x):
-        fields = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
-        values = {name: getattr(x, name) for name in fields}
+        values = fields_of(x)
         if children is None:
             return Members(values | getattr(x, "__dict__", {}), partial(_with_fields, x))
         if set(children) <= values.keys():

@@ -8,6 +8,7 @@ from types import EllipsisType, ModuleType
 from typing import (
     Any,
     ClassVar,
+    Final,
     Literal,
     Protocol,
     SupportsIndex,
@@ -62,43 +63,33 @@ class _SupportsDLPack(Protocol):
 class _NamedTuple(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
-class _Options(TypedDict, total=False):
+class _ExplainOptions(TypedDict, total=False):
     dtype: object
     contiguous: bool
-    copy: bool | None
     saturate: bool
     narrow: bool
     others: _Others
+
+class _Options(_ExplainOptions, total=False):
+    copy: bool | None
 
 __version__: str
 
 @final
 class Tensor:
     __dlpack_c_exchange_api__: ClassVar[CapsuleType]
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def strides(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def readonly(self) -> bool: ...
-    @property
-    def ndim(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def T(self) -> Tensor: ...
-    @property
-    def is_shared(self) -> bool: ...
-    @property
-    def nbytes(self) -> int: ...
-    @property
-    def data_ptr(self) -> int: ...
-    @property
-    def is_contiguous(self) -> bool: ...
+    shape: Final[tuple[int, ...]]
+    strides: Final[tuple[int, ...]]
+    dtype: Final[str]
+    device: Final[str]
+    readonly: Final[bool]
+    ndim: Final[int]
+    size: Final[int]
+    T: Final[Tensor]
+    is_shared: Final[bool]
+    nbytes: Final[int]
+    data_ptr: Final[int]
+    is_contiguous: Final[bool]
     def contiguous(self) -> Tensor: ...
     def astype(self, dtype: object, *, saturate: bool = False) -> Tensor: ...
     def reshape(self, shape: _Integers, *more: SupportsIndex) -> Tensor: ...
@@ -133,19 +124,15 @@ class Tensor:
     ) -> CapsuleType: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray[Any, Any]: ...
-    @property
-    def __array_interface__(self) -> dict[str, Any]: ...
-    @property
-    def __numpy_dtype__(self) -> numpy.dtype[Any]: ...
+    __array_interface__: Final[dict[str, Any]]
+    __numpy_dtype__: Final[numpy.dtype[Any]]
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __release_buffer__(self, buffer: memoryview, /) -> None: ...
 
 @final
 class Explanation:
-    @property
-    def copies(self) -> bool: ...
-    @property
-    def reason(self) -> str | None: ...
+    copies: Final[bool]
+    reason: Final[str | None]
 
 def from_dlpack(
     x: object, *, copy: bool | None = None, assume_writable: bool = False
@@ -221,16 +208,7 @@ def convert(
     others: _Others = "raise",
 ) -> _Array: ...
 @overload
-def explain(
-    x: _Container,
-    to: object,
-    *,
-    dtype: object = None,
-    contiguous: bool = False,
-    saturate: bool = False,
-    narrow: bool = False,
-    others: _Others = "raise",
-) -> Any: ...
+def explain(x: _Container, to: object, **options: Unpack[_ExplainOptions]) -> Any: ...
 @overload
 def explain(
     x: object,

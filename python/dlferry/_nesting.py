@@ -22,7 +22,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from dlferry import _values
-from dlferry._members import SEQUENCES, attributes_of, holds_array, is_named_tuple, members_of
+from dlferry._containers import SEQUENCES
+from dlferry._members import attributes_of, holds_array, is_named_tuple, members_of
 
 KEY = "dlferry.structure"
 VERSION = 2

@@ -24,6 +24,7 @@ LAYERS = """
     dlpack xla_abi
     zip
     cuda
+    wait
     op
     adapters wire
     python/interp

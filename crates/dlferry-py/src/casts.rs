@@ -1,10 +1,10 @@
 //! The `dtype=` of a function that takes many arrays: one dtype for all, or a mapping.
 
-use dlferry::__wire::abridged;
 use dlferry::{DType, Tensor};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyMapping, PyString};
+
+use crate::value_error;
 
 #[derive(Clone)]
 pub(crate) enum Casts {
@@ -14,10 +14,19 @@ pub(crate) enum Casts {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Key {
-    Float,
-    Int,
-    Complex,
+    /// One of the names in [`KINDS`].
+    Kind(&'static str),
     Exactly(DType),
+}
+
+type Kind = (&'static str, fn(DType) -> bool);
+
+/// The names that stand for many dtypes, each with the test for those dtypes.
+const KINDS: [Kind; 3] =
+    [("float", DType::is_float), ("int", DType::is_integer), ("complex", DType::is_complex)];
+
+fn kind_of(dtype: DType) -> Option<&'static str> {
+    KINDS.iter().find(|(_, includes)| includes(dtype)).map(|kind| kind.0)
 }
 
 impl Casts {
@@ -28,7 +37,7 @@ impl Casts {
             Self::Mapped(rules) => rules,
         };
         let find = |key| rules.iter().find(|rule| rule.0 == key).map(|rule| rule.1);
-        find(Key::Exactly(from)).or_else(|| find(Key::kind_of(from)?))
+        find(Key::Exactly(from)).or_else(|| find(Key::Kind(kind_of(from)?)))
     }
 
     /// [`of`](Self::of) for a tensor of a checkpoint. One with no axes is a counter or a setting,
@@ -56,22 +65,20 @@ impl Casts {
     ) -> PyResult<()> {
         let Self::All(to) = self else { return Ok(()) };
         let (integers, others): (Vec<_>, Vec<_>) = (dtypes.into_iter())
-            .filter(|(dtype, _)| Key::kind_of(*dtype).is_some())
-            .partition(|(dtype, _)| dtype.lane().is_integer());
+            .filter(|(dtype, _)| kind_of(*dtype).is_some())
+            .partition(|(dtype, _)| dtype.is_integer());
         let example = |of: &[(DType, bool)]| of.iter().find(|it| it.1).or(of.first()).copied();
         let (Some(integer), Some(other)) = (example(&integers), example(&others)) else {
             return Ok(());
         };
-        let key = |(dtype, is_reached): (DType, bool)| match Key::kind_of(dtype) {
-            Some(Key::Int) if is_reached => "int".to_owned(),
-            Some(Key::Float) if is_reached => "float".to_owned(),
-            Some(Key::Complex) if is_reached => "complex".to_owned(),
+        let key = |(dtype, is_reached): (DType, bool)| match kind_of(dtype) {
+            Some(kind) if is_reached => kind.to_owned(),
             _ => dtype.to_string(),
         };
-        let pair = if to.lane().is_integer() { [integer, other] } else { [other, integer] };
+        let pair = if to.is_integer() { [integer, other] } else { [other, integer] };
         let [first, second] = pair.map(key);
         let verb = if integer.1 && other.1 { "would cast" } else { "covers" };
-        Err(PyValueError::new_err(format!(
+        Err(value_error(format_args!(
             "dtype=\"{to}\" {verb} both integers ({}) and floats ({}); write \
              dtype={{\"{first}\": \"{to}\"}} to cast one kind, and add \"{second}\": \"{to}\" to \
              cast both",
@@ -81,21 +88,10 @@ impl Casts {
 }
 
 impl Key {
-    fn kind_of(dtype: DType) -> Option<Self> {
-        match dtype.lane() {
-            lane if lane.is_float() => Some(Self::Float),
-            lane if lane.is_integer() => Some(Self::Int),
-            lane if lane.is_complex() => Some(Self::Complex),
-            _ => None,
-        }
-    }
-
     fn parse(key: &Bound<'_, PyAny>) -> PyResult<Self> {
-        match key.cast::<PyString>().ok().map(|name| name.to_cow()).transpose()?.as_deref() {
-            Some("float") => Ok(Self::Float),
-            Some("int") => Ok(Self::Int),
-            Some("complex") => Ok(Self::Complex),
-            _ => key.extract().map(Self::Exactly).inspect_err(|error: &PyErr| {
+        match KINDS.iter().find(|kind| key.cast::<PyString>().is_ok_and(|name| name == kind.0)) {
+            Some(kind) => Ok(Self::Kind(kind.0)),
+            None => key.extract().map(Self::Exactly).inspect_err(|error: &PyErr| {
                 let note = r#"a key of dtype= is a dtype, or one of "float", "int" and "complex""#;
                 // The error stands without its note.
                 let _ = error.add_note(key.py(), note);
@@ -119,9 +115,9 @@ impl FromPyObject<'_, '_> for Casts {
             let (name, to): (Bound<'_, PyAny>, DType) = item.extract()?;
             let key = Key::parse(&name)?;
             if let Some((_, other)) = rules.iter().find(|rule| rule.0 == key && rule.1 != to) {
-                return Err(PyValueError::new_err(abridged(format_args!(
+                return Err(value_error(format_args!(
                     "dtype= maps {name} to both {other} and {to}; remove one"
-                ))));
+                )));
             }
             rules.push((key, to));
         }

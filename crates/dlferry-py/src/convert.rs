@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use crate::batch::{Batch, Task};
 use crate::casts::Casts;
-use crate::nested::{self, Others};
+use crate::nested::{self, Object, Others};
 use crate::trusted;
 
 /// Imports any array that `convert` takes, such as a DLPack producer or a buffer, as a `Tensor`.
@@ -23,10 +23,10 @@ use crate::trusted;
 #[pyfunction]
 #[pyo3(signature = (x, *, copy=None, assume_writable=false))]
 pub(crate) fn from_dlpack<'py>(
-    x: &Bound<'py, PyAny>,
+    x: &Object<'py>,
     copy: Option<bool>,
     assume_writable: bool,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let copy = copy.into();
     let adjust = assume_writable.then_some(trusted::assume_writable as _);
     with_array(x, copy, |array| to_tensor(array, copy, adjust))
@@ -59,15 +59,15 @@ pub(crate) fn from_dlpack<'py>(
 ))]
 #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
 pub(crate) fn convert<'py>(
-    x: &Bound<'py, PyAny>,
-    to: &Bound<'py, PyAny>,
+    x: &Object<'py>,
+    to: &Object<'py>,
     dtype: Option<Casts>,
     contiguous: bool,
     copy: Option<bool>,
     saturate: bool,
     narrow: bool,
     others: &str,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let copy = copy.into();
     let others = Others::named(others)?;
     let request =
@@ -98,14 +98,14 @@ pub(crate) fn convert<'py>(
     x, to, *, dtype=None, contiguous=false, saturate=false, narrow=false, others="raise"
 ))]
 pub(crate) fn explain<'py>(
-    x: &Bound<'py, PyAny>,
-    to: &Bound<'py, PyAny>,
+    x: &Object<'py>,
+    to: &Object<'py>,
     dtype: Option<Casts>,
     contiguous: bool,
     saturate: bool,
     narrow: bool,
     others: &str,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let request =
         Request { contiguous, saturate, narrow, has_keywords: true, ..Request::default() };
     Batch::new(Task::Explain, to, request, dtype.as_ref())?.convert(x, Others::named(others)?)

@@ -29,3 +29,8 @@ mod _native {
         crate::wire::register(module)
     }
 }
+
+/// A `ValueError` whose message may quote input of any length.
+fn value_error(message: std::fmt::Arguments) -> pyo3::PyErr {
+    pyo3::exceptions::PyValueError::new_err(dlferry::__wire::abridged(message))
+}

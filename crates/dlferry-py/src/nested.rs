@@ -14,6 +14,7 @@ use pyo3::types::{
 };
 
 use crate::batch::Batch;
+use crate::value_error;
 
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
@@ -35,9 +36,9 @@ impl Others {
         match name {
             "raise" => Ok(Self::Raise),
             "keep" => Ok(Self::Keep),
-            _ => Err(PyValueError::new_err(abridged(format_args!(
+            _ => Err(value_error(format_args!(
                 r#"expected others="raise" or others="keep", got {name:?}"#
-            )))),
+            ))),
         }
     }
 }

@@ -33,8 +33,3 @@ pub(crate) fn register(parent: &Bound<'_, PyModule>) -> PyResult<()> {
     let module = pyo3::wrap_pymodule!(_wire_native)(py);
     py.import("sys")?.getattr("modules")?.set_item("dlferry._wire_native", module)
 }
-
-/// A ValueError whose message may quote input of any length.
-fn value_error(message: std::fmt::Arguments) -> PyErr {
-    pyo3::exceptions::PyValueError::new_err(dlferry::__wire::abridged(message))
-}

@@ -48,49 +48,63 @@ impl DLPackVersion {
     pub const CURRENT: Self = Self { major: DLPACK_MAJOR_VERSION, minor: DLPACK_MINOR_VERSION };
 }
 
-/// A kind of memory.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct DLDeviceType(pub i32);
+/// Declares an enum of C as an integer newtype, with a constant for each value that has a name.
+macro_rules! open_enum {
+    (#[$doc:meta] $name:ident($integer:ty) { $(#[$meaning:meta] $constant:ident = $value:literal,)* }) => {
+        #[$doc]
+        #[repr(transparent)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub $integer);
+        $(
+            #[$meaning]
+            pub const $constant: $name = $name($value);
+        )*
+    };
+}
 
-/// Ordinary host memory.
-pub const kDLCPU: DLDeviceType = DLDeviceType(1);
-/// CUDA device memory.
-pub const kDLCUDA: DLDeviceType = DLDeviceType(2);
-/// Host memory pinned by CUDA.
-pub const kDLCUDAHost: DLDeviceType = DLDeviceType(3);
-/// An OpenCL buffer.
-pub const kDLOpenCL: DLDeviceType = DLDeviceType(4);
-/// A Vulkan buffer.
-pub const kDLVulkan: DLDeviceType = DLDeviceType(7);
-/// A Metal buffer.
-pub const kDLMetal: DLDeviceType = DLDeviceType(8);
-/// A Verilog simulator's buffer.
-pub const kDLVPI: DLDeviceType = DLDeviceType(9);
-/// ROCm device memory.
-pub const kDLROCM: DLDeviceType = DLDeviceType(10);
-/// Host memory pinned by ROCm.
-pub const kDLROCMHost: DLDeviceType = DLDeviceType(11);
-/// Set aside for experiments.
-pub const kDLExtDev: DLDeviceType = DLDeviceType(12);
-/// CUDA managed memory.
-pub const kDLCUDAManaged: DLDeviceType = DLDeviceType(13);
-/// oneAPI unified shared memory.
-pub const kDLOneAPI: DLDeviceType = DLDeviceType(14);
-/// A WebGPU buffer.
-pub const kDLWebGPU: DLDeviceType = DLDeviceType(15);
-/// Qualcomm Hexagon memory.
-pub const kDLHexagon: DLDeviceType = DLDeviceType(16);
-/// Microsoft MAIA memory.
-pub const kDLMAIA: DLDeviceType = DLDeviceType(17);
-/// AWS Trainium memory.
-pub const kDLTrn: DLDeviceType = DLDeviceType(18);
-/// Google TPU memory.
-pub const kDLTPU: DLDeviceType = DLDeviceType(19);
-/// Host memory pinned for a TPU.
-pub const kDLTPUHost: DLDeviceType = DLDeviceType(20);
-/// Huawei Ascend memory.
-pub const kDLAscend: DLDeviceType = DLDeviceType(21);
+open_enum! {
+    /// A kind of memory.
+    DLDeviceType(i32) {
+        /// Ordinary host memory.
+        kDLCPU = 1,
+        /// CUDA device memory.
+        kDLCUDA = 2,
+        /// Host memory pinned by CUDA.
+        kDLCUDAHost = 3,
+        /// An OpenCL buffer.
+        kDLOpenCL = 4,
+        /// A Vulkan buffer.
+        kDLVulkan = 7,
+        /// A Metal buffer.
+        kDLMetal = 8,
+        /// A Verilog simulator's buffer.
+        kDLVPI = 9,
+        /// ROCm device memory.
+        kDLROCM = 10,
+        /// Host memory pinned by ROCm.
+        kDLROCMHost = 11,
+        /// Set aside for experiments.
+        kDLExtDev = 12,
+        /// CUDA managed memory.
+        kDLCUDAManaged = 13,
+        /// oneAPI unified shared memory.
+        kDLOneAPI = 14,
+        /// A WebGPU buffer.
+        kDLWebGPU = 15,
+        /// Qualcomm Hexagon memory.
+        kDLHexagon = 16,
+        /// Microsoft MAIA memory.
+        kDLMAIA = 17,
+        /// AWS Trainium memory.
+        kDLTrn = 18,
+        /// Google TPU memory.
+        kDLTPU = 19,
+        /// Host memory pinned for a TPU.
+        kDLTPUHost = 20,
+        /// Huawei Ascend memory.
+        kDLAscend = 21,
+    }
+}
 
 /// Where a tensor lives.
 #[repr(C)]
@@ -102,49 +116,49 @@ pub struct DLDevice {
     pub device_id: i32,
 }
 
-/// A family of element types. One byte wide, as [`DLDataType`] stores it.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct DLDataTypeCode(pub u8);
-
-/// Signed integers.
-pub const kDLInt: DLDataTypeCode = DLDataTypeCode(0);
-/// Unsigned integers.
-pub const kDLUInt: DLDataTypeCode = DLDataTypeCode(1);
-/// IEEE 754 binary floats.
-pub const kDLFloat: DLDataTypeCode = DLDataTypeCode(2);
-/// Handles whose meaning the two sides agree on.
-pub const kDLOpaqueHandle: DLDataTypeCode = DLDataTypeCode(3);
-/// `bfloat16`.
-pub const kDLBfloat: DLDataTypeCode = DLDataTypeCode(4);
-/// Pairs of IEEE floats, the real part first.
-pub const kDLComplex: DLDataTypeCode = DLDataTypeCode(5);
-/// Booleans, a byte each.
-pub const kDLBool: DLDataTypeCode = DLDataTypeCode(6);
-/// `float8_e3m4`.
-pub const kDLFloat8_e3m4: DLDataTypeCode = DLDataTypeCode(7);
-/// `float8_e4m3`.
-pub const kDLFloat8_e4m3: DLDataTypeCode = DLDataTypeCode(8);
-/// `float8_e4m3b11fnuz`.
-pub const kDLFloat8_e4m3b11fnuz: DLDataTypeCode = DLDataTypeCode(9);
-/// `float8_e4m3fn`.
-pub const kDLFloat8_e4m3fn: DLDataTypeCode = DLDataTypeCode(10);
-/// `float8_e4m3fnuz`.
-pub const kDLFloat8_e4m3fnuz: DLDataTypeCode = DLDataTypeCode(11);
-/// `float8_e5m2`.
-pub const kDLFloat8_e5m2: DLDataTypeCode = DLDataTypeCode(12);
-/// `float8_e5m2fnuz`.
-pub const kDLFloat8_e5m2fnuz: DLDataTypeCode = DLDataTypeCode(13);
-/// `float8_e8m0fnu`.
-pub const kDLFloat8_e8m0fnu: DLDataTypeCode = DLDataTypeCode(14);
-/// `float6_e2m3fn`; `bits` must be 6.
-pub const kDLFloat6_e2m3fn: DLDataTypeCode = DLDataTypeCode(15);
-/// `float6_e3m2fn`; `bits` must be 6.
-pub const kDLFloat6_e3m2fn: DLDataTypeCode = DLDataTypeCode(16);
-/// `float4_e2m1fn`; `bits` must be 4.
-pub const kDLFloat4_e2m1fn: DLDataTypeCode = DLDataTypeCode(17);
-/// Pairs of `bfloat16`, the real part first.
-pub const kDLBcomplex: DLDataTypeCode = DLDataTypeCode(18);
+open_enum! {
+    /// A family of element types. One byte wide, as [`DLDataType`] stores it.
+    DLDataTypeCode(u8) {
+        /// Signed integers.
+        kDLInt = 0,
+        /// Unsigned integers.
+        kDLUInt = 1,
+        /// IEEE 754 binary floats.
+        kDLFloat = 2,
+        /// Handles whose meaning the two sides agree on.
+        kDLOpaqueHandle = 3,
+        /// `bfloat16`.
+        kDLBfloat = 4,
+        /// Pairs of IEEE floats, the real part first.
+        kDLComplex = 5,
+        /// Booleans, a byte each.
+        kDLBool = 6,
+        /// `float8_e3m4`.
+        kDLFloat8_e3m4 = 7,
+        /// `float8_e4m3`.
+        kDLFloat8_e4m3 = 8,
+        /// `float8_e4m3b11fnuz`.
+        kDLFloat8_e4m3b11fnuz = 9,
+        /// `float8_e4m3fn`.
+        kDLFloat8_e4m3fn = 10,
+        /// `float8_e4m3fnuz`.
+        kDLFloat8_e4m3fnuz = 11,
+        /// `float8_e5m2`.
+        kDLFloat8_e5m2 = 12,
+        /// `float8_e5m2fnuz`.
+        kDLFloat8_e5m2fnuz = 13,
+        /// `float8_e8m0fnu`.
+        kDLFloat8_e8m0fnu = 14,
+        /// `float6_e2m3fn`; `bits` must be 6.
+        kDLFloat6_e2m3fn = 15,
+        /// `float6_e3m2fn`; `bits` must be 6.
+        kDLFloat6_e3m2fn = 16,
+        /// `float4_e2m1fn`; `bits` must be 4.
+        kDLFloat4_e2m1fn = 17,
+        /// Pairs of `bfloat16`, the real part first.
+        kDLBcomplex = 18,
+    }
+}
 
 /// An element type, in native byte order.
 #[repr(C)]

@@ -11,16 +11,8 @@ use crate::error::{Error, Quoted, Result, debug_as_display, error};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct DeviceType(i32);
 
-/// What the `data` field of a tensor is.
-#[derive(Clone, Copy, PartialEq)]
-enum Pointer {
-    Host,
-    Device,
-    Handle,
-}
-
 macro_rules! device_types {
-    ($($constant:ident $name:literal $code:ident $pointer:ident;)*) => {
+    ($($constant:ident $name:literal $code:ident;)*) => {
         impl DeviceType {
             $(
                 #[doc = concat!("`", $name, "`: [`", stringify!($code), "`].")]
@@ -38,37 +30,31 @@ macro_rules! device_types {
                 }
             }
 
-            #[inline]
-            const fn pointer(self) -> Pointer {
-                match self {
-                    $(Self::$constant => Pointer::$pointer,)*
-                    _ => Pointer::Handle,
-                }
-            }
+
         }
     };
 }
 
 device_types! {
-    CPU          "cpu"          kDLCPU         Host;
-    CUDA         "cuda"         kDLCUDA        Device;
-    CUDA_HOST    "cuda_host"    kDLCUDAHost    Host;
-    OPENCL       "opencl"       kDLOpenCL      Handle;
-    VULKAN       "vulkan"       kDLVulkan      Handle;
-    METAL        "metal"        kDLMetal       Handle;
-    VPI          "vpi"          kDLVPI         Handle;
-    ROCM         "rocm"         kDLROCM        Device;
-    ROCM_HOST    "rocm_host"    kDLROCMHost    Host;
-    EXT_DEV      "ext_dev"      kDLExtDev      Handle;
-    CUDA_MANAGED "cuda_managed" kDLCUDAManaged Device;
-    ONEAPI       "oneapi"       kDLOneAPI      Device;
-    WEBGPU       "webgpu"       kDLWebGPU      Handle;
-    HEXAGON      "hexagon"      kDLHexagon     Handle;
-    MAIA         "maia"         kDLMAIA        Handle;
-    TRAINIUM     "trainium"     kDLTrn         Handle;
-    TPU          "tpu"          kDLTPU         Handle;
-    TPU_HOST     "tpu_host"     kDLTPUHost     Host;
-    ASCEND       "ascend"       kDLAscend      Handle;
+    CPU          "cpu"          kDLCPU;
+    CUDA         "cuda"         kDLCUDA;
+    CUDA_HOST    "cuda_host"    kDLCUDAHost;
+    OPENCL       "opencl"       kDLOpenCL;
+    VULKAN       "vulkan"       kDLVulkan;
+    METAL        "metal"        kDLMetal;
+    VPI          "vpi"          kDLVPI;
+    ROCM         "rocm"         kDLROCM;
+    ROCM_HOST    "rocm_host"    kDLROCMHost;
+    EXT_DEV      "ext_dev"      kDLExtDev;
+    CUDA_MANAGED "cuda_managed" kDLCUDAManaged;
+    ONEAPI       "oneapi"       kDLOneAPI;
+    WEBGPU       "webgpu"       kDLWebGPU;
+    HEXAGON      "hexagon"      kDLHexagon;
+    MAIA         "maia"         kDLMAIA;
+    TRAINIUM     "trainium"     kDLTrn;
+    TPU          "tpu"          kDLTPU;
+    TPU_HOST     "tpu_host"     kDLTPUHost;
+    ASCEND       "ascend"       kDLAscend;
 }
 
 impl DeviceType {
@@ -136,14 +122,17 @@ impl Device {
     /// Managed memory does not count, because a device may still be writing it.
     #[inline]
     pub const fn is_host(self) -> bool {
-        self.is_cpu() || matches!(self.device_type.pointer(), Pointer::Host)
+        use DeviceType as T;
+        self.is_cpu() || matches!(self.device_type, T::CUDA_HOST | T::ROCM_HOST | T::TPU_HOST)
     }
 
     /// Whether a tensor's data pointer is an address, and not a handle to a buffer.
     /// Unknown devices count as having handles, so that their pointer is never changed.
     #[inline]
     pub const fn is_addressable(self) -> bool {
-        self.is_cpu() || !matches!(self.device_type.pointer(), Pointer::Handle)
+        use DeviceType as T;
+        self.is_host()
+            || matches!(self.device_type, T::CUDA | T::CUDA_MANAGED | T::ROCM | T::ONEAPI)
     }
 }
 

@@ -74,8 +74,6 @@ mod adapters;
 mod borrow;
 #[cfg(feature = "cudarc")]
 pub mod cuda;
-#[cfg(not(feature = "cudarc"))]
-mod cuda;
 mod device;
 mod dlpack;
 mod dtype;
@@ -96,6 +94,7 @@ mod stream;
 mod sync;
 mod tensor;
 mod view;
+mod wait;
 mod wire;
 #[cfg(feature = "pyo3")]
 mod xla_abi;

@@ -15,13 +15,10 @@ from .verdict import Job, Json, UsageError, describe
 ROUTES = ("direct", "dlferry")
 # Sub-byte and vector types have no one spelling to compare a result with.
 DTYPES = [name for name, (_, bits, lanes) in dtypes.DTYPES.items() if bits >= 8 and lanes == 1]
-_CONVERT_TARGETS = ("numpy", "torch", "jax", "pyarrow", "tensorflow", "mlx", "cupy")
-
-
-def _converter(target: str) -> Callable[[Any], Any] | None:
-    if target == "dlferry":
-        return from_dlpack
-    return (lambda array: convert(array, target)) if target in _CONVERT_TARGETS else None
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    name: partial(convert, to=name)
+    for name in ("numpy", "torch", "jax", "pyarrow", "tensorflow", "mlx", "cupy")
+} | {"dlferry": from_dlpack}
 
 
 def _address(array: Any) -> int | None:
@@ -74,7 +71,7 @@ def prepare(names: list[str]) -> tuple[Json, dict[str, Job]]:
     listed: dict[str, dict[str, str]] = {}
     jobs: dict[str, Job] = {}
     for source, target in itertools.permutations(libraries, 2):
-        carriers = (libraries[target].from_dlpack, _converter(target))
+        carriers = (libraries[target].from_dlpack, _CONVERTERS.get(target))
         # A route at a time: a crash straight after another needs no second run to place it.
         for (route, carry), dtype in itertools.product(zip(ROUTES, carriers, strict=True), DTYPES):
             if carry is not None:

@@ -36,10 +36,7 @@ def crash_quietly() -> None:
 
 def kill(pid: int) -> None:
     with suppress(OSError):
-        if sys.platform == "win32":
-            os.kill(pid, signal.SIGTERM)
-        else:
-            os.kill(pid, signal.SIGKILL)
+        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows has no SIGKILL.
 
 
 def describe_exit(status: int) -> str:

@@ -5,7 +5,8 @@ use dlferry::__wire::typed;
 use dlferry::{DType, Packing, Tensor};
 use pyo3::prelude::*;
 
-use super::{buffers, value_error};
+use super::buffers;
+use crate::value_error;
 
 /// The tensor's dtype, whether it is padded, and its row-major bytes, shared if that is possible.
 #[pyfunction]
@@ -36,10 +37,9 @@ pub fn unflatten(
     copy: bool,
 ) -> PyResult<Tensor> {
     let parts = dtype.extract().ok();
-    let dtype =
-        parts.and_then(|(code, bits, lanes)| DType::new(code, bits, lanes).ok()).ok_or_else(
-            || value_error(format_args!("a pickled Tensor has the invalid dtype {dtype}")),
-        )?;
+    let Some(Ok(dtype)) = parts.map(|(code, bits, lanes)| DType::new(code, bits, lanes)) else {
+        return Err(value_error(format_args!("a pickled Tensor has the invalid dtype {dtype}")));
+    };
     let packing = if padded { Packing::Padded } else { Packing::Packed };
     let tensor = typed(&buffers::flat(data)?, &shape_of(shape)?, dtype, packing)?;
     Ok(if copy { detach_if_large(data.py(), tensor.nbytes(), || tensor.copy())? } else { tensor })

@@ -7,7 +7,9 @@ use dlferry::{DType, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyTuple};
 
-use super::{buffers, value_error};
+use super::buffers;
+use crate::nested::Object;
+use crate::value_error;
 
 fn named(name: &str) -> PyResult<Numbering> {
     let known @ [release, beta] = [Numbering::V0_1_0, Numbering::Beta3];
@@ -20,7 +22,7 @@ fn named(name: &str) -> PyResult<Numbering> {
 
 /// Returns the number that stands for `dtype`, or raises TypeError if there is none.
 #[pyfunction]
-pub fn dtype_to_number(dtype: &Bound<'_, PyAny>, numbering: &str) -> PyResult<i32> {
+pub fn dtype_to_number(dtype: &Object<'_>, numbering: &str) -> PyResult<i32> {
     let data_type = match dtype.extract::<&str>().map(str::parse) {
         Ok(Ok(data_type)) => data_type,
         _ => DataType::try_from(dtype.extract::<DType>()?)?,
@@ -46,28 +48,24 @@ pub fn encode_value(py: Python<'_>, leaves: Vec<Tensor>) -> PyResult<Bound<'_, P
 
 /// Decodes one tensor, from exactly the bytes that `spec` needs.
 #[pyfunction]
-pub fn decode_leaf(leaf: &Bound<'_, PyAny>, spec: &Spec) -> PyResult<Tensor> {
+pub fn decode_leaf(leaf: &Object<'_>, spec: &Spec) -> PyResult<Tensor> {
     Ok(spec.0.tensor_in(&buffers::flat(leaf)?, &[])?)
 }
 
 /// Decodes `count` members as one tensor with a new first axis.
 #[pyfunction]
-pub fn decode_batch(
-    batch: &Bound<'_, PyAny>,
-    spec: &Spec,
-    count: &Bound<'_, PyAny>,
-) -> PyResult<Tensor> {
+pub fn decode_batch(batch: &Object<'_>, spec: &Spec, count: &Object<'_>) -> PyResult<Tensor> {
     Ok(spec.0.tensor_in(&buffers::flat(batch)?, &[length_of(count)?])?)
 }
 
 #[pyfunction]
-pub fn decode_value(message: &Bound<'_, PyAny>, specs: Vec<Bound<Spec>>) -> PyResult<Vec<Tensor>> {
+pub fn decode_value(message: &Object<'_>, specs: Vec<Bound<Spec>>) -> PyResult<Vec<Tensor>> {
     let specs: Vec<_> = specs.iter().map(|spec| spec.get().0.clone()).collect();
     Ok(rlmesh::decode_value_in(&buffers::flat(message)?, &specs)?)
 }
 
 #[pyfunction]
-pub fn decode_spec(message: &Bound<'_, PyAny>, numbering: &str) -> PyResult<Spec> {
+pub fn decode_spec(message: &Object<'_>, numbering: &str) -> PyResult<Spec> {
     let message = buffers::flat(message)?;
     let bytes = message.read()?;
     Ok(Spec(rlmesh::Spec::decode(bytes.as_slice().unwrap_or_default(), named(numbering)?)?))
@@ -75,7 +73,7 @@ pub fn decode_spec(message: &Bound<'_, PyAny>, numbering: &str) -> PyResult<Spec
 
 /// A number as a bound. It is rounded for a float dtype, and must fit any other dtype exactly.
 #[pyfunction]
-pub fn scalar(value: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Tensor> {
+pub fn scalar(value: &Object<'_>, dtype: DType) -> PyResult<Tensor> {
     let given = match value.extract::<i128>() {
         Ok(integer) => Tensor::full([], integer)?,
         Err(_) => Tensor::full([], value.extract::<f64>()?)?,
@@ -95,7 +93,7 @@ pub struct Spec(rlmesh::Spec);
 #[pymethods]
 impl Spec {
     #[new]
-    fn new(shape: &Bound<'_, PyAny>, dtype: DType, bounds: Vec<Tensor>) -> PyResult<Self> {
+    fn new(shape: &Object<'_>, dtype: DType, bounds: Vec<Tensor>) -> PyResult<Self> {
         let spec = rlmesh::Spec::new(shape_of(shape)?, dtype.try_into()?)?;
         let [low, high] = &bounds[..] else { return Ok(Self(spec)) };
         // The bounds are copied, so that the spec cannot change.

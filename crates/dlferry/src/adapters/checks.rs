@@ -1,6 +1,7 @@
 //! What other crates ask of a tensor, and the errors for when it falls short.
 
 use crate::error::{Error, Result, bail, error};
+use crate::number::real_part;
 use crate::tensor::expect_host;
 use crate::{DType, Packing, Tensor};
 
@@ -23,7 +24,7 @@ pub(super) fn expect_contiguous(tensor: &Tensor, consumer: &str, remedy: &str) -
 pub(super) fn expect_slice(tensor: &Tensor, consumer: &str) -> Result<()> {
     expect_contiguous(tensor, consumer, "pass a copy")?;
     let dtype = tensor.dtype();
-    let alignment = dtype.itemsize() / if dtype.is_complex() { 2 } else { 1 };
+    let alignment = real_part(dtype).itemsize();
     if !tensor.is_empty() && !tensor.data_ptr().addr().is_multiple_of(alignment) {
         bail!(
             CopyNeeded,

@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{NonNull, null_mut};
 
 use ::bytes::Bytes;
@@ -18,7 +17,7 @@ use ::ort::value::{
 
 use super::checks::{expect_plain_bools, expect_slice, their_dtype};
 use crate::error::{Result, bail, error};
-use crate::storage::Storage;
+use crate::storage::{Storage, without_unwinding};
 use crate::tensor::Unowned;
 use crate::{DType, RawParts, Rejected, Tensor};
 
@@ -196,7 +195,6 @@ impl Loan {
         // SAFETY: this is the box from `into_value`. The loan has one buffer, so the runtime frees
         // it once.
         let loan = unsafe { Box::from_raw(loan.cast::<Self>()) };
-        // An owner's destructor may panic, which must not unwind into the runtime.
-        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(loan))));
+        without_unwinding(|| drop(loan));
     }
 }

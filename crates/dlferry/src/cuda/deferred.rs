@@ -5,7 +5,6 @@
 //! callback must not, and it would stall the stream.
 
 use std::mem;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::thread::{self, Thread};
@@ -13,10 +12,9 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUresult;
 
-use super::reuse::ReusedOn;
 use super::streams::{Capture, Event, Gpu};
 use crate::error::Result;
-use crate::storage::Storage;
+use crate::storage::{ReusedOn, Storage, without_unwinding};
 use crate::sync::{PerProcess, at_exit};
 use crate::{Device, Stream};
 
@@ -94,7 +92,7 @@ pub(super) fn before_exit<R>(call: impl FnOnce() -> R) -> R {
     outcome
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -104,13 +102,12 @@ impl Gpu {
     /// While the stream is capturing, no work is queued and it is dropped at once: whoever
     /// replays a graph keeps its memory alive.
     pub(crate) fn release_after(&self, stream: Stream, held: Vec<Storage>) {
-        let event = || match self.capture(stream)? {
-            Capture::Own => Ok(None),
-            _ => self.record(stream).map(Some),
+        let event = match self.capture(stream) {
+            Ok(Capture::Own) => return,
+            capture => capture.and_then(|_| self.record(stream)),
         };
-        match event() {
-            Ok(Some(event)) => self.release_when(Due::At(event), held),
-            Ok(None) => {}
+        match event {
+            Ok(event) => self.release_when(Due::At(event), held),
             Err(_) => drop(self.synchronize(stream)),
         }
     }
@@ -215,7 +212,7 @@ fn sweep() -> bool {
         gpu.despite_captures(|| {
             if before_exit(|| deferred.due.has_come(&gpu)) {
                 // An owner that panics must not end the thread.
-                mem::forget(catch_unwind(AssertUnwindSafe(|| drop(deferred))));
+                without_unwinding(|| drop(deferred));
             } else {
                 left.push(deferred);
             }

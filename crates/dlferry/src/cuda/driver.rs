@@ -33,7 +33,6 @@ pub(super) struct Primary {
     pub(super) ordered: Arc<CudaContext>,
     /// With this handle cudarc orders nothing, since a wait for work outside a graph capture would
     /// ruin the capture.
-    #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub(super) for_captures: Arc<CudaContext>,
     _own_stream: Arc<CudaStream>,
 }

@@ -38,7 +38,6 @@ impl Fence {
     }
 }
 
-#[cfg(feature = "pyo3")]
 impl crate::Tensor {
     /// Whether this has CUDA memory, and there is a driver to tell when work on it has run.
     pub(crate) fn can_fence(&self) -> bool {

@@ -30,7 +30,6 @@ pub(crate) struct Loan(Weak<CudaStream>);
 impl Loan {
     /// Holds `owner` while there is a handle on `stream`. cudarc does not say when the last one
     /// goes, so unless a loan is dropped after that, a later call finds out.
-    #[cfg(feature = "pyo3")]
     pub(crate) fn new(stream: &Arc<CudaStream>, owner: Storage) -> Self {
         let owner = first_owner(owner);
         let mut unused = BTreeMap::new();
@@ -80,7 +79,6 @@ pub(super) fn owner_of(stream: Arc<CudaStream>) -> Storage {
 
 /// The owner to hold for a stream. If `owner` is only a lent handle, this gives the owner behind it.
 /// Otherwise each handle would hold the handle before it, and a loop would keep them all.
-#[cfg(feature = "pyo3")]
 pub(crate) fn first_owner(owner: Storage) -> Storage {
     let handle = owner.inner_companion::<Handle>().and_then(|handle| handle.0.as_ref());
     let held = handle.and_then(|it| Some(lent().owners.get(&Arc::as_ptr(it).addr())?.1.clone()));

@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUdeviceptr};
 use cudarc::driver::{DriverError, result};
 
-use super::deferred::before_exit;
+use super::deferred::{before_exit, lock};
 use super::fence::{Cover, Fence};
 use super::streams::{Gpu, handle};
 use crate::borrow::Access;
@@ -32,9 +32,9 @@ impl Drop for Free {
 
 /// If dlferry allocated the memory, makes its release wait for the work on `stream`. `None` stands for
 /// every stream.
-pub(super) fn free_after(storage: &Storage, stream: Option<Stream>) {
+pub(crate) fn free_after(storage: &Storage, stream: Option<Stream>) {
     if let Some(Allocation(fence)) = storage.inner_companion() {
-        fence.lock().unwrap_or_else(PoisonError::into_inner).extend_to(stream);
+        lock(fence).extend_to(stream);
     }
 }
 
@@ -99,7 +99,7 @@ impl Tensor {
         } else if device.is_cpu() {
             self.download()?.contiguous()
         } else {
-            self.to_device(Device::CPU)?.contiguous()?.upload(device)
+            self.upload(device)
         }
     }
 
@@ -110,10 +110,9 @@ impl Tensor {
 
     /// A row-major copy of a CUDA tensor on its own device. The copy of a contiguous tensor is
     /// only queued on its stream. Any other tensor goes by way of the host.
-    #[cfg_attr(not(feature = "pyo3"), expect(dead_code))]
     pub(crate) fn copy_on_device(&self) -> Result<Self> {
         if !self.is_contiguous() {
-            return self.to_device(Device::CPU)?.contiguous()?.upload(self.device());
+            return self.upload(self.device());
         }
         let gpu = Gpu::enter(self.device())?;
         let format = (self.dtype(), self.packing());
@@ -199,17 +198,18 @@ impl Tensor {
         }
     }
 
-    /// Copies a contiguous host tensor. The result is ready on every stream.
+    /// A row-major copy on `device`, made by way of the host. The result is ready on every stream.
     fn upload(&self, device: Device) -> Result<Self> {
+        let host = self.to_device(Device::CPU)?.contiguous()?;
         let gpu = Gpu::enter(device)?;
         let stream = Stream::DEFAULT;
-        let _borrow = self.borrow(Access::Read)?;
-        let copy = gpu.allocate(self.shape(), (self.dtype(), self.packing()), (stream, None))?;
-        if !self.is_empty() {
+        let _borrow = host.borrow(Access::Read)?;
+        let copy = gpu.allocate(host.shape(), (host.dtype(), host.packing()), (stream, None))?;
+        if !host.is_empty() {
             let target = copy.data_ptr() as CUdeviceptr;
-            let source = self.data_ptr().cast();
+            let source = host.data_ptr().cast();
             // SAFETY: both sides have that many bytes, and the borrow outlasts the copy.
-            unsafe { sys::cuMemcpyHtoDAsync_v2(target, source, self.nbytes(), handle(stream)?) }
+            unsafe { sys::cuMemcpyHtoDAsync_v2(target, source, host.nbytes(), handle(stream)?) }
                 .result()?;
             gpu.synchronize(stream)?;
         }

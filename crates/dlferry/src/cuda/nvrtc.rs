@@ -6,11 +6,11 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 use cudarc::nvrtc::Ptx;
 use libloading::Library;
 
+use super::driver::open_library;
 use crate::error::{Result, bail, error};
 
 const NAMES: &[&str] = if cfg!(windows) {
@@ -44,15 +44,6 @@ struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// A failure is not remembered: importing a framework may yet load the library.
-    fn get() -> Option<&'static Self> {
-        static NVRTC: OnceLock<Nvrtc> = OnceLock::new();
-        NVRTC.get().or_else(|| {
-            let found = Self::of(super::driver::open_library(NAMES)?).ok()?;
-            Some(NVRTC.get_or_init(|| found))
-        })
-    }
-
     fn of(library: ManuallyDrop<Library>) -> Result<Self, libloading::Error> {
         // SAFETY: the fields have the types in nvrtc.h, and the library stays loaded.
         unsafe {
@@ -94,7 +85,8 @@ unsafe fn read(program: Program, (size_of, write): Text) -> Option<String> {
 /// # Errors
 /// If NVRTC cannot be found, or with the compiler's messages if it rejects the source or an option.
 pub fn compile_ptx(source: &str, options: &[&str]) -> Result<Ptx> {
-    let Some(nvrtc) = Nvrtc::get() else {
+    // The library is looked for in each call, since importing a framework may yet load it.
+    let Some(nvrtc) = open_library(NAMES).and_then(|library| Nvrtc::of(library).ok()) else {
         bail!(
             Driver,
             "NVRTC was not found ({}); install it and put its folder on the library path, or \

@@ -12,6 +12,7 @@ use super::streams::Gpu;
 use crate::element::checked_dtype;
 use crate::error::{Result, bail};
 use crate::storage::Storage;
+use crate::tensor::measure_values;
 use crate::{Device, Element, Packing, RawParts, Stream, Tensor};
 
 /// A slice that can be dropped on any thread: cudarc needs its device to be current for that,
@@ -64,10 +65,7 @@ impl Tensor {
         let ready = (stream.for_any_thread(), Some(lent::owner_of(home.clone())));
         let storage = Storage::on_stream(ready, None, Owner { slice: Some(slice), address });
         home.context().check_err()?;
-        let count = shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length));
-        if count != Some(len) {
-            bail!(Shape, "shape {shape:?} does not hold the slice's {len} elements");
-        }
+        measure_values::<T>(shape, len)?;
         let parts = RawParts::new(address as _, checked_dtype::<T>(), shape);
         let parts = parts.device(gpu.device()).packing(Packing::Padded).writable(true);
         // SAFETY: the storage owns that many elements.
@@ -97,9 +95,8 @@ impl Tensor {
         if tensor.is_contiguous()
             && let Some(owner) = tensor.storage_mut().sole_companion::<Owner<T>>()
             && owner.address == address
-            && let Some(slice) = owner.slice.take_if(|s| s.len() == len && s.stream() == stream)
+            && let Some(mut slice) = owner.slice.take_if(|s| s.len() == len && s.stream() == stream)
         {
-            let mut slice = slice;
             // If it is the per-thread stream, another thread may have used the tensor on its own.
             gpu.order(target.for_any_thread(), target)?;
             // Tells cudarc's events of the work that was queued through the tensor.

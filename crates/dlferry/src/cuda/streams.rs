@@ -60,7 +60,6 @@ impl Gpu {
     }
 
     /// cudarc's name for a stream, which does not destroy it.
-    #[cfg(feature = "pyo3")]
     #[inline]
     pub(crate) fn borrow_stream(&self, stream: Stream) -> Result<Arc<cudarc::driver::CudaStream>> {
         let is_legacy = stream == Stream::DEFAULT;
@@ -76,7 +75,6 @@ impl Gpu {
     ///
     /// A kernel's author may queue work from any thread, where the per-thread stream would name
     /// another. So the legacy stream stands in for it, unless that would ruin its capture.
-    #[cfg(feature = "pyo3")]
     #[inline]
     pub(crate) fn stream_for_work(&self, stream: Stream) -> Result<Stream> {
         let stays = stream != Stream::PER_THREAD || self.capture(stream)? == Capture::Own;

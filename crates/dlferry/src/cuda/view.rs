@@ -54,16 +54,6 @@ impl<'a, T> DeviceView<'a, T> {
     pub(crate) unsafe fn into_mut(self) -> DeviceViewMut<'a, T> {
         DeviceViewMut(self)
     }
-
-    /// The address, for work on `stream`. Only the launch's own stream is ordered with the release of
-    /// the memory, so the thread waits for work that is queued on any other stream.
-    fn address_on<'s>(&self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        if *stream == **self.stream {
-            return (self.address, SyncOnDrop::Sync(None));
-        }
-        stream.context().record_err(stream.join(self.stream));
-        (self.address, SyncOnDrop::sync_stream(stream))
-    }
 }
 
 impl<'a, T> DeviceViewMut<'a, T> {
@@ -97,19 +87,25 @@ impl<T> DeviceSlice<T> for DeviceViewMut<'_, T> {
 
 impl<T> DevicePtr<T> for DeviceView<'_, T> {
     fn device_ptr<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        self.address_on(stream)
+        if *stream == **self.stream {
+            return (self.address, SyncOnDrop::Sync(None));
+        }
+        // Only the launch's own stream is ordered with the release of the memory, so the thread
+        // waits for work that is queued on any other stream.
+        stream.context().record_err(stream.join(self.stream));
+        (self.address, SyncOnDrop::sync_stream(stream))
     }
 }
 
 impl<T> DevicePtr<T> for DeviceViewMut<'_, T> {
     fn device_ptr<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        self.0.address_on(stream)
+        self.0.device_ptr(stream)
     }
 }
 
 impl<T> DevicePtrMut<T> for DeviceViewMut<'_, T> {
     fn device_ptr_mut<'s>(&'s mut self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        self.0.address_on(stream)
+        self.0.device_ptr(stream)
     }
 }
 

@@ -2,14 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{NonNull, null_mut};
 
 use dlferry_sys::*;
 
 use super::{CopyMode, LegacyManagedTensor, ManagedTensor, Raw};
 use crate::error::Result;
-use crate::storage::Storage;
+use crate::storage::{Storage, without_unwinding};
 use crate::{Packing, Tensor};
 
 pub(crate) const LEGACY_PADDED: &str = "a legacy capsule cannot say that its elements are padded";
@@ -138,8 +137,5 @@ unsafe extern "C" fn delete<M: Raw, C: Consumer>(managed: *mut M) {
     }
     // SAFETY: this is the box from `export`, which the consumer releases once.
     let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
-    // An owner's destructor may panic, which must not unwind into C. The panic's payload is
-    // forgotten, since its destructor could panic too.
-    let release = || C::release(export.tensor.into_storage());
-    std::mem::forget(catch_unwind(AssertUnwindSafe(release)));
+    without_unwinding(|| C::release(export.tensor.into_storage()));
 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, null_mut};
 
@@ -16,6 +16,9 @@ use crate::{Packing, Tensor};
 
 /// What the two managed structs have in common.
 pub(crate) trait Raw: Sized + 'static {
+    /// The name of a Python capsule that holds the struct.
+    const CAPSULE_NAME: &CStr;
+
     fn new(tensor: DLTensor, flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self;
 
     /// # Safety
@@ -32,6 +35,8 @@ pub(crate) trait Raw: Sized + 'static {
 }
 
 impl Raw for DLManagedTensorVersioned {
+    const CAPSULE_NAME: &CStr = VERSIONED_CAPSULE_NAME;
+
     #[inline]
     fn new(dl_tensor: DLTensor, flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self {
         let version = DLPackVersion::CURRENT;
@@ -58,6 +63,8 @@ impl Raw for DLManagedTensorVersioned {
 }
 
 impl Raw for DLManagedTensor {
+    const CAPSULE_NAME: &CStr = CAPSULE_NAME;
+
     fn new(dl_tensor: DLTensor, _flags: u64, deleter: unsafe extern "C" fn(*mut Self)) -> Self {
         Self { dl_tensor, manager_ctx: null_mut(), deleter: Some(deleter) }
     }

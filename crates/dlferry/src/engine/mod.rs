@@ -64,7 +64,6 @@ impl Conversion {
     }
 
     /// Whether a checked cast between two dtypes can fail for some value.
-    #[cfg(feature = "pyo3")]
     pub(crate) fn can_lose_values(from: DType, to: DType) -> bool {
         let is_cast = from.lane() != to.lane() && check_cast(from, to).is_ok();
         is_cast && cast::Check::new(from.lane(), to.lane()).is_some()

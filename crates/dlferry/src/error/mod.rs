@@ -79,7 +79,7 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub(crate) fn abridged(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
-        Self(Box::new(Inner { kind, message: abridged(message), io: None }))
+        Self::new(kind, abridged(message))
     }
 
     /// What went wrong.

@@ -22,6 +22,7 @@ pub(crate) fn integer_range(dtype: DType) -> (i128, u128) {
 }
 
 /// The dtype of each part of a complex dtype. Any other dtype is its own real part.
+#[inline]
 pub(crate) fn real_part(dtype: DType) -> DType {
     if let Some(Kind::Complex(part)) = dtype.kind() { part } else { dtype }
 }

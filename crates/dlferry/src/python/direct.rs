@@ -16,15 +16,18 @@ use super::import;
 use super::interp::detach::LARGE;
 use super::interp::owners;
 use super::interp::release::release_pending;
+use super::protocol::exchange::Exchange;
 use super::protocol::{Import, buffer};
 use super::route::{Route, type_info};
 use crate::borrow::watch::announce_write;
 use crate::borrow::{Access, Claim};
+use crate::element::checked_dtype;
 use crate::engine::{Conversion, Mode, Side};
+use crate::layout::Extent;
 use crate::storage::Storage;
-use crate::tensor::Descriptor;
+use crate::tensor::{Descriptor, mismatch_on};
 use crate::view::Claimed;
-use crate::{Element, Error, Rank, Tensor};
+use crate::{Device, DeviceType, Element, Error, Rank, Tensor};
 
 /// What [`recognise`] finds.
 pub(super) enum Found<'a> {
@@ -138,6 +141,19 @@ impl<'py> Source<'py> {
         &self.object
     }
 
+    /// The storage, unless the object alone keeps the memory alive.
+    #[inline]
+    pub(super) fn storage(&self) -> Option<&Storage> {
+        self.storage.as_ref()
+    }
+
+    /// The table on whose current stream the memory is ready, if it came by the direct path.
+    #[cfg(feature = "cudarc")]
+    #[inline]
+    pub(super) fn table(&self) -> Option<Exchange> {
+        ExactTensor::of(&self.object).filter(|_| self.storage.is_none()).map(ExactTensor::table)
+    }
+
     /// Tells the owner that Rust wrote to the memory.
     #[inline]
     pub(super) fn mark_written(&self) {
@@ -233,7 +249,6 @@ pub(super) fn borrow_converted<'py, T: Element, R: Rank>(
 }
 
 /// An array that an operator was given, described once for all the steps of the call.
-#[cfg(feature = "op")]
 pub(super) struct Argument<'py> {
     pub object: Object<'py>,
     pub tensor: Tensor,
@@ -241,7 +256,6 @@ pub(super) struct Argument<'py> {
     is_lent: bool,
 }
 
-#[cfg(feature = "op")]
 impl<'py> Argument<'py> {
     /// An input's values: its own memory if that has them, and otherwise a copy.
     #[inline(always)]
@@ -274,106 +288,63 @@ impl<'py> Argument<'py> {
     }
 
     /// What a launch needs to find the array's stream, and to hold the array.
-    #[cfg(feature = "cudarc")]
     pub(super) fn source(&self) -> Source<'py> {
         let storage = (!self.is_lent).then(|| self.tensor.storage().clone());
         Source { storage, object: self.object.clone() }
     }
 }
 
-#[cfg(feature = "cudarc")]
-pub(super) use on_cuda::CudaClaim;
+/// A borrowed CUDA array, whose elements the host never reads.
+pub(super) struct CudaClaim<R: Rank> {
+    _claim: Claim,
+    axes: R::Owned,
+    pub address: u64,
+    pub extent: Extent,
+    pub device: Device,
+}
 
-#[cfg(feature = "cudarc")]
-mod on_cuda {
-    use super::*;
-    use crate::element::checked_dtype;
-    use crate::layout::Extent;
-    use crate::python::protocol::exchange::Exchange;
-    use crate::tensor::mismatch_on;
-    use crate::{DType, Device, DeviceType};
-
-    /// A borrowed CUDA array, whose elements the host never reads.
-    pub(crate) struct CudaClaim<'py, R: Rank> {
-        // Dropped before what keeps the memory alive.
-        _claim: Claim,
-        axes: R::Owned,
-        pub address: u64,
-        pub extent: Extent,
-        pub dtype: DType,
-        pub device: Device,
-        pub source: Source<'py>,
+impl<R: Rank> CudaClaim<R> {
+    /// The claim, and the source that keeps its memory alive.
+    #[inline(always)]
+    pub(super) fn new<'py, T: Element>(
+        object: &Object<'py>,
+        access: Access,
+    ) -> PyResult<(Self, Source<'py>)> {
+        release_pending(object.py());
+        let claim = |given: &Descriptor<'_>| {
+            let ndim = given.shape.len();
+            let has_rank = R::NDIM.is_none_or(|wanted| wanted == ndim);
+            let dtype = checked_dtype::<T>();
+            if given.dtype != dtype || !has_rank || !given.device.is_cuda_memory() {
+                return Err(mismatch_on(DeviceType::CUDA, Some(dtype), R::NDIM, given));
+            }
+            let mut axes = R::blank(ndim)?;
+            let (data, extent, _claim) = given.claim_as::<T>(R::parts_mut(&mut axes), access)?;
+            let device = Device::cuda(given.device.id());
+            Ok(Self { _claim, axes, address: data.addr() as u64, extent, device })
+        };
+        // SAFETY: the closure only copies and checks the description.
+        let (claim, storage) = unsafe { with_descriptor(object, claim) }?;
+        Ok((claim, Source { storage, object: object.clone() }))
     }
 
-    impl<'py, R: Rank> CudaClaim<'py, R> {
-        #[inline(always)]
-        pub(crate) fn new<T: Element>(
-            object: &Bound<'py, PyAny>,
-            access: Access,
-        ) -> PyResult<Self> {
-            release_pending(object.py());
-            let claim = |given: &Descriptor<'_>| {
-                let ndim = given.shape.len();
-                let has_rank = R::NDIM.is_none_or(|wanted| wanted == ndim);
-                let dtype = checked_dtype::<T>();
-                if given.dtype != dtype || !has_rank || !given.device.is_cuda_memory() {
-                    return Err(mismatch_on(DeviceType::CUDA, Some(dtype), R::NDIM, given));
-                }
-                let mut axes = R::blank(ndim)?;
-                let (data, extent, claim) = given.claim_as::<T>(R::parts_mut(&mut axes), access)?;
-                let device = Device::cuda(given.device.id());
-                Ok((claim, axes, data.addr() as u64, extent, given.dtype, device))
-            };
-            // SAFETY: the closure only copies and checks the description.
-            let ((_claim, axes, address, extent, dtype, device), storage) =
-                unsafe { with_descriptor(object, claim) }?;
-            Ok(Self {
-                _claim,
-                axes,
-                address,
-                extent,
-                dtype,
-                device,
-                source: Source { storage, object: object.clone() },
-            })
-        }
-
-        #[inline]
-        pub(crate) fn shape(&self) -> &[usize] {
-            R::parts(&self.axes).0
-        }
-
-        #[inline]
-        pub(crate) fn axes(&self) -> (R::Shape<'_>, R::Strides<'_>) {
-            let (shape, strides) = R::parts(&self.axes);
-            // SAFETY: the axes never change, and the result borrows `self`.
-            unsafe { R::expose(R::from_slices(shape, strides)) }
-        }
+    #[inline]
+    pub(super) fn shape(&self) -> &[usize] {
+        R::parts(&self.axes).0
     }
 
-    impl Source<'_> {
-        /// The storage, unless the object alone keeps the memory alive.
-        #[inline]
-        pub(crate) fn storage(&self) -> Option<&Storage> {
-            self.storage.as_ref()
-        }
-
-        /// The table on whose current stream the memory is ready, if it came by the direct path.
-        #[inline]
-        pub(crate) fn table(&self) -> Option<Exchange> {
-            ExactTensor::of(&self.object).filter(|_| self.storage.is_none()).map(ExactTensor::table)
-        }
+    #[inline]
+    pub(super) fn axes(&self) -> (R::Shape<'_>, R::Strides<'_>) {
+        let (shape, strides) = R::parts(&self.axes);
+        // SAFETY: the axes never change, and the result borrows `self`.
+        unsafe { R::expose(R::from_slices(shape, strides)) }
     }
 }
 
 /// Copies between NumPy arrays for which making two tensors would cost more than the copy.
 /// At any obstacle it touches nothing and gives `None`, and the general route takes over.
 #[inline]
-pub(super) fn copy_small_arrays(
-    dst: &Bound<'_, PyAny>,
-    src: &Bound<'_, PyAny>,
-    mode: Mode,
-) -> Option<()> {
+pub(super) fn copy_small_arrays(dst: &Object<'_>, src: &Object<'_>, mode: Mode) -> Option<()> {
     // SAFETY: nothing in this function runs Python code, so the target's description stays true.
     let to = unsafe { Array::exact(dst)?.describe() }?;
     // SAFETY: nothing in this function runs Python code, so the source's description stays true.

@@ -7,4 +7,5 @@ mod on_stream;
 
 pub(crate) use allocate::{ALIGNMENT, Fill, advise_huge_pages};
 pub(crate) use handle::{Context, OwnerKind, Storage};
-pub(crate) use on_stream::KeptStream;
+pub(crate) use nesting::without_unwinding;
+pub(crate) use on_stream::{KeptStream, ReusedOn};

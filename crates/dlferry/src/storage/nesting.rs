@@ -1,7 +1,8 @@
-//! Releases a chain of owners, each holding the next, on a bounded amount of stack.
+//! Releases owners safely: a chain of them on a bounded amount of stack, and without unwinding.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::handle::Release;
 
@@ -53,4 +54,11 @@ pub(super) fn run(release: Release) {
         let _level = Level(nesting);
         release.run();
     });
+}
+
+/// Lets go of an owner where a panic must not unwind, such as into C. The owner's destructor may
+/// panic. The panic's payload is forgotten, since its destructor could panic too.
+#[inline(always)]
+pub(crate) fn without_unwinding(release: impl FnOnce()) {
+    std::mem::forget(catch_unwind(AssertUnwindSafe(release)));
 }

@@ -179,20 +179,22 @@ impl Tensor {
     /// An empty vector with room for `len` values.
     pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
         let mut values = Vec::<T>::new();
-        values.try_reserve_exact(len).map_err(|_| no_room::<T>(len))?;
-        advise_huge_pages(values.as_mut_ptr().cast(), len * size_of::<T>());
+        let bytes = len.saturating_mul(size_of::<T>());
+        values
+            .try_reserve_exact(len)
+            .map_err(|_| error!(OutOfMemory, "cannot allocate {bytes} bytes"))?;
+        advise_huge_pages(values.as_mut_ptr().cast(), bytes);
         Ok(values)
     }
 
-    /// Appends the bytes that [`to_bytes`](Self::to_bytes) gives to a vector.
+    /// Appends the bytes that [`to_bytes`](Self::to_bytes) gives to a vector that has room for them.
     pub(crate) fn append_bytes(&self, bytes: &mut Vec<u8>) -> Result<()> {
         self.append(bytes, self.packed_nbytes(), Packing::Packed)
     }
 
-    /// Appends the elements to a vector, which grows if it must. Stored as `packing` says, they
-    /// must be as large as `len` values of `T`.
+    /// Appends the elements to a vector that has room for them. Stored as `packing` says, they must
+    /// be as large as `len` values of `T`.
     fn append<T: Element>(&self, values: &mut Vec<T>, len: usize, packing: Packing) -> Result<()> {
-        values.try_reserve_exact(len).map_err(|_| no_room::<T>(len))?;
         let room = &mut values.spare_capacity_mut()[..len];
         // SAFETY: these are the bytes of `room`. `write_as` sets them all or fails, and any bytes
         // are a valid `T`.
@@ -398,9 +400,4 @@ fn loss(value: Scalar, dtype: DType) -> Error {
          the cast (saturate=True in Python) to take the nearest value",
         result.unwrap_or(value)
     )
-}
-
-#[cold]
-fn no_room<T>(len: usize) -> Error {
-    error!(OutOfMemory, "cannot allocate {} bytes", len.saturating_mul(size_of::<T>()))
 }

@@ -302,7 +302,6 @@ impl<P: Reference, R: Rank> Rows<P, R> {
     }
 
     /// The first `count` rows, and the others.
-    #[cfg(feature = "rayon")]
     pub(super) fn split_at(self, count: usize) -> (Self, Self) {
         let Range { start, end } = self.left;
         let middle = start + count.min(end - start);

@@ -13,7 +13,6 @@ mod run;
 mod small_float;
 
 pub(super) use chain::Cast;
-#[cfg(feature = "pyo3")]
 pub(super) use check::Check;
 pub(crate) use run::{narrow_run, widen_run};
 pub(crate) use small_float::SmallFloat;

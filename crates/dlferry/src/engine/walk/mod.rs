@@ -17,8 +17,6 @@
 //! | `block` | the loops over a block, which alone are generic over the kernel |
 //! | `totals` | the partial results of a loop's reduction |
 
-#![cfg_attr(not(feature = "op"), allow(dead_code, reason = "only operators have cores and sums"))]
-
 mod block;
 mod plan;
 mod run;

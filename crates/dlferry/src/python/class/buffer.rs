@@ -3,16 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int};
-use std::ptr::null_mut;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::error::{Result, bail, error};
-use crate::layout::is_contiguous;
+use crate::error::{Result, bail};
+
+use crate::DType;
 use crate::python::interp::release::release_pending;
 use crate::python::object::{PyTensor, address_for_python, byte_strides};
-use crate::{DType, Tensor};
 
 /// `l` where it has 64 bits, since NumPy takes `q` for a scalar type other than `int64`.
 const LONG: bool = size_of::<std::ffi::c_long>() == 8;
@@ -35,7 +34,8 @@ const FORMATS: &[(DType, &CStr)] = &[
 ];
 
 /// The format, if the tensor can be given to a consumer that passed `flags`.
-fn check(tensor: &Tensor, flags: c_int) -> Result<&'static CStr> {
+fn check(exporter: &PyTensor, flags: c_int) -> Result<&'static CStr> {
+    let tensor = &exporter.tensor;
     let asks = |flag| flags & flag == flag;
     if !tensor.device().is_host() {
         bail!(Unsupported, "{tensor} is not on the host, so it has no buffer");
@@ -43,11 +43,7 @@ fn check(tensor: &Tensor, flags: c_int) -> Result<&'static CStr> {
     if asks(ffi::PyBUF_WRITABLE) && tensor.is_read_only() {
         bail!(ReadOnly, "expected a writable tensor, got a read-only one");
     }
-    let column_major = || {
-        let (shape, strides): (Vec<_>, Vec<_>) =
-            tensor.shape().iter().zip(tensor.strides()).rev().unzip();
-        is_contiguous(&shape, &strides)
-    };
+    let column_major = || exporter.transposed().is_ok_and(|it| it.is_contiguous());
     let fits = if asks(ffi::PyBUF_F_CONTIGUOUS) {
         column_major()
     } else if asks(ffi::PyBUF_ANY_CONTIGUOUS) {
@@ -67,10 +63,10 @@ fn check(tensor: &Tensor, flags: c_int) -> Result<&'static CStr> {
         Some((_, format)) => Ok(format),
         // A consumer that asks for no format takes the memory as bytes.
         None if !asks(ffi::PyBUF_FORMAT) && !dtype.is_subbyte() => Ok(c"B"),
-        None => Err(error!(
+        None => bail!(
             Unsupported,
             "the buffer protocol has no format for {dtype}; use tobytes or __dlpack__"
-        )),
+        ),
     }
 }
 
@@ -85,7 +81,7 @@ pub(super) unsafe fn fill(
     unsafe { view.write(ffi::Py_buffer::new()) };
     release_pending(exporter.py());
     let tensor = &exporter.get().tensor;
-    let format = check(tensor, flags)?;
+    let format = check(exporter.get(), flags)?;
     let itemsize = tensor.dtype().itemsize() as isize;
     let ndim = tensor.ndim();
     let shape = tensor.shape().iter().map(|&length| length as isize);
@@ -102,10 +98,16 @@ pub(super) unsafe fn fill(
         view.itemsize = itemsize;
         view.readonly = tensor.is_read_only().into();
         view.ndim = if asks(ffi::PyBUF_ND) { ndim as c_int } else { 1 };
-        view.format = if asks(ffi::PyBUF_FORMAT) { format.as_ptr().cast_mut() } else { null_mut() };
-        view.shape = if asks(ffi::PyBUF_ND) && ndim > 0 { first_axis } else { null_mut() };
-        view.strides =
-            if asks(ffi::PyBUF_STRIDES) && ndim > 0 { first_axis.add(ndim) } else { null_mut() };
+        // A field that is not asked for stays null.
+        if asks(ffi::PyBUF_FORMAT) {
+            view.format = format.as_ptr().cast_mut();
+        }
+        if asks(ffi::PyBUF_ND) && ndim > 0 {
+            view.shape = first_axis;
+        }
+        if asks(ffi::PyBUF_STRIDES) && ndim > 0 {
+            view.strides = first_axis.add(ndim);
+        }
         view.internal = axes.cast();
         view.obj = exporter.into_ptr();
     }

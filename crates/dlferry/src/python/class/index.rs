@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyEllipsis, PySlice, PyTuple};
 
 use crate::Tensor;
-use crate::error::{bail, error};
+use crate::error::bail;
 use crate::python::interp::values::{integers, per_axis, qualified_name};
 
 /// A position that counts from the end if it is negative.
@@ -28,8 +28,10 @@ pub(super) fn spread_or_listed(
 pub(super) fn permute(tensor: &Tensor, axes: &[i128]) -> PyResult<Tensor> {
     let ndim = tensor.ndim();
     let known: Option<Vec<usize>> = axes.iter().map(|&axis| position(axis, ndim)).collect();
-    let unknown = || error!(Argument, "expected each axis of a {ndim}-D tensor once, got {axes:?}");
-    Ok(tensor.permute(known.ok_or_else(unknown)?)?)
+    let Some(known) = known else {
+        bail!(Argument, "expected each axis of a {ndim}-D tensor once, got {axes:?}");
+    };
+    Ok(tensor.permute(known)?)
 }
 
 /// NumPy's basic indexing: integers, slices, one `...` and `None`. The result is a view.
@@ -60,9 +62,10 @@ pub(super) fn get(tensor: &Tensor, index: &Bound<'_, PyAny>) -> PyResult<Tensor>
         } else {
             let index = integer(item)?;
             let length = view.shape()[axis];
-            let outside =
-                || error!(Index, "index {index} is out of bounds for an axis of length {length}");
-            view = view.select(axis, position(index, length).ok_or_else(outside)?)?;
+            let Some(at) = position(index, length) else {
+                bail!(Index, "index {index} is out of bounds for an axis of length {length}");
+            };
+            view = view.select(axis, at)?;
         }
     }
     Ok(view)

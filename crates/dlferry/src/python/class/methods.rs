@@ -11,11 +11,14 @@ use pyo3::pyclass::CompareOp;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use pyo3::{ffi, intern};
 
-use super::{array_interface, buffer, dlpack, index, pickle, table, values};
+use super::{array_interface, buffer, dlpack, index, table, values};
+use crate::borrow::abi::names::{IS_SHARED, PICKLE_MODULE, REDUCE, SHARE};
 use crate::python::deliver::{Request, Target};
 use crate::python::frameworks::Framework;
-use crate::python::interp::capi::to_bytes;
+use crate::python::interp::Object;
+use crate::python::interp::capi::{loaded_module, to_bytes};
 use crate::python::interp::detach::{copy, detach_if_large};
+use crate::python::interp::values::import_needed;
 use crate::python::object::PyTensor;
 use crate::python::protocol::sibling::SiblingTable;
 use crate::{CopyMode, DType, Device, ErrorKind, Tensor};
@@ -66,14 +69,16 @@ impl PyTensor {
 
     /// A view with the axes in reverse order.
     #[getter(T)]
-    fn transposed(&self) -> PyResult<Tensor> {
+    pub(super) fn transposed(&self) -> PyResult<Tensor> {
         Ok(self.tensor.permute((0..self.tensor.ndim()).rev().collect::<Vec<_>>())?)
     }
 
     /// Whether the memory is that of `share`, which other processes can map.
     #[getter]
     fn is_shared(&self, py: Python<'_>) -> PyResult<bool> {
-        pickle::is_shared(py, &self.tensor)
+        // Shared memory is made and received only through that module.
+        let Some(package) = loaded_module(py, PICKLE_MODULE)? else { return Ok(false) };
+        package.call_method1(IS_SHARED, (self.tensor.clone(),))?.extract()
     }
 
     /// The bytes that the elements would take if they were contiguous.
@@ -125,7 +130,7 @@ impl PyTensor {
     /// >>> dlferry.zeros(6, "int8").reshape(2, -1).shape
     /// (2, 3)
     #[pyo3(signature = (shape, *more))]
-    fn reshape(&self, shape: &Bound<'_, PyAny>, more: &Bound<'_, PyTuple>) -> PyResult<Tensor> {
+    fn reshape(&self, shape: &Object<'_>, more: &Bound<'_, PyTuple>) -> PyResult<Tensor> {
         let lengths = index::spread_or_listed(shape, more)?;
         Ok(match self.tensor.reshape_view(&lengths) {
             Err(error) if error.kind() == ErrorKind::CopyNeeded => {
@@ -141,7 +146,7 @@ impl PyTensor {
     /// >>> dlferry.zeros((4, 5, 3), "uint8").permute(-1, 0, 1).shape
     /// (3, 4, 5)
     #[pyo3(signature = (axes, *more))]
-    fn permute(&self, axes: &Bound<'_, PyAny>, more: &Bound<'_, PyTuple>) -> PyResult<Tensor> {
+    fn permute(&self, axes: &Object<'_>, more: &Bound<'_, PyTuple>) -> PyResult<Tensor> {
         index::permute(&self.tensor, &index::spread_or_listed(axes, more)?)
     }
 
@@ -150,7 +155,7 @@ impl PyTensor {
     /// >>> import dlferry
     /// >>> dlferry.zeros(2, "float32").to("torch")
     /// tensor([0., 0.])
-    fn to<'py>(&self, target: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    fn to<'py>(&self, target: &Object<'py>) -> PyResult<Object<'py>> {
         Target::chosen(target)?.convert(target.py(), self.tensor.clone(), &Request::default())
     }
 
@@ -159,7 +164,7 @@ impl PyTensor {
     /// >>> import dlferry
     /// >>> dlferry.from_dlpack(b"a").item()
     /// 97
-    fn item<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn item<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         values::only_value(py, &self.tensor)
     }
 
@@ -168,7 +173,7 @@ impl PyTensor {
     /// >>> import dlferry
     /// >>> dlferry.from_dlpack(b"abcd").reshape((2, 2)).tolist()
     /// [[97, 98], [99, 100]]
-    fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         values::to_list(py, &self.tensor)
     }
 
@@ -180,10 +185,10 @@ impl PyTensor {
     /// Returns the values in shared memory: a copy, unless they are there already. Through
     /// `multiprocessing` the result travels as a handle, and every process sees its writes.
     fn share(&self, py: Python<'_>) -> PyResult<Tensor> {
-        pickle::share(py, &self.tensor)
+        package(py, "sharing")?.call_method1(SHARE, (self.tensor.clone(),))?.extract()
     }
 
-    fn __getitem__(&self, index: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    fn __getitem__(&self, index: &Object<'_>) -> PyResult<Tensor> {
         index::get(&self.tensor, index)
     }
 
@@ -192,7 +197,7 @@ impl PyTensor {
         length.ok_or_else(|| PyTypeError::new_err("a tensor with no axes has no length"))
     }
 
-    fn __iter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+    fn __iter__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
         let builtins = this.py().import("builtins")?;
         let indices = builtins.call_method1("range", (this.get().__len__()?,))?;
         builtins.call_method1("map", (this.getattr("__getitem__")?, indices))
@@ -207,15 +212,11 @@ impl PyTensor {
         values::only_value(py, &self.tensor)?.extract()
     }
 
-    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         py.import("builtins")?.call_method1("int", (values::only_value(py, &self.tensor)?,))
     }
 
-    fn __richcmp__<'py>(
-        &self,
-        other: &Bound<'py, PyAny>,
-        operator: CompareOp,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    fn __richcmp__<'py>(&self, other: &Object<'py>, operator: CompareOp) -> PyResult<Object<'py>> {
         values::compare(&self.tensor, other, operator)
     }
 
@@ -238,11 +239,11 @@ impl PyTensor {
     fn __dlpack__<'py>(
         &self,
         py: Python<'py>,
-        stream: Option<&Bound<'py, PyAny>>,
+        stream: Option<&Object<'py>>,
         max_version: Option<(i64, i64)>,
-        dl_device: Option<&Bound<'py, PyAny>>,
+        dl_device: Option<&Object<'py>>,
         copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<Object<'py>> {
         dlpack::export(py, self, stream, max_version.unwrap_or((0, 0)), dl_device, copy.into())
     }
 
@@ -253,13 +254,13 @@ impl PyTensor {
     }
 
     #[classattr]
-    fn __dlpack_c_exchange_api__(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    fn __dlpack_c_exchange_api__(py: Python<'_>) -> PyResult<Object<'_>> {
         table::capsule(py)
     }
 
     /// Other extensions of the same release of dlferry exchange tensors through this.
     #[classattr]
-    fn _sibling_table(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    fn _sibling_table(py: Python<'_>) -> PyResult<Object<'_>> {
         SiblingTable::capsule(py)
     }
 
@@ -268,9 +269,9 @@ impl PyTensor {
     fn __array__<'py>(
         &self,
         py: Python<'py>,
-        dtype: Option<&Bound<'py, PyAny>>,
+        dtype: Option<&Object<'py>>,
         copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<Object<'py>> {
         // NumPy casts by its own rules, also to dtypes that DLPack lacks, and copies if it does.
         let mode =
             if dtype.is_some() && copy == Some(true) { CopyMode::IfNeeded } else { copy.into() };
@@ -300,7 +301,7 @@ impl PyTensor {
 
     /// The dtype as NumPy's. NumPy 2.4 and later read this in place of `dtype`.
     #[getter]
-    fn __numpy_dtype__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn __numpy_dtype__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         array_interface::numpy_dtype(py, self.tensor.dtype())
     }
 
@@ -322,8 +323,8 @@ impl PyTensor {
         unsafe { buffer::release(view) }
     }
 
-    fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u32) -> PyResult<Bound<'py, PyAny>> {
-        pickle::reduce(py, &self.tensor, protocol)
+    fn __reduce_ex__<'py>(&self, py: Python<'py>, protocol: u32) -> PyResult<Object<'py>> {
+        package(py, "pickling")?.call_method1(intern!(py, REDUCE), (self.tensor.clone(), protocol))
     }
 
     fn __copy__(&self, py: Python<'_>) -> PyResult<Tensor> {
@@ -331,7 +332,14 @@ impl PyTensor {
     }
 
     #[pyo3(signature = (_memo, /))]
-    fn __deepcopy__(&self, py: Python<'_>, _memo: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    fn __deepcopy__(&self, py: Python<'_>, _memo: &Object<'_>) -> PyResult<Tensor> {
         self.__copy__(py)
     }
+}
+
+/// The module of the `dlferry` package that pickles and shares tensors. Each extension has its own
+/// copy of this class, which a pickle cannot name and which knows no shared memory.
+fn package<'py>(py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyModule>> {
+    let need = format!("{job} a Tensor needs the dlferry package (`pip install dlferry`)");
+    import_needed(py, PICKLE_MODULE, &need)
 }

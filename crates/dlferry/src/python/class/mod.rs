@@ -5,6 +5,5 @@ mod buffer;
 mod dlpack;
 mod index;
 mod methods;
-mod pickle;
 mod table;
 mod values;

@@ -1,13 +1,12 @@
 //! A tensor's values as Python objects and as text.
 
-use std::fmt::Write;
-
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pyclass::CompareOp;
 use pyo3::types::{PyComplex, PyFloat, PyInt, PyList, PyTuple};
 
 use crate::error::{bail, error};
+use crate::python::interp::Object;
 use crate::{Complex, DType, Packing, Scalar, Tensor};
 
 /// An axis longer than twice this shows only this many values at each end.
@@ -21,7 +20,7 @@ fn value_shape(tensor: &Tensor) -> Vec<usize> {
     tensor.shape().iter().copied().chain(lanes).collect()
 }
 
-pub(super) fn to_list<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+pub(super) fn to_list<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Object<'py>> {
     let wide = match tensor.dtype().lane() {
         lane @ (DType::BOOL | DType::INT128 | DType::UINT128 | DType::UINT64) => lane,
         lane if lane.is_integer() => DType::INT64,
@@ -41,7 +40,7 @@ fn nest<'py>(
     py: Python<'py>,
     shape: &[usize],
     values: &mut impl Iterator<Item = Scalar>,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let Some((&length, inner)) = shape.split_first() else {
         return object(py, values.next().ok_or_else(|| error!(Shape, "the values ran out"))?);
     };
@@ -53,7 +52,7 @@ fn nest<'py>(
     Ok(list.into_any())
 }
 
-fn object(py: Python<'_>, scalar: Scalar) -> PyResult<Bound<'_, PyAny>> {
+fn object(py: Python<'_>, scalar: Scalar) -> PyResult<Object<'_>> {
     match scalar {
         Scalar::Bool(value) => value.into_bound_py_any(py),
         Scalar::Int(value) => value.into_bound_py_any(py),
@@ -63,7 +62,7 @@ fn object(py: Python<'_>, scalar: Scalar) -> PyResult<Bound<'_, PyAny>> {
     }
 }
 
-pub(super) fn only_value<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+pub(super) fn only_value<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Object<'py>> {
     if tensor.len() != 1 || tensor.dtype().lanes() != 1 {
         bail!(Shape, "expected a tensor of one value, got {tensor}");
     }
@@ -79,9 +78,9 @@ fn is_one_number(tensor: &Tensor) -> bool {
 /// then compares identities.
 pub(super) fn compare<'py>(
     tensor: &Tensor,
-    other: &Bound<'py, PyAny>,
+    other: &Object<'py>,
     operator: CompareOp,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let py = other.py();
     let is_number = other.is_instance_of::<PyInt>()
         || other.is_instance_of::<PyFloat>()
@@ -105,61 +104,46 @@ pub(super) fn format(py: Python<'_>, tensor: &Tensor, spec: &str) -> PyResult<St
 
 /// Never fails for want of the values: those of a device or a borrowed tensor show as `...`.
 pub(super) fn repr(py: Python<'_>, tensor: &Tensor) -> PyResult<String> {
-    let mut values = String::new();
-    if tensor.is_empty() {
-        values.push_str("[]");
-    } else if show(py, tensor, &value_shape(tensor), &mut Vec::new(), &mut { SHOWN }, &mut values)
-        .is_err()
-    {
-        values = "...".to_owned();
-    }
+    let values = match tensor.is_empty() {
+        true => "[]".to_owned(),
+        false => show(py, tensor, &[], &mut { SHOWN }).unwrap_or_else(|_| "...".to_owned()),
+    };
     let shape = PyTuple::new(py, tensor.shape())?;
     let mut text = format!("Tensor({values}, dtype={}, shape={shape}", tensor.dtype());
     if !tensor.is_contiguous() {
-        let _ = write!(text, ", strides={}", PyTuple::new(py, tensor.strides())?);
+        text += &format!(", strides={}", PyTuple::new(py, tensor.strides())?);
     }
     if tensor.packing() == Packing::Padded {
-        text.push_str(", padded=True");
+        text += ", padded=True";
     }
     if !tensor.device().is_cpu() {
-        let _ = write!(text, ", device={}", tensor.device());
+        text += &format!(", device={}", tensor.device());
     }
     if tensor.is_read_only() {
-        text.push_str(", readonly=True");
+        text += ", readonly=True";
     }
     Ok(text + ")")
 }
 
-fn show(
-    py: Python<'_>,
-    tensor: &Tensor,
-    shape: &[usize],
-    index: &mut Vec<usize>,
-    budget: &mut usize,
-    text: &mut String,
-) -> PyResult<()> {
-    let Some(&length) = shape.get(index.len()) else {
+/// The values whose indices start with `index`, as nested lists. Each value uses up one of `budget`.
+fn show(py: Python<'_>, tensor: &Tensor, index: &[usize], budget: &mut usize) -> PyResult<String> {
+    let Some(&length) = value_shape(tensor).get(index.len()) else {
         *budget = budget.saturating_sub(1);
-        let value = object(py, shortened(py, tensor.scalar(index)?, tensor.dtype())?)?;
-        text.push_str(&value.repr()?.to_cow()?);
-        return Ok(());
+        let value = shortened(py, tensor.scalar(index)?, tensor.dtype())?;
+        return object(py, value)?.repr()?.extract();
     };
-    text.push('[');
+    let mut items = Vec::new();
     let mut at = 0;
     while at < length {
-        text.push_str(if at == 0 { "" } else { ", " });
         if *budget == 0 || (at == EDGE && length > 2 * EDGE) {
-            text.push_str("...");
+            items.push("...".to_owned());
             at = if *budget == 0 { length } else { length - EDGE };
-            continue;
+        } else {
+            items.push(show(py, tensor, &[index, &[at]].concat(), budget)?);
+            at += 1;
         }
-        index.push(at);
-        show(py, tensor, shape, index, budget, text)?;
-        index.pop();
-        at += 1;
     }
-    text.push(']');
-    Ok(())
+    Ok(format!("[{}]", items.join(", ")))
 }
 
 /// Gives a narrow float the digits of `float32`: 0.1, not 0.10000000149011612.

@@ -1,18 +1,15 @@
 //! Numbers, and nested sequences of numbers or arrays, read in one pass and without NumPy.
 
-use std::fmt::Write;
-
 use pyo3::prelude::*;
 use pyo3::types::{PyComplex, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple};
 
 use super::array_in;
 use super::exact::{self, Range};
 use crate::error::{Result, bail, error};
+use crate::python::frameworks::spec::Object;
 use crate::python::interp::detach::detach_if_large;
 use crate::python::interp::values::about_item;
 use crate::{Complex, DType, MAX_RANK, Packing, Scalar, Tensor, WriteGuard};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Whether the object is a list, a tuple or one of Python's numbers.
 pub(super) fn is_built_in(object: &Object<'_>) -> bool {
@@ -39,8 +36,7 @@ pub(super) fn gather(object: &Object<'_>, dtype: DType) -> PyResult<Tensor> {
         Ok(()) => Ok(walk.result.expect("a walk ends at a value or an empty sequence").tensor),
         Err(error) if walk.path.is_empty() => Err(error),
         Err(error) => {
-            let mut place = String::new();
-            let _ = walk.path.iter().try_for_each(|index| write!(place, "[{index}]"));
+            let place: String = walk.path.iter().map(|index| format!("[{index}]")).collect();
             Err(about_item(object.py(), &place, error))
         }
     }
@@ -90,7 +86,7 @@ impl Walk {
             }
             self.shape.push(len);
         } else if self.shape.get(depth) != Some(&len) {
-            return Err(self.ragged(format_args!("a sequence of {len}")).into());
+            return Err(self.ragged(&format!("a sequence of {len}")).into());
         }
         for (index, item) in items.iter_borrowed().enumerate() {
             if index % 1024 == 0 {
@@ -111,7 +107,7 @@ impl Walk {
         let dtype = self.dtype;
         let shape = array.shape_as(self.dtype)?;
         let slot = self.room_for(&shape)?.next_slot(&shape)?;
-        let needs_check = array.dtype() != dtype && Range::of(dtype).is_some();
+        let needs_check = array.dtype() != dtype && self.range.is_some();
         detach_if_large(py, array.nbytes(), || match needs_check {
             true => slot.copy_from(&exact::cast(array, dtype)?),
             false => slot.copy_from(array),
@@ -126,15 +122,15 @@ impl Walk {
             self.result = Some(Filling::new(&self.shape, self.dtype)?);
         } else if !self.shape[self.path.len()..].iter().eq(shape) {
             return Err(match shape {
-                [] => self.ragged(format_args!("a number")),
-                _ => self.ragged(format_args!("shape {shape:?}")),
+                [] => self.ragged("a number"),
+                _ => self.ragged(&format!("shape {shape:?}")),
             });
         }
         Ok(self.result.as_mut().expect("it was just set"))
     }
 
     #[cold]
-    fn ragged(&self, got: std::fmt::Arguments<'_>) -> crate::Error {
+    fn ragged(&self, got: &str) -> crate::Error {
         let expected = match &self.shape[self.path.len()..] {
             [] => "a number".to_owned(),
             shape => format!("shape {shape:?}"),

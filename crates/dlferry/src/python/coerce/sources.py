@@ -206,7 +206,8 @@ def _of_arrow(x: Any) -> object:
         return _of_arrow(x.dictionary_decode())
     if isinstance(x, arrow.FixedShapeTensorArray):
         return x
-    if types.is_temporal(kind) or "string" in _type_name(kind) or "binary" in _type_name(kind):
+    name = str(kind).partition("<")[0]  # without the names of its children
+    if types.is_temporal(kind) or "string" in name or "binary" in name:
         raise NotNumbersError(kind)
     if x.null_count:
         raise _null()
@@ -223,8 +224,3 @@ def _of_arrow(x: Any) -> object:
     raise TypeError(
         f"an Arrow array of {kind} is no tensor; cast it to numbers or to fixed-size lists of them"
     )
-
-
-def _type_name(kind: object) -> str:
-    """The name of an Arrow type, without those of its children."""
-    return str(kind).partition("<")[0]

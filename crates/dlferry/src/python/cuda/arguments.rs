@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::borrow::Access;
 use crate::borrow::watch::announce_write;
-use crate::python::direct::CudaClaim;
+use crate::python::direct::{CudaClaim, Source};
 #[cfg(feature = "experimental-inspect")]
 use crate::python::typing::hints;
 use crate::{AnyRank, Device, Element, Rank, Tensor};
@@ -21,7 +21,9 @@ use crate::{AnyRank, Device, Element, Rank, Tensor};
 /// Another dtype, rank or kind of device raises `TypeError`. Memory that cannot be shared, or
 /// that another argument writes, raises `BufferError`.
 pub struct CudaRef<'py, T, R: Rank = AnyRank> {
-    pub(in crate::python) claim: CudaClaim<'py, R>,
+    // The claim is dropped before the source, which keeps the memory alive.
+    pub(super) claim: CudaClaim<R>,
+    pub(super) source: Source<'py>,
     elements: PhantomData<T>,
 }
 
@@ -48,7 +50,8 @@ pub(super) enum Role<'py> {
 impl<'py, T: Element, R: Rank> CudaRef<'py, T, R> {
     #[inline(always)]
     fn borrow(object: &Bound<'py, PyAny>, access: Access) -> PyResult<Self> {
-        Ok(Self { claim: CudaClaim::new::<T>(object, access)?, elements: PhantomData })
+        let (claim, source) = CudaClaim::new::<T>(object, access)?;
+        Ok(Self { claim, source, elements: PhantomData })
     }
 
     /// The length of each axis.
@@ -86,13 +89,11 @@ impl<'py, T: Element, R: Rank> CudaRef<'py, T, R> {
     pub fn device(&self) -> Device {
         self.claim.device
     }
-}
 
-impl<T: Element, R: Rank> CudaRef<'_, T, R> {
     fn debug_as(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(name)
             .field("dtype", &T::DTYPE)
-            .field("shape", &format_args!("{:?}", self.shape().as_ref()))
+            .field("shape", &format_args!("{:?}", self.claim.shape()))
             .field("strides", &format_args!("{:?}", self.strides().as_ref()))
             .field("device", &self.device())
             .finish_non_exhaustive()
@@ -128,9 +129,9 @@ impl<T, R: Rank> Drop for CudaMut<'_, T, R> {
             announce_write(
                 self.claim.address as usize,
                 (shape.as_ref(), strides.as_ref()),
-                8 * self.claim.dtype.itemsize(),
+                8 * size_of::<T>(),
             );
-            self.claim.source.mark_written();
+            self.source.mark_written();
         }
     }
 }
@@ -167,7 +168,7 @@ impl<'py, T, R: Rank> IntoPyObject<'py> for CudaMut<'py, T, R> {
     const OUTPUT_TYPE: PyStaticExpr = hints::ANY;
 
     fn into_pyobject(self, _: Python<'py>) -> PyResult<Self::Output> {
-        let source = self.claim.source.object().clone();
+        let source = self.source.object().clone();
         let Role::OutputLike(example) = &self.role else { return Ok(source) };
         let example = example.clone();
         drop(self);
@@ -178,13 +179,13 @@ impl<'py, T, R: Rank> IntoPyObject<'py> for CudaMut<'py, T, R> {
 /// The object that the caller passed.
 impl<'py, T, R: Rank> AsRef<Bound<'py, PyAny>> for CudaRef<'py, T, R> {
     fn as_ref(&self) -> &Bound<'py, PyAny> {
-        self.claim.source.object()
+        self.source.object()
     }
 }
 
 /// The object that the caller passed.
 impl<'py, T, R: Rank> AsRef<Bound<'py, PyAny>> for CudaMut<'py, T, R> {
     fn as_ref(&self) -> &Bound<'py, PyAny> {
-        self.claim.source.object()
+        self.source.object()
     }
 }

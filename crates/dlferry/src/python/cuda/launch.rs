@@ -76,7 +76,7 @@ impl<'py> Launch<'py> {
     /// If there is no driver, or it has no such device.
     #[inline]
     pub fn on<T, R: Rank>(argument: &CudaRef<'py, T, R>) -> PyResult<Self> {
-        Self::on_source(&argument.claim.source, argument.claim.device)
+        Self::on_source(&argument.source, argument.claim.device)
     }
 
     #[inline]
@@ -156,9 +156,9 @@ impl<'py> Launch<'py> {
     /// one that is not.
     #[inline]
     pub fn read_strided<T, R: Rank>(&self, argument: &CudaRef<'py, T, R>) -> PyResult<CUdeviceptr> {
-        let argument = &argument.claim;
-        self.admit(&argument.source, argument.device, argument.extent.len == 0)?;
-        Ok(argument.address)
+        let claim = &argument.claim;
+        self.admit(&argument.source, claim.device, claim.extent.len == 0)?;
+        Ok(claim.address)
     }
 
     /// The address of element `[0, 0, ...]`, for a kernel that writes by the argument's strides.

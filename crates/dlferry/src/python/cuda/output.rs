@@ -24,14 +24,9 @@ impl<'py> Launch<'py> {
         let shape = shape.as_ref();
         let (array, is_callers_kind) = self.allocate(shape, checked_dtype::<T>())?;
         let mut output: CudaMut<'py, T> = array.extract()?;
-        if output.claim.shape() != shape {
-            let got = output.claim.shape();
-            bail!(
-                Malformed,
-                "asked for {}{shape:?}, the allocator gave {}{got:?}",
-                T::DTYPE,
-                T::DTYPE
-            );
+        let got = output.claim.shape();
+        if got != shape {
+            bail!(Malformed, "asked for {0}{shape:?}, the allocator gave {0}{got:?}", T::DTYPE);
         }
         output.role =
             if is_callers_kind { Role::Output } else { Role::OutputLike(self.example.clone()) };

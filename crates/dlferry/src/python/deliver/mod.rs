@@ -60,7 +60,6 @@ impl Tensor {
 
     /// [`into_like`](Self::into_like) for a fresh result that is still held for the sake of queued
     /// work. Nothing else will read it, so any framework may share it.
-    #[cfg(feature = "cudarc")]
     pub(crate) fn fresh_into_like<'py>(
         self,
         example: &Bound<'py, PyAny>,

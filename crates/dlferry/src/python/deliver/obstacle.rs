@@ -1,8 +1,8 @@
 //! What in a tensor's form stops a consumer from sharing it.
 
-use crate::borrow::overlaps_itself;
 use crate::dlpack::{LEGACY_PADDED, LEGACY_READ_ONLY};
-use crate::dtype::Kind;
+use crate::layout::dense_start;
+use crate::number::real_part;
 use crate::python::frameworks::accepts::{Accepts, Alignment, Layouts};
 use crate::{DType, Tensor};
 
@@ -68,13 +68,13 @@ pub(super) fn find(accepts: &Accepts, tensor: &Tensor, dtype: DType) -> Option<O
     {
         return Some(obstacle);
     }
-    let alignment = match (accepts.alignment, dtype.kind()) {
-        (Alignment::Any, _) => 1,
-        (Alignment::Bytes { host, .. }, _) if on_host => host,
-        (Alignment::Bytes { device, .. }, _) => device,
-        (Alignment::MostlyAny, _) if on_host && dtype != DType::COMPLEX128 => 1,
-        (Alignment::Natural, Some(Kind::Complex(part))) => part.itemsize(),
-        _ => dtype.itemsize(),
+    let alignment = match accepts.alignment {
+        Alignment::Any => 1,
+        Alignment::Bytes { host, .. } if on_host => host,
+        Alignment::Bytes { device, .. } => device,
+        Alignment::MostlyAny if on_host && dtype != DType::COMPLEX128 => 1,
+        Alignment::MostlyAny => dtype.itemsize(),
+        Alignment::Natural => real_part(dtype).itemsize(),
     };
     if tensor.data_ptr().addr() & (alignment - 1) != 0 && tensor.device().is_addressable() {
         return Some(Obstacle::Misaligned(alignment));
@@ -87,11 +87,7 @@ fn in_strides(accepts: &Accepts, tensor: &Tensor) -> Option<Obstacle> {
     let shape = tensor.shape();
     let strides = tensor.strides();
     let is_reversed = strides.iter().any(|stride| *stride < 0);
-    let is_dense = || {
-        let last: isize =
-            shape.iter().zip(strides).map(|(length, stride)| (*length as isize - 1) * stride).sum();
-        !is_reversed && last as usize + 1 == tensor.len() && !overlaps_itself(shape, strides)
-    };
+
     match accepts.layouts {
         // No framework follows strides within a byte.
         _ if accepts.subbyte_lanes.is_some() && !tensor.item_bits().is_multiple_of(8) => {
@@ -101,7 +97,9 @@ fn in_strides(accepts: &Accepts, tensor: &Tensor) -> Option<Obstacle> {
         Layouts::NoNegativeStrides | Layouts::DenseColumns if is_reversed => {
             Some(Obstacle::NegativeStrides)
         }
-        Layouts::Dense if !is_dense() => Some(Obstacle::NotDense),
+        Layouts::Dense if is_reversed || dense_start(shape, strides).is_none() => {
+            Some(Obstacle::NotDense)
+        }
         Layouts::RowMajor => Some(Obstacle::NotRowMajor),
         _ => None,
     }

@@ -12,7 +12,7 @@ use crate::python::frameworks::accepts::{Accepts, Devices};
 use crate::python::interp::detach::{copy_on_device, detach_if_large, to_device};
 use crate::python::protocol::Import;
 use crate::tensor::expect_host;
-use crate::{CopyMode, DType, Device, DeviceType, Packing, Tensor};
+use crate::{CopyMode, DType, Device, Packing, Tensor};
 
 /// What a caller asks of a conversion.
 #[derive(Clone, Copy, Debug, Default)]
@@ -112,12 +112,13 @@ impl<'a> Plan<'a> {
             // With `copy=False`, the caller has chosen to share.
             let is_exposed =
                 accepts.needs_private_memory && !is_private && request.copy != CopyMode::Never;
-            obstacle::find(accepts, tensor, dtype)
-                .or_else(|| is_exposed.then_some(Obstacle::NotPrivate))
-                .or_else(|| {
-                    (needs_a_look && obstacle::has_unclean_bools(tensor))
-                        .then_some(Obstacle::UncleanBools)
-                })
+            match obstacle::find(accepts, tensor, dtype) {
+                None if is_exposed => Some(Obstacle::NotPrivate),
+                None if needs_a_look && obstacle::has_unclean_bools(tensor) => {
+                    Some(Obstacle::UncleanBools)
+                }
+                found => found,
+            }
         };
         let copies_anyway = import_copy.is_some() || is_moved || consumer_copy.is_some();
         let asked = (request.copy == CopyMode::Always && !copies_anyway).then_some(Obstacle::Asked);
@@ -214,7 +215,6 @@ impl<'a> Plan<'a> {
     }
 
     /// Whether the plan only copies the bytes as they are.
-    #[cfg(feature = "cudarc")]
     pub(super) fn is_one_plain_copy(&self, import: &Import) -> bool {
         self.is_one_copy(import)
             && !matches!(self.copy, Some(Obstacle::Cast(..) | Obstacle::Packing))
@@ -263,8 +263,8 @@ impl<'a> Plan<'a> {
 fn copy_in_memory_order(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
     let mut order: Vec<usize> = (0..tensor.ndim()).collect();
     sort_axes(&mut order, |&axis| !tensor.strides()[axis].unsigned_abs());
-    let mut inverse = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
+    let mut inverse: Vec<usize> = (0..tensor.ndim()).collect();
+    sort_axes(&mut inverse, |&position| order[position]);
     Ok(copy_on_device(py, &tensor.permute(order)?)?.permute(inverse)?)
 }
 
@@ -286,13 +286,12 @@ impl Relocation {
             }
             _ => from,
         };
-        let step = || Self {
+        Ok((to != from).then(|| Self {
             from,
             to,
             copies: !tensor.is_reachable_from(to),
             was_asked_for: wanted.is_some(),
-        };
-        Ok((to != from).then(step))
+        }))
     }
 
     fn reason_to_copy(self, title: &str) -> Option<String> {
@@ -304,7 +303,7 @@ impl Relocation {
 
     fn run(self, py: Python<'_>, tensor: Tensor) -> PyResult<Tensor> {
         let is_unpinning = self.from.is_host() && self.to == Device::CPU;
-        let is_renaming = !self.copies && self.to.device_type() == DeviceType::CUDA;
+        let is_renaming = !self.copies && self.to.is_cuda();
         // All else needs the driver, if only to wait before the host reads managed memory.
         if is_unpinning || is_renaming {
             Ok(tensor.seen_from(self.to))

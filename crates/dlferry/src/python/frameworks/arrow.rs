@@ -7,7 +7,7 @@ use pyo3::sync::PyOnceLock;
 use super::accepts::{Accepts, Alignment, COMMON, Devices, Layouts};
 use super::numpy;
 use super::spec::{Class, Object, Reader, Recognised, Spec, module_named};
-use crate::error::error;
+use crate::error::bail;
 use crate::python::interp::capi::call_with;
 use crate::python::interp::values::shape_of;
 use crate::python::protocol::{Import, dlpack};
@@ -62,29 +62,26 @@ fn recognise(class: &Class<'_>) -> PyResult<Option<Recognised>> {
 
 fn read_tensor_column(column: &Object<'_>) -> PyResult<Import> {
     let rows = column.getattr("storage")?;
-    if rows.getattr("null_count")?.is_truthy()? {
-        return Err(null_tensor());
-    }
+    refuse_nulls(rows.getattr("null_count")?.is_truthy()?)?;
     unflatten(&rows.call_method0("flatten")?, &column.getattr("type")?, &[column.len()?])
 }
 
 fn read_tensor_row(row: &Object<'_>) -> PyResult<Import> {
-    if !row.getattr("is_valid")?.is_truthy()? {
-        return Err(null_tensor());
-    }
+    refuse_nulls(!row.getattr("is_valid")?.is_truthy()?)?;
     unflatten(&row.getattr("value")?.getattr("values")?, &row.getattr("type")?, &[])
 }
 
 /// PyArrow's own refusal of a null row is a `ValueError` too.
-fn null_tensor() -> PyErr {
-    error!(Data, "a null has no value to share; drop the nulls or fill them first").into()
+fn refuse_nulls(has_nulls: bool) -> PyResult<()> {
+    if has_nulls {
+        bail!(Data, "a null has no value to share; drop the nulls or fill them first");
+    }
+    Ok(())
 }
 
 /// Gives `values` the `outer` axes, then those of an `arrow.fixed_shape_tensor` type.
 fn unflatten(values: &Object<'_>, tensor_type: &Object<'_>, outer: &[usize]) -> PyResult<Import> {
-    if values.getattr("null_count")?.is_truthy()? {
-        return Err(null_tensor());
-    }
+    refuse_nulls(values.getattr("null_count")?.is_truthy()?)?;
     let shape = [outer, &shape_of(&tensor_type.getattr("shape")?)?].concat();
     let stored = dlpack::import(values)?.reshape_view(shape)?;
     let permutation = tensor_type.getattr("permutation")?;

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use super::accepts::{Accepts, Alignment, COMMON, Devices, Layouts, STANDARD};
 use super::spec::{Class, Object, Reader, Recognised, Spec, module_named};
+use crate::error::bail;
 use crate::python::interp::release::DetachingFramework;
 use crate::python::protocol::{Import, capsule, dlpack};
 use crate::storage::ALIGNMENT;
@@ -52,7 +53,6 @@ fn read_variable(variable: &Object<'_>) -> PyResult<Import> {
     Ok(dlpack::import(&variable.call_method0("read_value")?)?.into())
 }
 
-#[cfg(feature = "op")]
 fn check_constant(array: &Object<'_>) -> PyResult<()> {
     let py = array.py();
     let tensorflow = SPEC.import(py)?;
@@ -73,13 +73,11 @@ fn check_constant(array: &Object<'_>) -> PyResult<()> {
             }
         }
     };
-    let message = format!("TensorFlow cannot take an operator's gradient, and {remedy}");
-    Err(pyo3::exceptions::PyBufferError::new_err(message))
+    bail!(Unsupported, "TensorFlow cannot take an operator's gradient, and {remedy}")
 }
 
 /// Whether a tape or a forward accumulator on this thread would record an operation on the tensor.
 /// TensorFlow has no public way to ask. This private one was tested on 2.22.
-#[cfg(feature = "op")]
 fn is_watched(tensor: &Object<'_>) -> PyResult<bool> {
     let module = tensor.py().import("tensorflow.python.ops.gradients_util")?;
     module.call_method1("PossibleTapeGradientTypes", ([tensor],))?.is_truthy()

@@ -13,6 +13,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyString, PyTuple, PyType};
 use pyo3::{ffi, intern};
 
+use super::Object;
 use super::detach::detach_if_large;
 use crate::error::error;
 use crate::storage::advise_huge_pages;
@@ -77,7 +78,7 @@ pub(crate) fn derives_from(class: &Bound<'_, PyType>, base: *mut ffi::PyObject) 
         || unsafe { ffi::PyType_IsSubtype(class.as_type_ptr(), base.cast()) != 0 }
 }
 
-pub(crate) fn has_buffer(object: &Bound<'_, PyAny>) -> bool {
+pub(crate) fn has_buffer(object: &Object<'_>) -> bool {
     // SAFETY: a check on a live object.
     unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
@@ -120,14 +121,14 @@ pub(crate) fn static_capsule<'py, T>(
     py: Python<'py>,
     value: &'static T,
     name: &'static CStr,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let pointer = NonNull::from(value).as_ptr().cast();
     // SAFETY: we are attached, and the value and the name outlive the capsule.
     unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(pointer, name.as_ptr(), None)) }
 }
 
 /// A capsule with no name that holds a function's address, as XLA wants its handlers.
-pub(crate) fn function_capsule(py: Python<'_>, function: *const ()) -> PyResult<Bound<'_, PyAny>> {
+pub(crate) fn function_capsule(py: Python<'_>, function: *const ()) -> PyResult<Object<'_>> {
     // SAFETY: we are attached, and a capsule does nothing with its pointer.
     unsafe {
         let capsule = ffi::PyCapsule_New(function.cast_mut().cast(), ptr::null(), None);
@@ -147,10 +148,7 @@ pub(crate) unsafe fn status_for_c(work: impl FnOnce(Python<'_>) -> PyResult<()>)
 }
 
 /// A module, if the program has imported it. This never imports one.
-pub(crate) fn loaded_module<'py>(
-    py: Python<'py>,
-    name: &str,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
+pub(crate) fn loaded_module<'py>(py: Python<'py>, name: &str) -> PyResult<Option<Object<'py>>> {
     // What `PyImport_GetModule` does, which PyO3 0.27 does not declare.
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     let module = MODULES.import(py, "sys", "modules")?.get_item(name)?;
@@ -164,7 +162,7 @@ pub(crate) fn loaded_module<'py>(
 
 /// Runs `work` with the object locked, on a build that has no GIL.
 #[inline]
-pub(crate) fn with_critical_section<R>(object: &Bound<'_, PyAny>, work: impl FnOnce() -> R) -> R {
+pub(crate) fn with_critical_section<R>(object: &Object<'_>, work: impl FnOnce() -> R) -> R {
     // PyO3 0.27 has the function in `sync`, and later releases in `sync::critical_section`. Where
     // that module exists, the inner import hides the outer one.
     #[allow(unused_imports)]
@@ -179,9 +177,9 @@ pub(crate) fn with_critical_section<R>(object: &Bound<'_, PyAny>, work: impl FnO
 /// `function(argument)`, without the tuple that an `abi3` build would make.
 #[inline]
 pub(crate) fn call_with<'py>(
-    function: &Bound<'py, PyAny>,
-    argument: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyAny>> {
+    function: &Object<'py>,
+    argument: &Object<'py>,
+) -> PyResult<Object<'py>> {
     let end = ptr::null_mut::<ffi::PyObject>();
     // SAFETY: we are attached, and the list of arguments ends with null.
     unsafe {
@@ -199,11 +197,11 @@ pub(crate) fn call_with<'py>(
 /// See <https://github.com/python/cpython/issues/87135>.
 #[inline]
 pub(crate) fn call_method<'py>(
-    object: &Bound<'py, PyAny>,
+    object: &Object<'py>,
     name: &Bound<'py, PyString>,
-    argument: Option<&Bound<'py, PyAny>>,
+    argument: Option<&Object<'py>>,
     keyword: Option<&Bound<'py, PyTuple>>,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     struct SleepIfUnwound;
     impl Drop for SleepIfUnwound {
         fn drop(&mut self) {
@@ -212,8 +210,8 @@ pub(crate) fn call_method<'py>(
             }
         }
     }
-    type Object = *mut ffi::PyObject;
-    type Vectorcall = unsafe extern "C-unwind" fn(Object, *const Object, usize, Object) -> Object;
+    type Raw = *mut ffi::PyObject;
+    type Vectorcall = unsafe extern "C-unwind" fn(Raw, *const Raw, usize, Raw) -> Raw;
     // SAFETY: the pointer is null or that function.
     let vectorcall: Option<Vectorcall> =
         unsafe { std::mem::transmute(VECTORCALL_METHOD.load(Ordering::Relaxed)) };

@@ -14,14 +14,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 
+use super::Object;
 use super::owners::{self, Owner};
 use super::release::{Job, release_pending, run_when_attached};
 use super::siblings::watch;
 use super::watches::Watch;
 use crate::borrow::Footprint;
 use crate::storage::{OwnerKind, Storage};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// How one kind of object hears of writes.
 pub(crate) struct Lender {

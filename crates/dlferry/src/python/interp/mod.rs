@@ -12,6 +12,9 @@ pub(super) mod watches;
 
 use pyo3::prelude::*;
 
+/// A reference to any Python object.
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
+
 /// Threads may race through here, since every step can be repeated.
 pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
     capi::prepare(py)?;

@@ -9,7 +9,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -21,7 +20,7 @@ use super::aside::join_new_thread;
 use super::capi::{header_size, is_attached};
 use crate::borrow::{Footprint, Pattern, Region};
 use crate::dlpack::Consumer;
-use crate::storage::Storage;
+use crate::storage::{Storage, without_unwinding};
 use crate::sync::{SpinLock, hold_across_fork};
 
 /// Work for an attached thread.
@@ -184,13 +183,6 @@ fn release_at_once(storage: Storage) {
     }
 }
 
-/// Drops a value on behalf of C code. An owner's destructor may panic, and neither that panic nor
-/// one from dropping its payload may unwind into C.
-#[inline(always)]
-pub(crate) fn drop_without_unwinding<T>(value: T) {
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(value))));
-}
-
 /// Runs a job with any exception that is being raised set aside, since deleters clear it.
 fn run(py: Python<'_>, job: Job) {
     let mut kind = ptr::null_mut();
@@ -213,9 +205,9 @@ fn run(py: Python<'_>, job: Job) {
             // The owner may hold a `Py`, which PyO3 releases at once only if it knows that the thread
             // is attached. A deleter is called from outside PyO3.
             Job::Drop(storage) if storage.is_opaque() => {
-                Python::attach_unchecked(|_| drop_without_unwinding(storage));
+                Python::attach_unchecked(|_| without_unwinding(|| drop(storage)));
             }
-            Job::Drop(storage) => drop_without_unwinding(storage),
+            Job::Drop(storage) => without_unwinding(|| drop(storage)),
         }
         if !kind.is_null() {
             ffi::PyErr_Restore(kind, value, trace);

@@ -10,6 +10,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
+use super::Object;
 use crate::error::bail;
 use crate::{DType, Device, Error, ErrorKind, MAX_RANK};
 
@@ -61,7 +62,7 @@ pub(crate) fn import_needed<'py>(
 
 /// `with manager: work()`, for a manager that need not see an exception.
 pub(crate) fn with_context<R>(
-    manager: &Bound<'_, PyAny>,
+    manager: &Object<'_>,
     work: impl FnOnce() -> PyResult<R>,
 ) -> PyResult<R> {
     let py = manager.py();
@@ -107,15 +108,13 @@ pub fn about_item(py: Python<'_>, place: &str, error: PyErr) -> PyErr {
 
 /// A number for each axis. It reads at most one more than the limit on axes, which is enough to be
 /// refused later, even if the sequence is endless or claims a huge length.
-pub(crate) fn per_axis<'py, T: FromPyObjectOwned<'py>>(
-    numbers: &Bound<'py, PyAny>,
-) -> PyResult<Vec<T>> {
+pub(crate) fn per_axis<'py, T: FromPyObjectOwned<'py>>(numbers: &Object<'py>) -> PyResult<Vec<T>> {
     let numbers = numbers.try_iter()?.take(MAX_RANK + 1);
     numbers.map(|number| number?.extract().map_err(Into::into)).collect()
 }
 
 /// A sequence of integers, or a lone one.
-pub(crate) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i128>> {
+pub(crate) fn integers(object: &Object<'_>) -> PyResult<Vec<i128>> {
     match object.try_iter() {
         Ok(items) => per_axis(&items),
         Err(_) => Ok(vec![object.extract()?]),
@@ -123,12 +122,12 @@ pub(crate) fn integers(object: &Bound<'_, PyAny>) -> PyResult<Vec<i128>> {
 }
 
 /// A shape from a sequence of lengths.
-pub fn shape_of(lengths: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    per_axis::<Bound<'_, PyAny>>(lengths)?.iter().map(length_of).collect()
+pub fn shape_of(lengths: &Object<'_>) -> PyResult<Vec<usize>> {
+    per_axis::<Object<'_>>(lengths)?.iter().map(length_of).collect()
 }
 
 /// A length or a count, with `ValueError` for what PyO3 calls an overflow.
-pub fn length_of(length: &Bound<'_, PyAny>) -> PyResult<usize> {
+pub fn length_of(length: &Object<'_>) -> PyResult<usize> {
     match length.extract::<usize>() {
         Err(error) if error.is_instance_of::<PyOverflowError>(length.py()) => {
             let fault = if length.lt(0)? { "is negative" } else { "overflows" };
@@ -139,7 +138,7 @@ pub fn length_of(length: &Bound<'_, PyAny>) -> PyResult<usize> {
 }
 
 /// A type's name with its module, for messages.
-pub(crate) fn qualified_name(class: &Bound<'_, PyAny>) -> String {
+pub(crate) fn qualified_name(class: &Object<'_>) -> String {
     let name = class.cast::<PyType>().ok().and_then(|class| class.fully_qualified_name().ok());
     name.map_or_else(|| "an unnamed type".to_owned(), |name| name.to_string())
 }
@@ -183,10 +182,11 @@ impl FromPyObject<'_, '_> for DType {
                 .map_or_else(|| object.str(), |name| name.str())?,
         };
         let class = qualified_name(&object.get_type());
-        let name = match (&*name.to_cow()?, class.starts_with("pyarrow.")) {
-            ("halffloat", true) => "float16".to_owned(),
-            ("float", true) => "float32".to_owned(),
-            (name, _) => name.to_owned(),
+        let name = name.to_cow()?;
+        let name = match (&*name, class.starts_with("pyarrow.")) {
+            ("halffloat", true) => "float16",
+            ("float", true) => "float32",
+            (name, _) => name,
         };
         let is_native = object
             .getattr_opt(intern!(py, "isnative"))?

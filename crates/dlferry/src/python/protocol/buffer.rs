@@ -13,8 +13,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::{Import, Unshareable};
-use crate::dtype::Kind;
 use crate::error::{Result, bail};
+use crate::number::real_part;
 use crate::python::interp::detach;
 use crate::python::interp::owners;
 use crate::storage::Storage;
@@ -155,10 +155,7 @@ unsafe fn import_as_bytes(
 ) -> Result<Import> {
     let Descriptor { dtype, packing, .. } = *given;
     let ndim = given.shape.len();
-    let part = match dtype.kind() {
-        Some(Kind::Complex(part)) => part.itemsize(),
-        _ => dtype.itemsize(),
-    };
+    let part = real_part(dtype).itemsize();
     let shape = [given.shape, &[(dtype.itemsize() / part) as i64, part as i64]].concat();
     let strides = match given.strides {
         Strides::Bytes(strides) => Some([strides, &[part as isize, 1]].concat()),

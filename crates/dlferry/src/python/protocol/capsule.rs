@@ -13,6 +13,7 @@ use pyo3::types::PyCapsule;
 use crate::Tensor;
 use crate::dlpack::{Consumer, Raw};
 use crate::error::{Result, bail};
+use crate::python::interp::Object;
 use crate::python::interp::capi::with_critical_section;
 use crate::python::interp::owners;
 use crate::python::interp::values::qualified_name;
@@ -25,13 +26,13 @@ enum Taken {
 
 /// Consumes a capsule of either kind.
 #[inline]
-pub(crate) fn consume(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+pub(crate) fn consume(capsule: &Object<'_>) -> PyResult<Tensor> {
     consume_as::<false>(capsule)
 }
 
 /// Consumes a capsule. `UNSIGNED` is for a producer that divides its strides in bytes as unsigned
 /// numbers, so that -4 bytes become 2^62 - 1 elements.
-pub(crate) fn consume_as<const UNSIGNED: bool>(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+pub(crate) fn consume_as<const UNSIGNED: bool>(capsule: &Object<'_>) -> PyResult<Tensor> {
     if !capsule.is_exact_instance_of::<PyCapsule>() {
         let got = qualified_name(&capsule.get_type());
         bail!(NotATensor, "expected __dlpack__ to return a capsule, got {got}");
@@ -74,7 +75,7 @@ pub(crate) unsafe fn adopt<M: Raw>(
 
 /// Checks and renames in one step: nothing here lets another thread in, so of two that are
 /// given the same capsule, one gets the tensor.
-fn take(capsule: &Bound<'_, PyAny>) -> Result<Taken> {
+fn take(capsule: &Object<'_>) -> Result<Taken> {
     let capsule = capsule.as_ptr();
     // SAFETY: a live capsule, whose name is null or a string, and whose pointer is not null.
     // With its own name, neither reading that pointer nor renaming can fail.
@@ -106,33 +107,26 @@ pub(crate) fn versioned<C: Consumer>(
     py: Python<'_>,
     tensor: Tensor,
     flags: u64,
-) -> PyResult<Bound<'_, PyAny>> {
+) -> PyResult<Object<'_>> {
     let managed = tensor.into_dlpack_for::<C>(flags);
     // SAFETY: we own the tensor.
-    unsafe { wrap::<_, true>(py, managed.into_raw()) }
+    unsafe { wrap(py, managed.into_raw()) }
 }
 
 /// A legacy capsule, which loses any read-only mark.
-pub(crate) fn legacy<C: Consumer>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+pub(crate) fn legacy<C: Consumer>(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
     let managed = tensor.into_dlpack_legacy_for::<C>()?;
     // SAFETY: we own the tensor.
-    unsafe { wrap::<_, false>(py, managed.into_raw()) }
-}
-
-const fn name(versioned: bool) -> &'static CStr {
-    if versioned { VERSIONED_CAPSULE_NAME } else { CAPSULE_NAME }
+    unsafe { wrap(py, managed.into_raw()) }
 }
 
 /// # Safety
-/// `managed` must be ours to release, and be versioned if `VERSIONED`.
-unsafe fn wrap<M: Raw, const VERSIONED: bool>(
-    py: Python<'_>,
-    managed: NonNull<M>,
-) -> PyResult<Bound<'_, PyAny>> {
+/// `managed` must be ours to release.
+unsafe fn wrap<M: Raw>(py: Python<'_>, managed: NonNull<M>) -> PyResult<Object<'_>> {
     /// # Safety
     /// `capsule` must be the one made below, and be dying.
-    unsafe extern "C" fn destroy<M: Raw, const VERSIONED: bool>(capsule: *mut ffi::PyObject) {
-        let name = name(VERSIONED).as_ptr();
+    unsafe extern "C" fn destroy<M: Raw>(capsule: *mut ffi::PyObject) {
+        let name = M::CAPSULE_NAME.as_ptr();
         // SAFETY: a capsule that keeps its name was not consumed, and still owns the tensor.
         unsafe {
             if ffi::PyCapsule_IsValid(capsule, name) != 0 {
@@ -143,8 +137,7 @@ unsafe fn wrap<M: Raw, const VERSIONED: bool>(
     let managed = managed.as_ptr().cast();
     // SAFETY: the capsule takes the tensor; if there is none, it is still ours to release.
     unsafe {
-        let capsule =
-            ffi::PyCapsule_New(managed, name(VERSIONED).as_ptr(), Some(destroy::<M, VERSIONED>));
+        let capsule = ffi::PyCapsule_New(managed, M::CAPSULE_NAME.as_ptr(), Some(destroy::<M>));
         Bound::from_owned_ptr_or_err(py, capsule).inspect_err(|_| M::delete(managed))
     }
 }

@@ -10,12 +10,11 @@ use pyo3::types::{PyDict, PyTuple};
 use super::capsule;
 use super::stream::CurrentStream;
 use crate::error::bail;
+use crate::python::interp::Object;
 use crate::python::interp::capi::call_method;
 use crate::python::interp::values::qualified_name;
 use crate::storage::KeptStream;
 use crate::{Device, DeviceType, Stream, Tensor};
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Imports without asking for the device, which costs as much as the import. That suits host
 /// memory, and a producer that needs no stream.

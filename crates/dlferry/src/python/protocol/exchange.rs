@@ -178,7 +178,6 @@ impl Exchange {
     }
 
     /// A new array of the library's own, or `None` if the table cannot make one of this dtype.
-    #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     pub(crate) fn allocate<'py>(
         self,
         py: Python<'py>,

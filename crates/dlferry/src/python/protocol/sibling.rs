@@ -16,11 +16,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
 use super::capsule::adopt;
-use crate::cuda::ReusedOn;
 use crate::python::interp::capi::{static_capsule, status_for_c};
-use crate::python::interp::release::{Interpreter, drop_without_unwinding};
+use crate::python::interp::release::Interpreter;
 use crate::python::object::PyTensor;
-use crate::storage::Storage;
+use crate::storage::{ReusedOn, Storage, without_unwinding};
 use crate::{Stream, Tensor};
 
 /// The name of the capsule that holds a [`SiblingTable`] of this release.
@@ -217,5 +216,5 @@ unsafe extern "C" fn retain(storage: *const c_void) {
 /// `storage` must come from [`SharedStorage::new`], and the caller gives up its reference.
 unsafe extern "C" fn release(storage: *const c_void) {
     // SAFETY: the pointer is that of an `Arc<Storage>`, of which one reference is ours to drop.
-    drop_without_unwinding(unsafe { Arc::from_raw(storage.cast::<Storage>()) });
+    without_unwinding(|| unsafe { Arc::decrement_strong_count(storage.cast::<Storage>()) });
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::encode::Encoded;
 use super::foreign;
@@ -107,7 +107,8 @@ impl Index {
 
     pub(super) fn encode(&self) -> Result<Encoded> {
         let weight_map = Value::from_iter(self.weight_map.pairs.clone());
-        let index = json!({"metadata": self.metadata.as_object().unwrap_or(&Map::new()), "weight_map": weight_map});
+        let metadata = self.metadata.as_object().cloned().unwrap_or_default();
+        let index = json!({"metadata": metadata, "weight_map": weight_map});
         let text = format!("{index:#}\n");
         if text.len() > MAX_HEADER {
             bail!(Argument, "the index takes {} bytes; the limit is {MAX_HEADER}", text.len());

@@ -165,9 +165,9 @@ fn names_to_sweep(folder: &Path) -> Vec<String> {
     const CROWDED: usize = 256;
     const PAUSE_PER_NAME: Duration = Duration::from_micros(100);
     thread_local! {
-        static PAUSED: RefCell<Option<(PathBuf, Instant)>> = const { RefCell::new(None) };
+    static PAUSED: RefCell<Option<(PathBuf, Instant)>> = const { RefCell::new(None) };
     }
-    let sweep = |paused: &RefCell<Option<(PathBuf, Instant)>>| {
+    let names = PAUSED.try_with(|paused| {
         if paused.borrow().as_ref().is_some_and(|(it, end)| it == folder && Instant::now() < *end) {
             return Vec::new();
         }
@@ -177,7 +177,7 @@ fn names_to_sweep(folder: &Path) -> Vec<String> {
             paused.replace(Some((folder.to_owned(), end)));
         }
         names
-    };
+    });
     // The variable is gone if a thread saves while it exits.
-    PAUSED.try_with(sweep).unwrap_or_default()
+    names.unwrap_or_default()
 }

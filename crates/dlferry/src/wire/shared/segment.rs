@@ -123,13 +123,12 @@ impl Segment {
     }
 
     fn contains(&self, tensor: &Tensor) -> bool {
-        let extent =
-            Extent::measure(tensor.shape(), &mut tensor.strides().to_vec(), tensor.item_bits());
+        let Extent { before, span, .. } = tensor.extent();
+        let lowest = tensor.data_ptr().addr().wrapping_sub(before);
         // Even an empty tensor must start inside, or it could be a neighbour's.
-        let end = extent.ok().and_then(|Extent { before, span, .. }| {
-            let offset = tensor.data_ptr().addr().checked_sub(self.start().addr())?;
-            offset.checked_sub(before)?.checked_add(span.max(1))
-        });
+        let end = lowest
+            .checked_sub(self.start().addr())
+            .and_then(|offset| offset.checked_add(span.max(1)));
         tensor.device().is_host() && end.is_some_and(|end| end <= self.0.memory.len())
     }
 

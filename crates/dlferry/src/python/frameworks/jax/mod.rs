@@ -27,7 +27,6 @@ use super::numpy;
 use super::spec::{
     Class, Delivery, Object, Reader, Recognised, Release, Spec, Streams, module_named,
 };
-use crate::cuda::ReusedOn;
 use crate::python::interp::aside::on_new_thread;
 use crate::python::interp::capi::derives_from;
 use crate::python::interp::detach;
@@ -36,6 +35,7 @@ use crate::python::interp::release::DetachingFramework;
 use crate::python::interp::values::{shape_of, with_context};
 use crate::python::object::PyTensor;
 use crate::python::protocol::{Import, Unshareable, buffer, capsule, dlpack, xla_stream};
+use crate::storage::ReusedOn;
 use crate::storage::{ALIGNMENT, KeptStream};
 use crate::{DType, Device, DeviceType, Packing, Stream, Tensor};
 

@@ -14,9 +14,8 @@ use super::array::{WRITEABLE, trust_type};
 use super::dtypes;
 use crate::Tensor;
 use crate::python::interp::capi::{header_size, loaded_module};
-use crate::python::interp::release::drop_without_unwinding;
 use crate::python::object::{address_for_python, byte_strides};
-use crate::storage::{Context, Storage};
+use crate::storage::{Context, Storage, without_unwinding};
 
 /// The ABI versions of NumPy 1.x and 2.x.
 const KNOWN_ABIS: [c_uint; 2] = [0x0100_0009, 0x0200_0000];
@@ -151,7 +150,7 @@ fn base_type(py: Python<'_>) -> PyResult<Py<PyType>> {
             let storage = storage_in(base).read();
             ffi::PyObject_Free(base.cast());
             ffi::Py_DECREF(class.cast());
-            drop_without_unwinding(storage);
+            without_unwinding(|| drop(storage));
         }
     }
     let mut slots = [

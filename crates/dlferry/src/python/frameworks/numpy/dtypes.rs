@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::DType;
-use crate::error::error;
+use crate::error::{bail, error};
 use crate::python::interp::capi::loaded_module;
 use crate::python::interp::values::caused_by;
 
@@ -99,7 +99,7 @@ fn look_up(py: Python<'_>, dtype: DType) -> PyResult<Py<PyAny>> {
     };
     let object = numpy.call_method1("dtype", (scalar,))?;
     if object.getattr("itemsize")?.extract::<usize>()? != dtype.itemsize() {
-        return Err(error!(Unsupported, "NumPy's {object} is not the size of {dtype}").into());
+        bail!(Unsupported, "NumPy's {object} is not the size of {dtype}");
     }
     Ok(object.unbind())
 }

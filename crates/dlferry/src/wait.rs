@@ -32,7 +32,6 @@ impl Tensor {
     ///
     /// If that is a default stream, the memory also outlasts the consumer's work. Any other stream
     /// may be destroyed before the tensor is released, so nothing can be queued on it then.
-    #[cfg(feature = "pyo3")]
     #[inline]
     pub(crate) fn handed_to(self, stream: Stream) -> Result<Self> {
         #[cfg(feature = "cudarc")]
@@ -51,7 +50,7 @@ impl Tensor {
     pub(crate) fn expect_work_on(&self, stream: Option<Stream>) {
         #[cfg(feature = "cudarc")]
         if self.device().is_cuda_memory() {
-            super::memory::free_after(self.storage(), stream);
+            crate::cuda::free_after(self.storage(), stream);
         }
     }
 
@@ -59,7 +58,7 @@ impl Tensor {
     fn wait_for(&self, ready: Stream, waiter: Stream) -> Result<()> {
         #[cfg(feature = "cudarc")]
         if self.device().is_cuda_memory() {
-            return super::streams::Gpu::enter(self.device())?.order(ready, waiter);
+            return crate::cuda::Gpu::enter(self.device())?.order(ready, waiter);
         }
         bail!(
             Unsupported,
@@ -70,12 +69,11 @@ impl Tensor {
     }
 
     /// Blocks this thread until the values are ready, for a consumer that names no stream.
-    #[cfg(feature = "pyo3")]
     pub(crate) fn block_until_ready(&self) -> Result<()> {
         let Some(ready) = self.stream().filter(|_| !self.is_empty()) else { return Ok(()) };
         #[cfg(feature = "cudarc")]
         if self.device().is_cuda_memory() {
-            return super::streams::Gpu::enter(self.device())?.synchronize(ready);
+            return crate::cuda::Gpu::enter(self.device())?.synchronize(ready);
         }
         bail!(
             Unsupported,
