@@ -2,17 +2,17 @@
 
 #![cfg(feature = "arrow")]
 
-mod adapter_support;
+mod support;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use adapter_support::{counting, misaligned, on_gpu, refused, watched};
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Float32Type, Int32Type};
 use arrow_array::{Array, ArrayRef, BooleanArray, Date32Array, FixedSizeListArray, Int32Array};
 use arrow_schema::{DataType, Field};
 use dlferry::{DType, ErrorKind, Result, Tensor};
+use support::{counting, misaligned, on_gpu, refused, watched};
 
 fn share(array: &dyn Array) -> Result<Tensor> {
     array.try_into()

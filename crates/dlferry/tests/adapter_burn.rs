@@ -2,13 +2,13 @@
 
 #![cfg(feature = "burn")]
 
-mod adapter_support;
+mod support;
 
 use std::sync::Arc;
 
-use adapter_support::{counting, misaligned, on_gpu, refused, watched};
 use burn_std::{BoolStore, Bytes, DType as Burn, TensorData};
 use dlferry::{Bool, DType, ErrorKind, Result, Tensor};
+use support::{counting, misaligned, on_gpu, refused, watched};
 
 #[test]
 fn data_that_burn_owns_alone_is_taken_over() -> Result<()> {

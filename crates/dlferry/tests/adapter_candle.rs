@@ -2,16 +2,16 @@
 
 #![cfg(feature = "candle")]
 
-mod adapter_support;
+mod support;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::Duration;
 
-use adapter_support::{counting, on_gpu, refused};
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType as Candle, Device, Storage, Var};
 use dlferry::{DType, ErrorKind, Tensor};
+use support::{counting, on_gpu, refused};
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 

@@ -2,11 +2,11 @@
 
 #![cfg(feature = "image")]
 
-mod adapter_support;
+mod support;
 
-use adapter_support::{counting, on_gpu, refused};
 use dlferry::{DType, ErrorKind, Result, SharedPixels, Tensor, View3, ViewMut3};
 use image::{ColorType, DynamicImage, ImageBuffer, Luma, Rgb, Rgb32FImage, RgbImage, Rgba};
+use support::{counting, on_gpu, refused};
 
 /// Three wide and two high; each pixel is its row, its column and 7.
 fn picture() -> RgbImage {

@@ -2,13 +2,13 @@
 
 #![cfg(feature = "nalgebra")]
 
-mod adapter_support;
+mod support;
 
-use adapter_support::{counting, on_gpu, refused};
 use dlferry::{DType, ErrorKind, Result, Tensor, View2, ViewMut2};
 use nalgebra::{
     DMatrix, DMatrixView, DMatrixViewMut, DVector, DVectorView, DVectorViewMut, Matrix3xX,
 };
+use support::{counting, on_gpu, refused};
 
 fn two_by_three() -> DMatrix<f32> {
     DMatrix::from_row_slice(2, 3, &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0])

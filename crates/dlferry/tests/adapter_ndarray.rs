@@ -2,15 +2,15 @@
 
 #![cfg(feature = "ndarray")]
 
-mod adapter_support;
+mod support;
 
-use adapter_support::{counting, misaligned, on_gpu, refused};
 use dlferry::{Bool, DType, ErrorKind, Result, Tensor, View, View2, ViewMut, ViewMut2};
 use ndarray::{
     Array, Array2, ArrayD, ArrayView0, ArrayView2, ArrayViewD, ArrayViewMut2, ArrayViewMutD, Axis,
     Ix1, Ix2, Ix3, IxDyn, Slice, arr0, array, s,
 };
 use proptest::prelude::*;
+use support::{counting, misaligned, on_gpu, refused};
 
 #[test]
 fn an_owned_array_is_taken_over_with_its_offset_and_strides() -> Result<()> {

@@ -2,15 +2,15 @@
 
 #![cfg(feature = "ort")]
 
-mod adapter_support;
+mod support;
 
 use std::sync::{Arc, LazyLock};
 
-use adapter_support::{counting, misaligned, on_gpu, refused, watched};
 use dlferry::{DType, ErrorKind, OrtInput, Tensor};
 use ort::environment::Environment;
 use ort::session::Session;
 use ort::value::{DynTensorValueType, Sequence};
+use support::{counting, misaligned, on_gpu, refused, watched};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -48,6 +48,13 @@ fn field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
     [vec![number << 3 | 2, body.len() as u8], body].concat()
 }
 
+fn session_of(graph: &[u8]) -> Result<Session> {
+    let ir_version = [0x08, 12];
+    let opset = field(8, &[&[0x10, 24]]);
+    Ok(Session::builder(&ENVIRONMENT)?
+        .commit_from_memory(&[&ir_version[..], graph, &opset].concat())?)
+}
+
 /// A session that casts `x`, of any shape and the given ONNX type, to the `float32` output `y`.
 fn cast_to_float(from: u8) -> Result<Session> {
     let value = |name, code| [field(1, &[name]), field(2, &[&field(1, &[&[0x08, code]])])].concat();
@@ -56,10 +63,7 @@ fn cast_to_float(from: u8) -> Result<Session> {
     let x = field(11, &[&value(b"x", from)]);
     let y = field(12, &[&value(b"y", FLOAT)]);
     let graph = field(7, &[&node, &field(2, &[b"cast"]), &x, &y]);
-    let ir_version = [0x08, 12];
-    let opset = field(8, &[&[0x10, 24]]);
-    Ok(Session::builder(&ENVIRONMENT)?
-        .commit_from_memory(&[&ir_version[..], &graph, &opset].concat())?)
+    session_of(&graph)
 }
 
 fn run(session: &mut Session, x: &OrtInput) -> Result<Tensor> {
@@ -167,10 +171,7 @@ fn what_the_runtime_cannot_take_comes_back() -> Result {
 fn pass_through() -> Result<Session> {
     let x = [field(1, &[b"x"]), field(2, &[&field(1, &[&[0x08, FLOAT]])])].concat();
     let graph = field(7, &[&field(2, &[b"same"]), &field(11, &[&x]), &field(12, &[&x])]);
-    let ir_version = [0x08, 12];
-    let opset = field(8, &[&[0x10, 24]]);
-    Ok(Session::builder(&ENVIRONMENT)?
-        .commit_from_memory(&[&ir_version[..], &graph, &opset].concat())?)
+    session_of(&graph)
 }
 
 #[test]

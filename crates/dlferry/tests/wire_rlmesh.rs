@@ -2,9 +2,12 @@
 
 #![cfg(feature = "rlmesh")]
 
+mod support;
+
 use dlferry::rlmesh::{self, Bytes, DataType, Numbering, Spec};
 use dlferry::{DType, ErrorKind, Tensor};
 use proptest::prelude::*;
+use support::refused;
 
 fn matrix() -> Tensor {
     Tensor::from_fn([3, 2], |[i, j]| (2 * i + j) as i16).unwrap().permute([1, 0]).unwrap()
@@ -23,8 +26,11 @@ fn each_numbering_has_its_own_table() {
             assert_eq!(name.parse::<DataType>().unwrap(), data_type);
         }
         for number in [-1, names.split(' ').count() as i32, i32::MAX] {
-            let error = DataType::from_number(number, numbering).unwrap_err();
-            assert!(error.to_string().contains(&format!("unknown dtype number {number}")));
+            refused(
+                DataType::from_number(number, numbering),
+                ErrorKind::Data,
+                format!("unknown dtype number {number}"),
+            );
         }
     }
     assert_eq!(DataType::Bfloat16.number(Numbering::V0_1_0).unwrap_err().kind(), ErrorKind::DType);
@@ -40,8 +46,11 @@ fn data_types_agree_with_dtypes() {
     }
     assert!(DType::try_from(DataType::Unspecified).is_err());
     for dtype in [DType::COMPLEX64, DType::INT128, DType::FLOAT32.with_lanes(2).unwrap()] {
-        let error = rlmesh::encode_leaf(&Tensor::zeros([1], dtype).unwrap()).unwrap_err();
-        assert!(error.to_string().contains(&format!("no dtype {dtype};")), "{error}");
+        refused(
+            rlmesh::encode_leaf(&Tensor::zeros([1], dtype).unwrap()),
+            ErrorKind::DType,
+            format!("no dtype {dtype};"),
+        );
     }
 }
 
@@ -118,7 +127,6 @@ fn a_batch_is_encoded_only_if_it_can_be_decoded() {
         let member = Tensor::zeros(shape, DType::UINT8).unwrap();
         let leaf = rlmesh::encode_leaf(&member).unwrap();
         assert_eq!(rlmesh::decode_leaf(leaf, &Spec::of(&member).unwrap()).unwrap(), member);
-        let error = rlmesh::encode_batch([&member, &member]).unwrap_err();
-        assert!(error.to_string().contains("could not be decoded"), "{error}");
+        refused(rlmesh::encode_batch([&member, &member]), ErrorKind::Shape, "could not be decoded");
     }
 }

@@ -2,11 +2,14 @@
 
 #![cfg(feature = "safetensors")]
 
+mod support;
+
 use std::io::{self, Write};
 
 use dlferry::safetensors::{self, SaveOptions, from_bytes, to_bytes};
 use dlferry::{DType, ErrorKind, Packing, Tensor};
 use proptest::prelude::*;
+use support::refused;
 
 fn noise(shape: &[usize], dtype: DType) -> Tensor {
     let nbytes = dtype.nbytes(shape.iter().product(), Packing::Packed).unwrap();
@@ -104,8 +107,11 @@ fn fp4_pairs_and_padding_are_stored_packed() {
         to_bytes([("x", values.repacked(Packing::Padded).unwrap())], &[]).unwrap(),
         expected
     );
-    let error = to_bytes([("x", noise(&[3], DType::FLOAT4_E2M1FN))], &[]).unwrap_err();
-    assert!(error.to_string().contains("ends within"), "{error}");
+    refused(
+        to_bytes([("x", noise(&[3], DType::FLOAT4_E2M1FN))], &[]),
+        ErrorKind::Shape,
+        "ends within",
+    );
 }
 
 #[test]
@@ -172,13 +178,10 @@ fn bad_input_is_named() {
     ];
     for (bytes, cause) in cases {
         for result in [safetensors::read(&bytes[..]), from_bytes(bytes.clone())] {
-            let error = result.unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Data, "{error}");
-            assert!(error.to_string().contains(cause), "{error} lacks {cause}");
+            refused(result, ErrorKind::Data, cause);
         }
     }
-    let error = from_bytes(one("U8", "3", "0,3")).unwrap_err();
-    assert!(error.to_string().contains("3 bytes of data, got 4"), "{error}");
+    refused(from_bytes(one("U8", "3", "0,3")), ErrorKind::Data, "3 bytes of data, got 4");
 }
 
 #[test]
@@ -317,8 +320,11 @@ fn shards_and_ties_load_as_they_were_saved() {
     assert_eq!(contents.get("in").unwrap().data_ptr(), contents.get("out").unwrap().data_ptr());
     assert_eq!((contents.tensors.len(), contents.metadata.len()), (3, 1));
 
-    let twice = options.save(&folder, [("x", &weight), ("x", &bias)], &[]).unwrap_err();
-    assert!(twice.to_string().contains("two tensors are named"), "{twice}");
+    refused(
+        options.save(&folder, [("x", &weight), ("x", &bias)], &[]),
+        ErrorKind::Argument,
+        "two tensors are named",
+    );
     std::fs::remove_file(folder.path().join("model-00002-of-00002.safetensors")).unwrap();
     assert_eq!(safetensors::load(&folder).unwrap_err().kind(), ErrorKind::Data);
 }

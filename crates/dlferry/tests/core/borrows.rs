@@ -6,18 +6,18 @@ use std::sync::{Barrier, Mutex};
 use dlferry::{DType, ErrorKind, WriteGuard};
 use proptest::prelude::*;
 
-use crate::{assert_fails, counting, seeded, values};
+use crate::{counting, refused, seeded, values};
 
 #[test]
 fn readers_share_and_a_writer_is_alone() {
     let tensor = counting(&[4]);
     let alias = tensor.reinterpret([16], DType::UINT8).unwrap().slice(0, 15..).unwrap();
     let readers = (tensor.read::<i32>().unwrap(), alias.read::<u8>().unwrap());
-    assert_fails(alias.write::<u8>(), ErrorKind::Borrowed, "for writing");
+    refused(alias.write::<u8>(), ErrorKind::Borrowed, "for writing");
     drop(readers);
     let writer = tensor.write::<i32>().unwrap();
-    assert_fails(alias.read::<u8>(), ErrorKind::Borrowed, "for reading");
-    assert_fails(alias.write::<u8>(), ErrorKind::Borrowed, "for writing");
+    refused(alias.read::<u8>(), ErrorKind::Borrowed, "for reading");
+    refused(alias.write::<u8>(), ErrorKind::Borrowed, "for writing");
     tensor.slice(0, 1..1).unwrap().write::<i32>().unwrap();
     drop(writer);
     alias.write::<u8>().unwrap();
@@ -49,7 +49,7 @@ fn borrows_are_seen_from_other_threads_and_may_end_there() {
     let writer = tensor.write::<i32>().unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            assert_fails(tensor.read::<i32>(), ErrorKind::Borrowed, "already borrowed");
+            refused(tensor.read::<i32>(), ErrorKind::Borrowed, "already borrowed");
             drop(writer);
         });
     });

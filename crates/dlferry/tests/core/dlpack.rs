@@ -9,7 +9,7 @@ use dlferry::{CopyMode, DType, Device, ErrorKind, ManagedTensor, Packing, Result
 use proptest::prelude::*;
 
 use crate::rearrange::any_view;
-use crate::{assert_fails, counting, seeded, values};
+use crate::{counting, refused, seeded, values};
 
 /// Another library's 2 x 3 tensor.
 #[repr(C)]
@@ -105,9 +105,9 @@ fn malformed_descriptors() {
         (|it| it.strides[0] = i64::MIN, "strides"),
     ];
     for (change, cause) in cases {
-        assert_fails(imported(change), ErrorKind::Malformed, cause);
+        refused(imported(change), ErrorKind::Malformed, cause);
     }
-    assert_fails(imported(|it| it.managed.version.major = 2), ErrorKind::Unsupported, "version 2");
+    refused(imported(|it| it.managed.version.major = 2), ErrorKind::Unsupported, "version 2");
 }
 
 proptest! {
@@ -136,11 +136,7 @@ fn flags_survive_or_force_a_copy() {
             (back.is_read_only(), back.packing()),
             (tensor.is_read_only(), tensor.packing())
         );
-        assert_fails(
-            tensor.clone().into_dlpack_legacy(CopyMode::Never),
-            ErrorKind::CopyNeeded,
-            cause,
-        );
+        refused(tensor.clone().into_dlpack_legacy(CopyMode::Never), ErrorKind::CopyNeeded, cause);
         let copy = tensor.clone().into_dlpack_legacy(CopyMode::IfNeeded).unwrap();
         let copy = Tensor::from_dlpack_legacy(copy).unwrap();
         assert!(copy == tensor && copy.data_ptr() != tensor.data_ptr());

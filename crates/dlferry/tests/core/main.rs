@@ -4,13 +4,14 @@ mod borrows;
 mod dlpack;
 mod names;
 mod rearrange;
+#[path = "../support/mod.rs"]
+mod support;
 mod tensor;
 mod views;
 
-use std::fmt::Debug;
-
-use dlferry::{ErrorKind, Result, Tensor};
+use dlferry::{Result, Tensor};
 use proptest::test_runner::{Config, RngSeed};
+use support::refused;
 
 /// A tensor of 0, 1, 2, ... in row-major order.
 fn counting(shape: &[usize]) -> Tensor {
@@ -19,13 +20,6 @@ fn counting(shape: &[usize]) -> Tensor {
 
 fn values(tensor: Result<Tensor>) -> Vec<i32> {
     tensor.unwrap().to_vec().unwrap()
-}
-
-#[track_caller]
-fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
-    let error = result.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    assert!(error.to_string().contains(words), "{error:?} does not say {words:?}");
 }
 
 fn seeded() -> Config {

@@ -2,7 +2,7 @@
 
 use dlferry::{Bool, Complex, DType, Device, DeviceType, ErrorKind, Packing, dispatch};
 
-use crate::assert_fails;
+use crate::refused;
 
 #[test]
 fn every_dtype_survives_its_name_and_its_parts() {
@@ -55,7 +55,7 @@ fn parsing_forgives_and_from_name_does_not() {
         assert_eq!(DType::from_name(text), None);
     }
     for text in ["", "float", "f33", "float32_x0", "float32_x65536", "other.float32", "é8"] {
-        assert_fails(text.parse::<DType>(), ErrorKind::Argument, "valid names are bool, int4");
+        refused(text.parse::<DType>(), ErrorKind::Argument, "valid names are bool, int4");
     }
 }
 
@@ -64,7 +64,7 @@ fn an_unknown_dtype_is_a_value_and_an_impossible_one_an_error() {
     let unknown = DType::new(99, 24, 1).unwrap();
     assert_eq!((unknown.is_known(), unknown.name(), unknown.itemsize()), (false, None, 3));
     for (code, bits, lanes) in [(2, 0, 1), (2, 32, 0), (17, 8, 1), (6, 32, 1)] {
-        assert_fails(DType::new(code, bits, lanes), ErrorKind::Malformed, "bits");
+        refused(DType::new(code, bits, lanes), ErrorKind::Malformed, "bits");
     }
 }
 
@@ -91,7 +91,7 @@ fn rust_types_have_their_dtypes() {
 fn dispatch_names_what_it_takes() {
     let size = |dtype| dispatch!(dtype, T in [u8, f64] => size_of::<T>());
     assert_eq!(size(DType::FLOAT64).unwrap(), 8);
-    assert_fails(size(DType::INT8), ErrorKind::DType, "uint8, float64, got int8");
+    refused(size(DType::INT8), ErrorKind::DType, "uint8, float64, got int8");
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn devices_are_spelled_as_frameworks_spell_them() {
         assert_eq!(device.to_string().parse::<Device>().unwrap(), device);
     }
     for text in ["gpu", "cuda:", "cuda:-1", "cuda:0:0"] {
-        assert_fails(text.parse::<Device>(), ErrorKind::Argument, "valid names are cpu, cuda");
+        refused(text.parse::<Device>(), ErrorKind::Argument, "valid names are cpu, cuda");
     }
 }
 

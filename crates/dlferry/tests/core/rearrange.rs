@@ -3,7 +3,7 @@
 use dlferry::{DType, ErrorKind, Tensor};
 use proptest::prelude::*;
 
-use crate::{assert_fails, counting, seeded, values};
+use crate::{counting, refused, seeded, values};
 
 /// Every index of a shape, in row-major order.
 pub fn indices(shape: &[usize]) -> Vec<Vec<usize>> {
@@ -100,7 +100,7 @@ fn reshape_copies_only_if_it_must() {
     assert_eq!(stepped.reshape([2, -1]).unwrap().data_ptr(), base.data_ptr());
     let transposed = base.permute([1, 0]).unwrap();
     assert_eq!(transposed.reshape_view([2, 3, 4]).unwrap().strides(), [3, 1, 6]);
-    assert_fails(transposed.reshape_view([-1]), ErrorKind::CopyNeeded, "needs a copy");
+    refused(transposed.reshape_view([-1]), ErrorKind::CopyNeeded, "needs a copy");
 }
 
 #[test]
@@ -108,24 +108,24 @@ fn as_strided_stays_inside() {
     let base = counting(&[6]);
     assert_eq!(values(base.as_strided([2, 2], [-3, 1], 4)), [4, 5, 1, 2]);
     for (strides, offset) in [([3, 1], 2), ([-3, 1], 2), ([1, 1], usize::MAX)] {
-        assert_fails(base.as_strided([2, 2], strides, offset), ErrorKind::Shape, "outside");
+        refused(base.as_strided([2, 2], strides, offset), ErrorKind::Shape, "outside");
     }
 }
 
 #[test]
 fn bad_arguments() {
     let base = counting(&[2, 3]);
-    assert_fails(base.slice(1, ..4), ErrorKind::Index, "0..4 is out of bounds");
-    assert_fails(base.slice(1, ..=usize::MAX), ErrorKind::Index, "out of bounds");
-    assert_fails(base.slice_step(1, .., 0), ErrorKind::Argument, "step");
-    assert_fails(base.select(0, 2), ErrorKind::Index, "index 2");
-    assert_fails(base.flip(2), ErrorKind::Argument, "axis 2");
-    assert_fails(base.permute([0, 0]), ErrorKind::Argument, "each axis");
-    assert_fails(base.broadcast([2, 4]), ErrorKind::Shape, "cannot broadcast");
-    assert_fails(base.broadcast([1 << 62, 2, 3]), ErrorKind::Shape, "overflows");
-    assert_fails(base.reshape([-1, -1]), ErrorKind::Shape, "at most one -1");
-    assert_fails(base.reshape([4, -1]), ErrorKind::Shape, "cannot reshape 6");
-    assert_fails(base.reinterpret([5], DType::INT32), ErrorKind::Shape, "20 bytes");
+    refused(base.slice(1, ..4), ErrorKind::Index, "0..4 is out of bounds");
+    refused(base.slice(1, ..=usize::MAX), ErrorKind::Index, "out of bounds");
+    refused(base.slice_step(1, .., 0), ErrorKind::Argument, "step");
+    refused(base.select(0, 2), ErrorKind::Index, "index 2");
+    refused(base.flip(2), ErrorKind::Argument, "axis 2");
+    refused(base.permute([0, 0]), ErrorKind::Argument, "each axis");
+    refused(base.broadcast([2, 4]), ErrorKind::Shape, "cannot broadcast");
+    refused(base.broadcast([1 << 62, 2, 3]), ErrorKind::Shape, "overflows");
+    refused(base.reshape([-1, -1]), ErrorKind::Shape, "at most one -1");
+    refused(base.reshape([4, -1]), ErrorKind::Shape, "cannot reshape 6");
+    refused(base.reinterpret([5], DType::INT32), ErrorKind::Shape, "20 bytes");
     assert_eq!(values(base.slice_step(1, 1.., usize::MAX)), [1, 4]);
 }
 
@@ -133,5 +133,5 @@ fn bad_arguments() {
 fn packed_views_start_on_a_byte() {
     let nibbles = Tensor::zeros([4], DType::INT4).unwrap();
     assert_eq!(nibbles.slice(0, 2..).unwrap().data_ptr(), nibbles.data_ptr().wrapping_add(1));
-    assert_fails(nibbles.slice(0, 1..), ErrorKind::Layout, "start on a byte");
+    refused(nibbles.slice(0, 1..), ErrorKind::Layout, "start on a byte");
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dlferry::{DType, Device, ErrorKind, Packing, RawParts, Tensor};
 
-use crate::{assert_fails, counting};
+use crate::{counting, refused};
 
 #[test]
 fn adopting_makes_no_copy() {
@@ -16,7 +16,7 @@ fn adopting_makes_no_copy() {
         [Tensor::from_vec([2], vector), Tensor::from_owner([2], shared)].map(Result::unwrap);
     assert_eq!(tensors.each_ref().map(|tensor| tensor.data_ptr().cast_const()), addresses);
     assert_eq!(tensors.each_ref().map(Tensor::is_read_only), [false, true]);
-    assert_fails(tensors[1].write::<u8>(), ErrorKind::ReadOnly, "read-only");
+    refused(tensors[1].write::<u8>(), ErrorKind::ReadOnly, "read-only");
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn the_owner_goes_with_the_last_user() {
     assert_eq!((guard[2], Arc::strong_count(&owner)), (3, 2));
     drop(guard);
     assert_eq!(Arc::strong_count(&owner), 1);
-    assert_fails(Tensor::from_owner([4], owner.clone()), ErrorKind::Shape, "4 elements, got 3");
+    refused(Tensor::from_owner([4], owner.clone()), ErrorKind::Shape, "4 elements, got 3");
     assert_eq!(Arc::strong_count(&owner), 1);
 }
 
@@ -90,21 +90,21 @@ fn from_fn_lets_a_panic_through() {
 #[test]
 fn impossible_shapes() {
     let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::FLOAT32);
-    assert_fails(zeros(&[1 << 40, 1 << 40]), ErrorKind::Shape, "element count");
-    assert_fails(zeros(&[0, usize::MAX]), ErrorKind::Shape, "element count");
-    assert_fails(zeros(&[1 << 62]), ErrorKind::Shape, "size in bytes");
-    assert_fails(zeros(&[1; 65]), ErrorKind::Shape, "64");
-    assert_fails(Tensor::from_slice([3], &[1, 2]), ErrorKind::Shape, "3 elements, got 2");
+    refused(zeros(&[1 << 40, 1 << 40]), ErrorKind::Shape, "element count");
+    refused(zeros(&[0, usize::MAX]), ErrorKind::Shape, "element count");
+    refused(zeros(&[1 << 62]), ErrorKind::Shape, "size in bytes");
+    refused(zeros(&[1; 65]), ErrorKind::Shape, "64");
+    refused(Tensor::from_slice([3], &[1, 2]), ErrorKind::Shape, "3 elements, got 2");
     assert_eq!(zeros(&[1; 64]).unwrap().len(), 1);
 }
 
 #[test]
 #[cfg_attr(miri, ignore = "Miri stops at a failed allocation")]
 fn running_out_of_memory_is_an_error() {
-    assert_fails(Tensor::zeros([1 << 60], DType::UINT8), ErrorKind::OutOfMemory, "allocate");
+    refused(Tensor::zeros([1 << 60], DType::UINT8), ErrorKind::OutOfMemory, "allocate");
     let huge = counting(&[1]).broadcast([1 << 58]).unwrap();
-    assert_fails(huge.to_vec::<i32>(), ErrorKind::OutOfMemory, "allocate");
-    assert_fails(huge.unstack(0), ErrorKind::OutOfMemory, "allocate");
+    refused(huge.to_vec::<i32>(), ErrorKind::OutOfMemory, "allocate");
+    refused(huge.unstack(0), ErrorKind::OutOfMemory, "allocate");
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn device_memory_is_rearranged_and_never_read() {
         let tensor = unsafe { Tensor::from_raw_parts(parts.device(device), ()) }.unwrap();
         let row = tensor.select(0, 1).unwrap();
         assert_eq!((row.data_ptr().addr(), row.byte_offset()), moved);
-        assert_fails(row.read::<i32>(), ErrorKind::Device, &device.to_string());
+        refused(row.read::<i32>(), ErrorKind::Device, &device.to_string());
     }
 }
 
@@ -128,8 +128,8 @@ fn raw_parts_are_validated() {
     // SAFETY: each description is either true or recognisably impossible.
     let make = |parts| unsafe { Tensor::from_raw_parts(parts, ()) };
     assert!(make(parts).unwrap().is_read_only());
-    assert_fails(make(parts.strides(&[1])), ErrorKind::Shape, "one stride for each axis");
-    assert_fails(make(parts.strides(&[isize::MAX, 1])), ErrorKind::Malformed, "overflow");
+    refused(make(parts.strides(&[1])), ErrorKind::Shape, "one stride for each axis");
+    refused(make(parts.strides(&[isize::MAX, 1])), ErrorKind::Malformed, "overflow");
 }
 
 #[test]

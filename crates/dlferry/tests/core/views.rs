@@ -4,7 +4,7 @@ use dlferry::{Bool, DType, ErrorKind, Tensor};
 use proptest::prelude::*;
 
 use crate::rearrange::{any_view, indices};
-use crate::{assert_fails, counting, seeded, values};
+use crate::{counting, refused, seeded, values};
 
 proptest! {
     #![proptest_config(seeded())]
@@ -82,18 +82,18 @@ fn rows_can_go_to_different_threads() {
 #[test]
 fn a_view_checks_dtype_rank_and_shapes() {
     let tensor = counting(&[2, 3]);
-    assert_fails(tensor.read::<u32>(), ErrorKind::DType, "a uint32 tensor on cpu, got int32[2, 3]");
-    assert_fails(tensor.read_fixed::<i32, 1>(), ErrorKind::Rank, "a 1-D int32 tensor");
+    refused(tensor.read::<u32>(), ErrorKind::DType, "a uint32 tensor on cpu, got int32[2, 3]");
+    refused(tensor.read_fixed::<i32, 1>(), ErrorKind::Rank, "a 1-D int32 tensor");
     let other = counting(&[3, 2]).read::<i32>().unwrap();
     let zipped = tensor.write::<i32>().unwrap().zip_mut_with(&other, |_, _| unreachable!());
-    assert_fails(zipped, ErrorKind::Shape, "[2, 3] and [3, 2]");
+    refused(zipped, ErrorKind::Shape, "[2, 3] and [3, 2]");
 }
 
 #[test]
 fn misaligned_memory_has_no_view_but_can_be_copied() {
     let bytes = Tensor::from_slice([5], &[9_u8, 1, 1, 1, 1]).unwrap().slice(0, 1..).unwrap();
     let skewed = bytes.reinterpret([1], DType::INT32).unwrap();
-    assert_fails(skewed.read::<i32>(), ErrorKind::Layout, "misaligned");
+    refused(skewed.read::<i32>(), ErrorKind::Layout, "misaligned");
     assert_eq!(values(Ok(skewed)), [0x0101_0101]);
 }
 

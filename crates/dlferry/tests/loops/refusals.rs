@@ -3,7 +3,7 @@
 use dlferry::prelude::*;
 use dlferry::{ErrorKind, Result, Zip, narrow_slice};
 
-use crate::{assert_fails, counting};
+use crate::{counting, refused};
 
 #[test]
 fn shapes_that_do_not_broadcast() -> Result<()> {
@@ -11,8 +11,8 @@ fn shapes_that_do_not_broadcast() -> Result<()> {
     let pair = [1.0_f32; 2];
     let mut elements = matrix.write::<f32>()?;
     let phrase = "shapes [2, 3] and [2] do not broadcast";
-    assert_fails(Zip::new((&mut elements, &[0_u8], &pair)), ErrorKind::Shape, phrase);
-    assert_fails(Zip::new((&pair, &[0_u8; 0])), ErrorKind::Shape, "[2] and [0]");
+    refused(Zip::new((&mut elements, &[0_u8], &pair)), ErrorKind::Shape, phrase);
+    refused(Zip::new((&pair, &[0_u8; 0])), ErrorKind::Shape, "[2] and [0]");
     drop(elements);
     assert_eq!(matrix, counting([2, 3]));
     Ok(())
@@ -24,7 +24,7 @@ fn a_destination_is_never_broadcast() -> Result<()> {
     for shape in [[2, 3], [1, 3], [0, 3]] {
         let source = counting(shape).read::<f32>()?;
         let phrase = format!("cannot write to shape [3] in a loop over shape {shape:?}");
-        assert_fails(Zip::new((&source, &mut row)), ErrorKind::Shape, &phrase);
+        refused(Zip::new((&source, &mut row)), ErrorKind::Shape, &phrase);
     }
     assert_eq!(row, [7.0; 3]);
     Ok(())
@@ -35,9 +35,9 @@ fn a_broadcast_shape_that_is_too_large() -> Result<()> {
     let one = View::from_slice([], &[0_u8])?;
     let tall = one.broadcast([1 << 40, 1])?;
     let wide = one.broadcast([1 << 40])?;
-    assert_fails(Zip::new((&tall, &wide)), ErrorKind::Shape, "overflows");
+    refused(Zip::new((&tall, &wide)), ErrorKind::Shape, "overflows");
     let huge = Zip::new((&tall, &one.broadcast([1 << 20])?))?.map(|a, b| a + b);
-    assert_fails(huge, ErrorKind::OutOfMemory, "cannot allocate");
+    refused(huge, ErrorKind::OutOfMemory, "cannot allocate");
     Ok(())
 }
 
@@ -48,15 +48,15 @@ fn dispatch_names_the_argument() {
     let frozen = counting([2]).into_read_only();
     let none =
         "argument 'ints': expected one of the dtypes float32, float64, float16, bfloat16, got";
-    assert_fails(dispatch!(ints.dtype(), T in Float => size_of::<T>()), ErrorKind::DType, none);
-    assert_fails(dispatch!([ints, x], T in Float => ints.len() + x.len()), ErrorKind::DType, none);
+    refused(dispatch!(ints.dtype(), T in Float => size_of::<T>()), ErrorKind::DType, none);
+    refused(dispatch!([ints, x], T in Float => ints.len() + x.len()), ErrorKind::DType, none);
     let other = dispatch!([x, ints], T in [f32] => x.len() + ints.len());
-    assert_fails(other, ErrorKind::DType, "argument 'ints': expected a float32 tensor");
+    refused(other, ErrorKind::DType, "argument 'ints': expected a float32 tensor");
     let read_only = dispatch!([mut frozen, x,], T in [f32] => frozen.fill(x[0]));
-    assert_fails(read_only, ErrorKind::ReadOnly, "argument 'frozen': expected a writable");
+    refused(read_only, ErrorKind::ReadOnly, "argument 'frozen': expected a writable");
     let alias = x.clone();
     let aliased = dispatch!([x, mut alias], T in [f32] => alias.fill(x[1]));
-    assert_fails(aliased, ErrorKind::Borrowed, "argument 'alias': ");
+    refused(aliased, ErrorKind::Borrowed, "argument 'alias': ");
     assert_eq!(x, counting([2]));
 }
 
@@ -64,17 +64,17 @@ fn dispatch_names_the_argument() {
 fn expect_shape_names_the_argument_and_both_shapes() -> Result<()> {
     let x = counting([2, 3]).read::<f32>()?;
     x.expect_shape("x", [2, 3])?;
-    assert_fails(x.expect_shape("x", [3, 2]), ErrorKind::Shape, "argument 'x'");
-    assert_fails(x.expect_shape("x", [2]), ErrorKind::Shape, "[2] and [2, 3]");
+    refused(x.expect_shape("x", [3, 2]), ErrorKind::Shape, "argument 'x'");
+    refused(x.expect_shape("x", [2]), ErrorKind::Shape, "[2] and [2, 3]");
     Ok(())
 }
 
 #[test]
 fn slices_of_the_wrong_length() {
     let mut out = [f16::ONE; 2];
-    assert_fails(narrow_slice(&[0.0; 3], &mut out), ErrorKind::Shape, "got 3 and 2");
-    assert_fails(ViewMut::from_slice([3], &mut out), ErrorKind::Shape, "holds 3 elements, got 2");
-    assert_fails(View::from_slice([usize::MAX, 2], &out), ErrorKind::Shape, "overflows");
+    refused(narrow_slice(&[0.0; 3], &mut out), ErrorKind::Shape, "got 3 and 2");
+    refused(ViewMut::from_slice([3], &mut out), ErrorKind::Shape, "holds 3 elements, got 2");
+    refused(View::from_slice([usize::MAX, 2], &out), ErrorKind::Shape, "overflows");
     assert_eq!(out, [f16::ONE; 2]);
 }
 

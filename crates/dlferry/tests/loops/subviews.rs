@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use dlferry::prelude::*;
 use dlferry::{ErrorKind, Rank, Result, Subview};
 
-use crate::{assert_fails, counting};
+use crate::{counting, refused};
 
 #[track_caller]
 fn assert_same(part: &Subview<'_, f32, impl Rank>, tensor: Tensor) {
@@ -45,15 +45,15 @@ fn writing_through_a_part() -> Result<()> {
 #[test]
 fn parts_that_do_not_exist() -> Result<()> {
     let x = counting([2, 3]).read::<f32>()?;
-    assert_fails(x.slice(2, ..), ErrorKind::Argument, "axis 2 does not exist");
-    assert_fails(x.slice(1, ..4), ErrorKind::Index, "out of bounds");
-    assert_fails(x.permute([0, 0]), ErrorKind::Argument, "each axis");
-    assert_fails(x.reshape([4, -1]), ErrorKind::Shape, "cannot reshape");
-    assert_fails(x.broadcast([3, 3]), ErrorKind::Shape, "cannot broadcast");
-    assert_fails(x.broadcast([usize::MAX, 2, 3]), ErrorKind::Shape, "overflows");
+    refused(x.slice(2, ..), ErrorKind::Argument, "axis 2 does not exist");
+    refused(x.slice(1, ..4), ErrorKind::Index, "out of bounds");
+    refused(x.permute([0, 0]), ErrorKind::Argument, "each axis");
+    refused(x.reshape([4, -1]), ErrorKind::Shape, "cannot reshape");
+    refused(x.broadcast([3, 3]), ErrorKind::Shape, "cannot broadcast");
+    refused(x.broadcast([usize::MAX, 2, 3]), ErrorKind::Shape, "overflows");
 
     let columns = x.permute([1, 0])?;
-    assert_fails(columns.reshape([6]), ErrorKind::CopyNeeded, "contiguous_slice");
+    refused(columns.reshape([6]), ErrorKind::CopyNeeded, "contiguous_slice");
     assert_eq!(View::from_slice([6], &columns.contiguous_slice()?)?[1], 3.0);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What the adapters' tests share.
+//! What the tests of several subjects share.
 
 #![allow(dead_code, reason = "each test uses a part")]
 
@@ -35,7 +35,7 @@ pub fn watched() -> Result<(Tensor, Arc<[f32]>)> {
 /// Checks that `result` is an error of this kind whose message holds `words`.
 #[track_caller]
 pub fn refused<T>(result: Result<T, impl Into<Error>>, kind: ErrorKind, words: impl Display) {
-    let error = result.err().expect("the conversion should fail").into();
+    let error = result.err().expect("the call should fail").into();
     assert_eq!(error.kind(), kind, "{error}");
     assert!(error.to_string().contains(&words.to_string()), "{error}");
 }
