@@ -117,7 +117,7 @@ fn device_memory_is_rearranged_and_never_read() {
         let tensor = unsafe { Tensor::from_raw_parts(parts.device(device), ()) }.unwrap();
         let row = tensor.select(0, 1).unwrap();
         assert_eq!((row.data_ptr().addr(), row.byte_offset()), moved);
-        refused(row.read::<i32>(), ErrorKind::Device, &device.to_string());
+        refused(row.read::<i32>(), ErrorKind::Device, device);
     }
 }
 
