@@ -325,7 +325,8 @@ def test_a_missing_framework_is_named(name):
 def test_importing_the_package_imports_nothing_else():
     program = """
         import sys
-        before = {*sys.modules, *sys.builtin_module_names}
+        # PyO3 needs `types` to make a submodule.
+        before = {*sys.modules, *sys.builtin_module_names, "types"}
         import dlferry
         print(sorted(name for name in set(sys.modules) - before if "dlferry" not in name))
     """

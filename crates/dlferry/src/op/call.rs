@@ -198,6 +198,15 @@ impl Call<'_> {
     #[inline(always)]
     fn allocate(self, dtype: DType, shape: &[usize]) -> Result<Fresh> {
         let inputs = &self.inputs[..self.function.reads];
+        if let Some(first) = inputs[0]
+            && first.is_contiguous()
+            && first.dtype() == dtype
+            && first.shape().iter().eq(shape)
+        {
+            // SAFETY: the input is contiguous. A `Fresh` is never read, and gives its tensor up only
+            // once it has been written.
+            return unsafe { first.allocate_another() }.map(Fresh);
+        }
         let is_strided = |input: &Option<&Tensor>| input.is_some_and(|it| !it.is_contiguous());
         let is_model = |input: &&&Tensor| input.shape() == shape && !input.strides().contains(&0);
         let mut model = None;

@@ -128,46 +128,70 @@ fn as_one_block<'a>(
     let calls = if result.core.is_empty() { first.len } else { leading.iter().product() };
     let widened = instance.dtype.filter(|&dtype| SmallFloat::of_half(dtype).is_some());
     let mut room = MOST_WIDENED;
-    for (at, (operand, form)) in operands.iter().zip(&instance.forms[..operands.len()]).enumerate()
-    {
-        let Some(Operand { data, dtype, shape, len, strides, role }) = *operand else {
-            cores.push(form.is_optional.then_some(None)?);
-            continue;
-        };
-        let (own, core) = shape.split_at(shape.len().checked_sub(function.tensors[at].core.len())?);
-        let core_len: usize = core.iter().product();
-        let is_written = at >= function.reads;
-        let size = dtype.itemsize();
-        let mut seen_size = size;
-        if dtype != form.dtype {
-            (Some(dtype) == widened && form.dtype == DType::FLOAT32).then_some(())?;
-            room = room.checked_sub(len)?;
-            seen_size = size_of::<f32>();
-        }
-        // A forward result has all the leading axes, so an input with as many cores has them too.
-        let is_whole =
-            core_len.checked_mul(calls)? == len && (!result.is_gradient || own == leading);
-        let step = match is_whole {
-            true => core_len * seen_size,
-            // One core that is read serves every call.
-            false if len == core_len && !is_written && !function.is_elementwise() => 0,
-            false => return None,
-        };
-        let is_usable = strides.is_none()
-            && matches!(role, Role::Read | Role::Write)
-            && !form.is_unsigned_index
-            && data.addr() & (size.next_power_of_two() - 1) == 0;
-        (is_usable && len > 0).then_some(())?;
-        cores.push(Some(Cores {
-            start: data,
-            step: step as isize,
-            shape: core,
-            dtype: form.dtype,
-            is_written,
-        }));
-    }
+    let forms = &instance.forms[..operands.len()];
+    for_each_unrolled(
+        operands.len(),
+        #[inline(always)]
+        |at| {
+            let form = &forms[at];
+            let Some(Operand { data, dtype, shape, len, strides, role }) = operands[at] else {
+                cores.push(form.is_optional.then_some(None)?);
+                return Some(());
+            };
+            let (own, core) =
+                shape.split_at(shape.len().checked_sub(function.tensors[at].core.len())?);
+            let core_len: usize = core.iter().product();
+            let is_written = at >= function.reads;
+            let size = dtype.itemsize();
+            let mut seen_size = size;
+            if dtype != form.dtype {
+                (Some(dtype) == widened && form.dtype == DType::FLOAT32).then_some(())?;
+                room = room.checked_sub(len)?;
+                seen_size = size_of::<f32>();
+            }
+            // A forward result has all the leading axes, so an input with as many cores has them too.
+            let is_whole =
+                core_len.checked_mul(calls)? == len && (!result.is_gradient || own == leading);
+            let step = match is_whole {
+                true => core_len * seen_size,
+                // One core that is read serves every call.
+                false if len == core_len && !is_written && !function.is_elementwise() => 0,
+                false => return None,
+            };
+            let is_usable = strides.is_none()
+                && matches!(role, Role::Read | Role::Write)
+                && !form.is_unsigned_index
+                && size.is_power_of_two()
+                && data.addr() & (size - 1) == 0;
+            (is_usable && len > 0).then_some(())?;
+            cores.push(Some(Cores {
+                start: data,
+                step: step as isize,
+                shape: core,
+                dtype: form.dtype,
+                is_written,
+            }));
+            Some(())
+        },
+    )?;
     let cores = cores[..operands.len()].iter().map(|cores| cores.map(|it| it.shape));
     (calls > 0 && !is_large(calls.saturating_mul(work_of_a_call(function, cores)))).then_some(calls)
+}
+
+/// Calls `step` with each number below `count`, until it gives `None`. The first few calls are written
+/// out, so that all that an operator's definition says about those tensors is a constant in each.
+#[inline(always)]
+fn for_each_unrolled(count: usize, mut step: impl FnMut(usize) -> Option<()>) -> Option<()> {
+    if count > 0 {
+        step(0)?;
+    }
+    if count > 1 {
+        step(1)?;
+    }
+    if count > 2 {
+        step(2)?;
+    }
+    (3..count).try_for_each(step)
 }
 
 /// Guesses the work of one call from the cores' shapes. The guess is the larger of visiting each value

@@ -215,6 +215,19 @@ impl Tensor {
         Ok(unsafe { Self::on_cpu(data, (layout, extent), dtype, packing, storage) })
     }
 
+    /// Allocates a tensor with the dtype and the shape of `self`, which spares measuring those again.
+    ///
+    /// # Safety
+    /// `self` must be contiguous. Every byte must be written before the result is read or handed out.
+    #[inline(always)]
+    pub(crate) unsafe fn allocate_another(&self) -> Result<Self> {
+        let (storage, data) = Storage::allocate(self.extent.span, Fill::Uninit)?;
+        let mut layout = self.layout.clone();
+        layout.forget_given_strides();
+        // SAFETY: the storage owns as many bytes as a contiguous layout reaches, and the caller sets them.
+        Ok(unsafe { Self::on_cpu(data, (layout, self.extent), self.dtype, self.packing, storage) })
+    }
+
     /// Allocates elements of `dtype`, a byte or more each, and has `write` set them. The axes are in
     /// the order that they have in the strides of `model`, or else row-major.
     /// The model may lack leading axes of length 1.
