@@ -4,6 +4,7 @@ import datetime
 import io
 import itertools
 import sys
+from collections import Counter
 from pathlib import Path
 
 import dlferry
@@ -144,13 +145,15 @@ def network(function):
 def train(model, x):
     """Gives the trained weights, and the collectives of all the steps."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    with CommDebugMode() as collectives:
-        for _ in range(3):
+    counts = Counter()
+    for _ in range(3):
+        with CommDebugMode() as collectives:
             optimizer.zero_grad()
             (model(x).square().sum() / 100).backward()
             optimizer.step()
+        counts.update({str(op): count for op, count in collectives.get_comm_counts().items()})
     weights = [it.full_tensor() if hasattr(it, "placements") else it for it in model.parameters()]
-    return weights, {str(op): count for op, count in collectives.get_comm_counts().items()}
+    return weights, counts
 
 
 def training():
@@ -190,7 +193,9 @@ def graphs():
     compiled = torch.compile(
         lambda x, w, eps: ops.rms_norm(x, w, eps), fullgraph=True, backend="aot_eager"
     )
+    scaled = torch.compile(lambda x, w: ops.axpy(0.5, x, w), fullgraph=True, backend="aot_eager")
     for function in [
+        scaled,
         *[lambda x, w, eps=eps: compiled(x, w, eps) for eps in (0.1, 0.2, 0.3)],
         lambda x, w: loaded(w, x)[0],
     ]:

@@ -158,7 +158,7 @@ def test_a_scalar_tensor_is_saved_by_value_and_can_be_mapped():
     assert ops.top_k(torch.arange(3.0), torch.tensor(2))[1].tolist() == [2, 1]
     assert ops.top_k(x * torch.arange(3), torch.tensor(2))[1].tolist() == [2, 1]
     assert ops.axpy(a, np.ones(1), np.ones(1)).tolist() == [11]
-    torch.library.opcheck(torch.ops.dlferry_operators.axpy_variable, (a, x, x * 2))
+    torch.library.opcheck(torch.ops.dlferry_operators.axpy_variable, (a, x, torch.ones(3)))
 
 
 def test_a_scalar_tensor_must_lose_nothing():

@@ -156,18 +156,15 @@ class Definition:
     def widest_number(self, parameter: Tensor, value: Any) -> complex:
         """A number of the widest kind that there is in a number, or in nested lists of numbers."""
         types = {type(value)}
-        lists = [value] if isinstance(value, LISTS) else []
-        for _ in range(MAX_RANK):
-            if not lists:
-                break
-            items = [item for it in lists for item in it]
+        # The search goes down first, so it soon finds the depth of a list that contains itself.
+        lists = [(value, 1)] if isinstance(value, LISTS) else []
+        while lists:
+            items, depth = lists.pop()
+            if depth > MAX_RANK:
+                about = f"{self.name}(): argument '{parameter.name}'"
+                raise ValueError(f"{about}: a tensor has at most {MAX_RANK} axes")
             types |= set(map(type, items))
-            # Each list is visited once at each depth, since a list can contain itself.
-            lists = list({id(it): it for it in items if isinstance(it, LISTS)}.values())
-        if lists:
-            raise ValueError(
-                f"{self.name}(): argument '{parameter.name}': a tensor has at most {MAX_RANK} axes"
-            )
+            lists += [(it, depth + 1) for it in items if isinstance(it, LISTS)]
         leaves = [it for it in types if not issubclass(it, LISTS)]
         for kind, sample in SAMPLES.items():
             if all(issubclass(it, kind) for it in leaves):

@@ -70,15 +70,17 @@ class CustomOperator(ABC):
         self.function = function
         self.library = library
         self.variables = [it for it in function.scalars if it.kind in WIDEST and not it.is_length]
+        self.schemas: list[Sequence[str]] = [schema]
         self.ops = [self.define(name, schema, [])]
         if self.variables:
             plain = tuple(parameter.partition("=")[0] for parameter in schema)
             tensors = {
                 it.position: f"Tensor{'?' * it.is_optional} {it.name}" for it in self.variables
             }
+            self.schemas.append(replaced(plain, tensors))
             # A CUDA graph would replay the values that the host read while it was captured.
             tags = [torch.Tag.cudagraph_unsafe]
-            self.ops.append(self.define(f"{name}_variable", replaced(plain, tensors), tags))
+            self.ops.append(self.define(f"{name}_variable", self.schemas[1], tags))
         sharding.PENDING.append(self)
 
     @abstractmethod
@@ -102,16 +104,19 @@ class CustomOperator(ABC):
         missing = len(self.function.arguments) - len(arguments)
         return arguments + self.definition.defaults[-missing:] if missing > 0 else arguments
 
-    def define(self, name: str, schema: Sequence[str], tags: list[Any]) -> Any:
+    def declare(self, name: str, schema: Sequence[str], tags: list[Any]) -> Any:
         library = self.library
         namespace = getattr(torch.ops, library.ns)
         # Another copy of this extension may have taken the name.
         others = (f"{name}_{count}" for count in itertools.count(2))
         chosen = next(it for it in itertools.chain([name], others) if not hasattr(namespace, it))
         returns = ", ".join(["Tensor"] * len(self.function.outputs))
-        tags = [torch.Tag.pt2_compliant_tag, *tags]
         library.define(f"{chosen}({', '.join(schema)}) -> ({returns})", tags=tags)
-        op = getattr(namespace, chosen).default
+        return getattr(namespace, chosen).default
+
+    def define(self, name: str, schema: Sequence[str], tags: list[Any]) -> Any:
+        library = self.library
+        op = self.declare(name, schema, [torch.Tag.pt2_compliant_tag, *tags])
         library.impl(op, self.kernel, "CompositeExplicitAutograd")
         # `torch.library.register_autograd` would fail under `torch.func.grad`, and drop tangents.
         library.impl(op, functools.partial(self.autograd_kernel, op), "Autograd", with_keyset=True)
@@ -130,9 +135,12 @@ class CustomOperator(ABC):
                 it.position: scalar_tensor(it, arguments[it.position]) for it in self.variables
             }
             arguments = replaced(arguments, tensors)
-        # `torch.func` can follow a public autograd function only from outside the dispatcher.
-        if PRIVATE or torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return op(*arguments)
+        sharding.register_if_in_use()
+        if PRIVATE:
+            return op(*arguments)
+        # `torch.func` can follow a public autograd function only from outside the dispatcher.
         return self.differentiated(lambda it: op(*it), arguments)
 
     def scalar_tensors(self, arguments: Arguments) -> dict[Any, torch.Tensor]:
