@@ -113,7 +113,7 @@ def test_a_symbolic_length_can_be_a_tensor_or_a_scalar():
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_scalar_that_changes_is_not_compiled_again(dynamic):
-    """Unless `dynamic` is set, Dynamo takes any number for a constant until it has seen it change."""
+    """Unless `dynamic` is set, Dynamo takes any number for a constant until it changes."""
 
     def step(x, w, rate, times):
         return probe.linear(ops.rms_norm(ops.axpy(rate, x, rate), w[0], rate / 2), w, None, times)

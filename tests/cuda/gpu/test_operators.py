@@ -145,6 +145,23 @@ def test_a_compiled_graph_trains():
     assert [values(it) for it in (out, x.grad, y.grad)] == [[13, 26], [3, 30], [1, 10]]
 
 
+def test_a_scalar_that_changes_is_compiled_once_and_does_not_wait():
+    compiled = torch.compile(
+        lambda a, x: axpy(a, x, x), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    new = array("torch", NEW)
+    compiled(0.5, array("torch", OLD))
+
+    def scenario():
+        x = array("torch", OLD)
+        with side_stream("torch") as stream, torch.compiler.set_stance("fail_on_recompile"):
+            fill_slowly(x, new, stream)
+            out = compiled(1.0, x)
+            return is_busy(stream), values(out)
+
+    assert warmed(scenario) == (True, [14] * 4)
+
+
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_a_second_device(framework):
     if torch.cuda.device_count() < 2:

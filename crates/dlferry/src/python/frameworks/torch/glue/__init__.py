@@ -78,7 +78,7 @@ class Adapter:
             value = arguments[parameter.position]
             if isinstance(value, torch.Tensor) and value.is_nested:
                 raise BufferError(
-                    f"{self.name}(): argument '{parameter.name}': a nested tensor has no one shape; "
+                    f"{self.name}(): argument '{parameter.name}': a nested tensor has no shape; "
                     "pass x.to_padded_tensor(value), or pass a jagged x.values() and give the "
                     "result to torch.nested.nested_tensor_from_jagged with x.offsets()"
                 )

@@ -46,7 +46,7 @@ def is_symbolic(number: Any) -> bool:
     return isinstance(number, SYMBOLS)
 
 
-def tensor_of(value: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+def tensor_of(value: Any, dtype: torch.dtype | None, device: Any) -> Any:
     """A tensor of a number, or of lists of numbers."""
     if is_symbolic(value):
         # The compiler keeps a float variable only in arithmetic. Anything else fixes its value.
@@ -57,7 +57,7 @@ def tensor_of(value: Any, dtype: torch.dtype | None, device: Any) -> torch.Tenso
     return torch.tensor(value, dtype=dtype, device=device)
 
 
-def scalar_tensor(scalar: Scalar, value: Any) -> torch.Tensor | None:
+def scalar_tensor(scalar: Scalar, value: Any) -> Any:
     """A scalar argument as a tensor. It is on the host, so that reading it waits for no GPU."""
     if value is None or isinstance(value, torch.Tensor):
         return value

@@ -97,9 +97,10 @@ def first_derivative(operator: Forward, other: Backward | None) -> Any:
     targets = [places[it.origin] for it in writes]
     pick_targets = picker(targets)
     # The backward function's arguments are among the saved tensors, the scalars and the gradients.
-    sources = {it.position: at for at, it in enumerate([*saved, *scalars])}
+    kept = [it.position for it in saved] + [it.position for it in scalars]
+    sources = {position: at for at, position in enumerate(kept)}
     incoming = {it.position: places[it.origin] - count for it in reads if it.is_gradient}
-    sources |= {position: len(sources) + at for position, at in incoming.items()}
+    sources |= {position: len(kept) + at for position, at in incoming.items()}
     pick_arguments = picker([sources[position] for position in sorted(sources)])
     # The first argument of `apply` is the function that computes the results.
     pick_wanted = picker([1 + at for at in targets])

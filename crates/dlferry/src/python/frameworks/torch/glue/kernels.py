@@ -70,7 +70,8 @@ class Forward(CustomOperator):
         for op in self.ops:
             for device, key in AUTOCAST_KEYS.items():
                 library.impl(op, functools.partial(self.autocast, op, device), key)
-        backward = definition.backward and Backward(definition, definition.backward, library)
+        function = definition.backward
+        backward = Backward(definition, function, library) if function else None
         self.apply = first_derivative(self, backward) if definition.is_differentiable else None
 
     def outlines(self, arguments: Arguments, dims: Arguments) -> Any:
@@ -133,7 +134,7 @@ class Forward(CustomOperator):
 
 
 class Backward(CustomOperator):
-    """It takes the backward function's arguments, and then the dtype and the shape of each gradient.
+    """It takes the backward function's arguments, and then each gradient's dtype and shape.
 
     A gradient that is not wanted has no dtype, and comes back empty. In a shape, a leading axis is
     either 1, if the gradient is summed along it, or `FULL_LENGTH`.
