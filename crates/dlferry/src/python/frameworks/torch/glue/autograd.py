@@ -113,11 +113,9 @@ def first_derivative(operator: Forward, other: Backward | None) -> Any:
         if saved:
             ctx.save_for_backward(*pick_saved(values))
         shapes = []
-        dtypes = []
         for target in pick_targets(values):
             shapes.append(() if target is None else target.shape)
-            dtypes.append(None if target is None else target.dtype)
-        ctx.kept = pick_scalars(values), shapes, dtypes
+        ctx.kept = pick_scalars(values), shapes
         if has_several:
             ctx.set_materialize_grads(False)
             ctx.results = [(it.shape, it.dtype) for it in results]
@@ -141,12 +139,12 @@ def first_derivative(operator: Forward, other: Backward | None) -> Any:
         gradients = given if is_simple else completed(ctx, given)
         if gradients is None or other is None:
             return (None,) * (1 + count)
-        numbers, shapes, dtypes = ctx.kept
+        numbers, shapes = ctx.kept
         arguments = pick_arguments(ctx.saved_tensors + numbers + gradients)
         wanted = pick_wanted(ctx.needs_input_grad)
         if native.is_backward_direct(arguments):
             return spread((*native.run_backward(arguments, shapes, wanted), None))
-        return spread((*other.gradients(arguments, shapes, dtypes, wanted), None))
+        return spread((*other.gradients(arguments, shapes, wanted), None))
 
     apply = autograd_function(definition, save, backward, operator.batched)
     if not definition.lossy_dtypes:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .arguments import AUTOCAST_KEYS, widened_if_autocast
-from .autograd import first_derivative, no_derivative
+from .arguments import AUTOCAST_KEYS, name_of, widened_if_autocast
+from .autograd import PRIVATE, first_derivative, no_derivative
 from .dispatcher import CustomOperator, schema_of
 from .tensors import (
     FULL_LENGTH,
@@ -22,6 +22,7 @@ from .tensors import (
     detached,
     is_one,
     leading_axes,
+    replaced,
     tensors_in,
 )
 
@@ -47,6 +48,23 @@ def mapped_first(
         if dims[at] is not None:
             moved[at] = moved[at].movedim(dims[at], 0)[(slice(None),) + (None,) * (rank - own)]
     return tuple(moved), rank
+
+
+def lent(arguments: Arguments) -> Arguments:
+    """The arguments, as Rust is given them."""
+    if PRIVATE:
+        return detached(arguments)
+    # With public names, Rust can hold memory only by forbidding its storage ever to be resized.
+    # FSDP frees parameters' storages, so Rust gets a copy of whatever could be a view of one.
+    copies = {
+        at: it.detach().clone()
+        for at, it in enumerate(arguments)
+        if isinstance(it, torch.Tensor)
+        and (it.requires_grad or isinstance(it, torch.nn.Parameter))
+        and it.layout == torch.strided
+        and it.untyped_storage().nbytes()
+    }
+    return replaced(detached(arguments), copies)
 
 
 def are_row_major(function: Function, arguments: Arguments) -> bool:
@@ -109,9 +127,9 @@ class Forward(CustomOperator):
         )
 
     def kernel(self, *given: Any) -> Any:
-        arguments = detached(self.completed(given))
+        arguments = self.completed(given)
         out = None if are_row_major(self.function, arguments) else self.fake(*arguments)
-        return self.definition.native.run(arguments, out)
+        return self.definition.native.run(lent(arguments), out)
 
     def mapped(self, dims: Arguments, arguments: Arguments) -> tuple[Any, Any]:
         # The dispatcher comes here before it comes to autocast.
@@ -148,18 +166,22 @@ class Backward(CustomOperator):
         super().__init__(definition, function, library, f"{definition.name}_backward", schema)
         self.apply = no_derivative(self)
 
-    def gradients(
-        self, own: Arguments, shapes: Sequence[Any], dtypes: Sequence[Any], wanted: Sequence[bool]
-    ) -> list[Any]:
+    def gradients(self, own: Arguments, shapes: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         """Each gradient that is wanted, or else None, by way of the dispatcher."""
         arguments = [
             it.to_dense() if isinstance(it, torch.Tensor) and it.layout != torch.strided else it
             for it in own
         ]
-        for at, (tensor, shape) in enumerate(zip(self.function.outputs, shapes, strict=True)):
+        inputs = tensors_in(self.function, own).items()
+        generic = next((name_of(value.dtype) for it, value in inputs if it.dtype is None), None)
+        # A backward function that does not use `T` has only tensors of fixed dtypes.
+        seen = self.definition.instances.get(generic)
+        for tensor, shape, is_wanted in zip(self.function.outputs, shapes, wanted, strict=True):
+            fixed = seen[tensor.origin] if seen else tensor.dtype
+            dtype = getattr(torch, str(fixed if tensor.dtype else generic))
             rank = len(shape) - tensor.core_rank
             leading = [1 if is_one(length) else FULL_LENGTH for length in shape[:rank]]
-            arguments += [dtypes[at] if wanted[at] else None, [*leading, *shape[rank:]]]
+            arguments += [dtype if is_wanted else None, [*leading, *shape[rank:]]]
         pairs = zip(as_tuple(self.call(tuple(arguments))), wanted, strict=True)
         return [gradient if is_wanted else None for gradient, is_wanted in pairs]
 
@@ -188,10 +210,10 @@ class Backward(CustomOperator):
         )
 
     def kernel(self, *arguments: Any) -> Any:
-        own = detached(self.split(arguments)[0])
+        own = self.split(arguments)[0]
         dtypes, shapes = zip(*self.outlines(arguments), strict=True)
         wanted = [dtype is not None for dtype in dtypes]
-        gradients = self.definition.native.run_backward(own, shapes, wanted)
+        gradients = self.definition.native.run_backward(lent(own), shapes, wanted)
         if all(wanted) and are_row_major(self.function, own):
             return as_returned(gradients)
         results = list(as_tuple(self.fake(*arguments)))
