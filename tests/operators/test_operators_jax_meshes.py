@@ -286,8 +286,8 @@ def test_a_reduced_weight_leaves_its_gradient_unreduced():
             assert got.sharding.spec.unreduced == axes
             assert_close(jax.reshard(got, P()), expected)
             assert collectives(gradient(ops.rms_norm), w, x).total() == count
-        for x in (put(mesh, x), put(mesh, x, "b")):
-            assert_close(jax.reshard(jax.jit(gradient(ops.rms_norm))(w, x), P()), expected)
+        for other in (put(mesh, x), put(mesh, x, "b")):
+            assert_close(jax.reshard(jax.jit(gradient(ops.rms_norm))(w, other), P()), expected)
         mapped = gradient(jax.vmap(ops.rms_norm, (0, None)))
         x = put(mesh, x, "a")
         assert_close(jax.reshard(jax.jit(mapped)(w, x), P()), expected)

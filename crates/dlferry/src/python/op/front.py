@@ -144,7 +144,7 @@ def introduce_to(framework: str) -> None:
         if framework == "torch":
             globals()["__is_compiling"] = sys.modules["torch"].compiler.is_dynamo_compiling
     except Exception:
-        # The framework has imported this module already, and an extension need not pay for it otherwise.
+        # The framework has imported this already, and an extension need not pay for it otherwise.
         import logging
 
         logging.getLogger("dlferry").warning(

@@ -89,12 +89,13 @@ def is_concrete(value: Any) -> bool:
 class Adapter:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
+        self.name = definition.name
         self.native = definition.native
         self.forward = Forward(definition)
         self.jitted = jax.jit(self.apply, static_argnums=0, inline=True)
 
     def about(self, parameter: Tensor | Scalar) -> str:
-        return f"{self.definition.name}(): argument '{parameter.name}'"
+        return f"{self.name}(): argument '{parameter.name}'"
 
     def prepare(self, arguments: Arguments, out: Any) -> Any:
         """A call whose inputs are not all JAX's arrays, of dtypes that the function takes."""
@@ -131,7 +132,7 @@ class Adapter:
         function = self.definition.forward
         if out is not None:
             raise TypeError(
-                f"{self.definition.name}(): argument 'out': JAX arrays are immutable; use the result"
+                f"{self.name}(): argument 'out': JAX arrays are immutable; use the result"
             )
         values = self.promoted(arguments)
         tensors = [values[it.position] for it in function.inputs]
@@ -142,8 +143,8 @@ class Adapter:
         ]
         if self.definition.has_cuda_body or not all(map(is_concrete, tensors + scalars)):
             return self.apply(tuple(bits), tensors, scalars)
-        # An eager `grad` differentiates a jitted function only once. Its scalars must be operands, or
-        # each new value would be another function.
+        # An eager `grad` differentiates a jitted function only once. Its scalars must be operands,
+        # or each new value would be another function.
         for at, scalar in enumerate(function.scalars):
             if scalars[at] is None and bits[at] is not None and not scalar.is_length:
                 scalars[at] = as_words(bits[at])

@@ -26,8 +26,8 @@ class Operand(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """A result, before it is computed. A gradient is summed along the leading axes that it lacks, or
-    has with length 1."""
+    """A result, before it is computed. A gradient is summed along the leading axes that it lacks,
+    or has with length 1."""
 
     span: Span | None
     """None if nobody wants it."""
@@ -58,7 +58,7 @@ class Call(NamedTuple):
         return [None if span is None else Operand(next(remaining), span) for span in self.spans]
 
     def aligned(self, shape: Shape, span: Span) -> Shape:
-        """The shape of an operand or a result, with length 1 for each leading axis that it lacks."""
+        """An operand's or a result's shape, with length 1 for each leading axis that it lacks."""
         lengths = dict(zip(span, shape, strict=False))
         return (*[lengths.get(axis, 1) for axis in range(len(self.leading))], *shape[len(span) :])
 

@@ -1,15 +1,16 @@
 """Compiles a call, so that each device computes the results for its own part of the leading axes.
 
 XLA can share a custom call between devices along its first axes, if every operand and result has
-those in full. A broadcast weight has not. So the leading axes are cut into *blocks*, as many as there
-can be devices along them, and the axes that count the blocks go in front. Each block gets one copy of
-the weight, and writes one part of its gradient. Summing the parts is then an ordinary reduction.
+those in full. A broadcast weight has not. So the leading axes are cut into *blocks*, as many as
+there can be devices along them, and the axes that count the blocks go in front. Each block gets one
+copy of the weight, and writes one part of its gradient. Summing the parts is then an ordinary
+reduction.
 
     x: [8, 6, d]  ->  [4, 2, 2, 3, d]
     w: [1, 1, d]  ->  [4, 2, 1, 1, d]
 
-On one device nothing is cut, unless `vmap` has given a scalar several values. Each of those then has
-its own block.
+On one device nothing is cut, unless `vmap` has given a scalar several values. Each of those then
+has its own block.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ class Blocks:
         self.counts = tuple(it.blocks for it in self.cut)
 
     def axes_of(self, shape: Shape) -> list[Axis]:
-        """How an array with these leading axes is cut. A broadcast axis has one block of length 1."""
+        """How an array of this shape is cut. A broadcast axis has one block of length 1."""
         axes = zip(self.axes, self.call.leading, shape, strict=False)
         return [axis if length == full else Axis(1, 1, ()) for axis, full, length in axes]
 
@@ -196,7 +197,7 @@ class Lowering:
 
     def launch(self, call: Call, mesh: Any, automatic: int, is_cuda: bool, *operands: Any) -> Any:
         function = self.function
-        places = [
+        places: list[Any] = [
             it and jnp.expand_dims(it.array, sorted({*range(len(call.leading))} - {*it.span}))
             for it in call.spread(operands)
         ]
@@ -233,8 +234,8 @@ class Lowering:
     def generic_dtype(self, call: Call, tensors: Sequence[Any], is_cuda: bool) -> Any:
         """The dtype that the handler gets for `T`.
 
-        Unrounded results stand beside 16-bit tensors. The CPU's function sees float32 either way, but
-        a CUDA body widens nothing, and may not take float32.
+        Unrounded results stand beside 16-bit tensors. The CPU's function sees float32 either way,
+        but a CUDA body widens nothing, and may not take float32.
         """
         results = [None if it.span is None else it for it in call.results]
         parameters = self.function.inputs + self.function.outputs

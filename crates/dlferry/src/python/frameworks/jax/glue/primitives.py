@@ -114,8 +114,8 @@ class Native(Operation):
         mlir.register_lowering(self.primitive, Lowering(definition, function, target))
 
     def evaluate(self, *operands: Any, call: Call) -> Any:
-        """A call outside `jit`. Its scalars become operands, so that one program serves for all their
-        values. On a GPU they stay constants, since a CUDA body needs them on the host."""
+        """A call outside `jit`. Its scalars become operands, so that one program serves for all
+        their values. On a GPU they stay constants, since a CUDA body needs them on the host."""
         if self.definition.has_cuda_body and not is_on_cpu(operands):
             return xla.apply_primitive(self.primitive, *operands, call=call)
         places = call.spread(operands)
@@ -195,13 +195,13 @@ def unwanted_gradient(place: Operand | None) -> Outline:
 
 
 class Derivative(Operation):
-    """Its operands are the inputs and results that the backward function reads, the scalars, and the
-    tangents of the inputs and the scalars. Its parameter `unwanted` outlines each input's gradient,
-    for when that is not wanted."""
+    """Its operands are the inputs and results that the backward function reads, the scalars, and
+    the tangents of the inputs and the scalars. Its parameter `unwanted` outlines each input's
+    gradient, for when that is not wanted."""
 
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition, "_derivative")
-        self.backward = definition.backward and Native(definition, definition.backward)
+        self.backward = Native(definition, definition.backward) if definition.backward else None
         self.primitive.def_impl(self.refuse)
         mlir.register_lowering(self.primitive, self.refuse)
         ad.primitive_transposes[self.primitive] = self.transpose
@@ -250,8 +250,8 @@ class Derivative(Operation):
         return [gradients.get(at) for at, it in enumerate(places) if it]
 
     def check(self, wanted: Container[int], flowing: Container[int]) -> None:
-        """Raises unless the backward function serves these gradients. `wanted` counts the inputs and
-        then the scalars, and `flowing` counts the inputs and then the results."""
+        """Raises unless the backward function serves these gradients. `wanted` counts the inputs
+        and then the scalars, and `flowing` counts the inputs and then the results."""
         forward = self.definition.forward
         self.definition.check_gradients(
             [it.origin in wanted for it in forward.inputs],
