@@ -292,6 +292,10 @@ def test_a_reduced_weight_leaves_its_gradient_unreduced():
         x = put(mesh, x, "a")
         assert_close(jax.reshard(jax.jit(mapped)(w, x), P()), expected)
         assert collectives(mapped, w, x) == {}
+        together = put(mesh, x, ("b", "a"))
+        assert_close(jax.reshard(jax.jit(gradient(ops.rms_norm))(w, together), P()), expected)
+        each = jax.jit(jax.vmap(gradient(ops.rms_norm), (None, 1)))(w, x)
+        assert_close(jax.reshard(each, P()).sum(0), expected)
         y = jax.reshard(values(4, 6, 5), P(reduced={"a"}))
         whole = jax.jit(jax.grad(lambda y: ops.axpy(2, y, x).sum()))(y)
         assert_close(jax.reshard(whole, P()), np.full(y.shape, 2, "f4"))
@@ -333,10 +337,10 @@ def test_shard_map(kind, manual, check_vma):
 def test_reduced_and_unreduced_values_in_shard_map():
     mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,))
 
-    def gradient(f):
-        def local(x, w):
-            return f(x, f(w, jnp.ones(5)))
+    def twice(f):
+        return lambda x, w: f(x, f(w, jnp.ones(5)))
 
+    def gradient(local):
         mapped = jax.shard_map(local, in_specs=(P("a"), P(reduced={"a"})), out_specs=P("a"))
         return jax.grad(lambda w, x: jnp.sin(mapped(x, w)).sum())
 
@@ -344,10 +348,12 @@ def test_reduced_and_unreduced_values_in_shard_map():
         return ops.rms_norm(jax.lax.pcast(x, "a", to="unreduced"), jnp.ones(x.shape[-1]))
 
     x, w = values(8, 5), values(5)
-    expected = jax.grad(lambda w: jnp.sin(rms_norm(x, rms_norm(w, 1))).sum())(w)
+    ways = [lambda f: f, twice]
+    expected = [jax.grad(lambda w, way=way: jnp.sin(way(rms_norm)(x, w)).sum())(w) for way in ways]
     with jax.set_mesh(mesh):
         x, w = put(mesh, x, "a"), jax.reshard(w, P(reduced={"a"}))
-        assert_close(jax.reshard(jax.jit(gradient(ops.rms_norm))(w, x), P()), expected)
+        got = [jax.jit(gradient(way(ops.rms_norm)))(w, x) for way in ways]
+        assert_close([jax.reshard(it, P()) for it in got], expected)
         assert collectives(gradient(ops.rms_norm), w, x) == {}
         with pytest.raises(ValueError, match="argument 'x': it is unreduced"):
             jax.jit(jax.shard_map(of_partial_sums, out_specs=P()))(x)

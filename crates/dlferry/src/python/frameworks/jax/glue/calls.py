@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -33,8 +34,9 @@ class Outline(NamedTuple):
     """None if nobody wants it."""
     shape: Shape
     dtype: Any
-    unreduced: frozenset[Any] = frozenset()
-    """The explicit axes along which each device keeps its own part of that sum."""
+    parts: Names = ()
+    """The explicit axes along which each device keeps its own part of that sum. The result gets one
+    more axis for each, after its core."""
 
     @property
     def core(self) -> Shape:
@@ -61,6 +63,12 @@ class Call(NamedTuple):
         """An operand's or a result's shape, with length 1 for each leading axis that it lacks."""
         lengths = dict(zip(span, shape, strict=False))
         return (*[lengths.get(axis, 1) for axis in range(len(self.leading))], *shape[len(span) :])
+
+    def axes_of(self, result: Outline, mesh: Any) -> list[tuple[Any, Names]]:
+        """The length and the partition of each axis of a result."""
+        partitions = self.partitions_for(result.shape, result.span or ())
+        parts = [(mesh.shape[name], (name,)) for name in result.parts]
+        return [*zip(result.shape, partitions, strict=True), *parts]
 
     def partitions_for(self, shape: Shape, span: Span) -> list[Names]:
         """How an operand or a result is split: like the call, except where it is broadcast."""
@@ -139,9 +147,8 @@ def manual_type(types: Sequence[Any]) -> Any:
     """Under `shard_map`, how the results of a call differ between the devices."""
     kinds = [it.manual_axis_type for it in types]
     varying = frozenset().union(*[it.varying for it in kinds])
-    unreduced = frozenset().union(*[it.unreduced for it in kinds])
-    reduced = frozenset().union(*[it.reduced for it in kinds]) - varying - unreduced
-    return kinds[0].update(varying=varying, unreduced=unreduced, reduced=reduced)
+    reduced = frozenset().union(*[it.reduced for it in kinds]) - varying
+    return kinds[0].update(varying=varying, reduced=reduced)
 
 
 def conformed(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
@@ -172,3 +179,34 @@ def conformed(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
 
     spans = [span for span in call.spans if span is not None]
     return [conform(*it) for it in zip(operands, types, spans, strict=True)]
+
+
+# The gradient of a `reduced` input is `unreduced`. JAX 0.12 stores such an array in a way of its
+# own, so no primitive of ours takes or gives one, and JAX's own operations convert them.
+
+
+def gradient_parts(kind: Any) -> Names:
+    """The axes along which a gradient is unreduced, by a partition spec or a manual axis type.
+    Releases of JAX differ in whether they give the tangent's or the cotangent's."""
+    return tuple(sorted(kind.reduced | kind.unreduced, key=str))
+
+
+def summed(cotangent: Any) -> Any:
+    """Under `shard_map`, a result of `reduced` inputs alone is `reduced` too."""
+    axes = tuple(jax.typeof(cotangent).manual_axis_type.unreduced)
+    return jax.lax.psum(cotangent, axes) if axes else cotangent
+
+
+def unreduced_like(kind: Any, gradient: Any) -> Any:
+    """Gives a result of the backward function the type of its input's gradient."""
+    if parts := gradient_parts(kind.sharding.spec):
+        wanted = sharding(kind.sharding.mesh, partitions_of(kind), unreduced=frozenset(parts))
+        gradient = jax.lax.reduce_sum(
+            gradient, range(kind.ndim, gradient.ndim), out_sharding=wanted
+        )
+    if axes := gradient_parts(kind.manual_axis_type):
+        # Every device has the whole gradient, so only the first one's counts.
+        whole = jax.lax.pcast(gradient, axes, to="varying")
+        part = jnp.where(jax.lax.axis_index(axes) == 0, whole, 0)
+        gradient = jax.lax.pcast(part, axes, to="unreduced")
+    return gradient

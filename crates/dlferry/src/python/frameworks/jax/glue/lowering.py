@@ -134,30 +134,36 @@ class Blocks:
             array = self.reshaped(array, axes + [(length, ()) for length in result.core])
         lengths = zip(self.call.aligned(result.shape, span), self.call.leading, strict=False)
         summed = [at for at, (own, full) in enumerate(lengths) if own != full or at not in span]
-        if result.unreduced:
-            array = self.partial_sum(array, summed, result.unreduced)
+        if result.parts:
+            array = self.sum_in_parts(array, summed, result.parts)
         elif any(array.shape[at] != 1 or self.axes[at].names for at in summed):
             array = array.sum(summed)
-        partitions = self.call.partitions_for(result.shape, span)
-        wanted = sharding(self.mesh, partitions, unreduced=result.unreduced)
-        return jax.lax.reshape(
-            array, result.shape, out_sharding=None if self.mesh.empty else wanted
-        )
+        return self.reshaped(array, self.call.axes_of(result, self.mesh))
 
-    def partial_sum(self, array: Any, summed: list[int], unreduced: frozenset[Any]) -> Any:
-        """Sums along axes, except that each device along `unreduced` keeps its own part."""
-        partitions = partitions_of(jax.typeof(array))
+    def sum_in_parts(self, array: Any, summed: list[int], parts: Names) -> Any:
+        """Sums along axes, but not across the mesh's axes `parts`, which become the last axes."""
+        kept = []
+        factors = []
+        for at, axis in enumerate(zip(array.shape, partitions_of(jax.typeof(array)), strict=True)):
+            length, names = axis
+            if at in summed:
+                factors += [(self.mesh.shape[name], (name,)) for name in names]
+                factors.append((length // math.prod(self.mesh.shape[it] for it in names), ()))
+            else:
+                kept.append(axis)
+        front = jnp.moveaxis(array, summed, range(len(summed)))
+        idle = [name for name in parts if not any(name in names for _, names in factors)]
+        array = self.reshaped(front, [(1, ())] * len(idle) + factors + kept)
+        factors = [(self.mesh.shape[name], (name,)) for name in idle] + factors
+        shape = [length for length, _ in factors + kept]
+        split = sharding(self.mesh, [names for _, names in factors + kept])
         # The devices along an axis that splits nothing hold equal values, so only the first counts.
-        others = tuple(sorted(unreduced.difference(*partitions), key=str))
-        copies = (math.prod(self.mesh.shape[it] for it in others), *array.shape)
-        split = sharding(self.mesh, [others, *partitions])
-        index = jax.lax.broadcasted_iota(jnp.int32, copies, 0, out_sharding=split)
-        kept = [names for at, names in enumerate(partitions) if at not in summed]
-        return jax.lax.reduce_sum(
-            jnp.where(index == 0, array, 0),
-            [0, *[at + 1 for at in summed]],
-            out_sharding=sharding(self.mesh, kept, unreduced=unreduced),
-        )
+        for at in range(len(idle)):
+            index = jax.lax.broadcasted_iota(jnp.int32, shape, at, out_sharding=split)
+            array = jnp.where(index == 0, array, 0)
+        places = [[names for _, names in factors].index((name,)) for name in parts]
+        array = jnp.moveaxis(array, places, range(-len(parts), 0))
+        return array.sum(tuple(range(len(factors) - len(parts))))
 
 
 def from_words(words: Any, scalar: Scalar) -> Any:

@@ -24,11 +24,14 @@ from .calls import (
     arrays_of,
     as_words,
     conformed,
+    gradient_parts,
     leading_partitions,
     manual_type,
     mesh_of,
     sharding,
     spans_of,
+    summed,
+    unreduced_like,
 )
 from .handlers import new_target
 from .lowering import Lowering
@@ -55,15 +58,15 @@ class Operation:
 
     def result_types(self, *types: Any, call: Call, **_: Any) -> list[Any]:
         mesh = mesh_of(types)
+        wanted = [(it.dtype, call.axes_of(it, mesh)) for it in call.results if it.span is not None]
         return [
             jax.core.ShapedArray(
-                shape,
+                tuple(length for length, _ in axes),
                 dtype,
-                sharding=sharding(mesh, call.partitions_for(shape, span), unreduced=unreduced),
+                sharding=sharding(mesh, [names for _, names in axes]),
                 manual_axis_type=manual_type(types),
             )
-            for span, shape, dtype, unreduced in call.results
-            if span is not None
+            for dtype, axes in wanted
         ]
 
     def batch(
@@ -231,7 +234,7 @@ class Derivative(Operation):
         given = dict(zip(origins, cotangents, strict=True))
         whole = tuple(range(len(call.leading)))
         tensors = [
-            Operand(ad.instantiate_zeros(given[it.origin]), whole)
+            Operand(summed(ad.instantiate_zeros(given[it.origin])), whole)
             if it.is_gradient
             else places[it.origin]
             for it in function.inputs
@@ -245,8 +248,11 @@ class Derivative(Operation):
             call._replace(bits=bits, results=results),
             tensors + [scalars[it.origin] for it in function.scalars],
         )
-        written = [first_tangent + it.origin for it in function.outputs if it.origin in wanted]
-        gradients = dict(zip(written, computed, strict=True))
+        written = [it.origin for it in function.outputs if it.origin in wanted]
+        gradients = {
+            first_tangent + origin: unreduced_like(wanted[origin].array.aval, gradient)
+            for origin, gradient in zip(written, computed, strict=True)
+        }
         return [gradients.get(at) for at, it in enumerate(places) if it]
 
     def check(self, wanted: Container[int], flowing: Container[int]) -> None:
@@ -268,6 +274,4 @@ class Derivative(Operation):
 
 def wanted_gradient(tangent: Operand) -> Outline:
     kind = tangent.array.aval
-    # Releases of JAX differ in whether that is the tangent's type or the cotangent's.
-    unreduced = kind.sharding.spec.reduced | kind.sharding.spec.unreduced
-    return Outline(tangent.span, kind.shape, kind.dtype, unreduced)
+    return Outline(tangent.span, kind.shape, kind.dtype, gradient_parts(kind.sharding.spec))
