@@ -102,7 +102,8 @@ def sharding(mesh: Any, partitions: Iterable[Names], **sums: frozenset[Any]) -> 
 
 def partitions_of(kind: Any) -> list[Names]:
     """How each axis of a type is split."""
-    listed = kind.sharding.spec.partitions
+    # JAX 0.10.0 lacks this attribute, and later releases refuse to iterate over a reduced spec.
+    listed = getattr(kind.sharding.spec, "partitions", kind.sharding.spec)
     return [() if it is None else it if isinstance(it, tuple) else (it,) for it in listed]
 
 

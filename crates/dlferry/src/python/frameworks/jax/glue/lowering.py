@@ -143,7 +143,7 @@ class Blocks:
     def sum_in_parts(self, array: Any, summed: list[int], parts: Names) -> Any:
         """Sums along axes, but not across the mesh's axes `parts`, which become the last axes."""
         kept = []
-        factors = []
+        factors: list[tuple[Any, Names]] = []
         for at, axis in enumerate(zip(array.shape, partitions_of(jax.typeof(array)), strict=True)):
             length, names = axis
             if at in summed:
