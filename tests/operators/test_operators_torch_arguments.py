@@ -113,7 +113,7 @@ def test_a_symbolic_length_can_be_a_tensor_or_a_scalar():
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_scalar_that_changes_is_not_compiled_again(dynamic):
-    """Unless `dynamic` is set, Dynamo takes any number for a constant until it has seen it change."""
+    """Unless `dynamic` is set, Dynamo takes any number for a constant until it changes."""
 
     def step(x, w, rate, times):
         return probe.linear(ops.rms_norm(ops.axpy(rate, x, rate), w[0], rate / 2), w, None, times)
@@ -158,7 +158,7 @@ def test_a_scalar_tensor_is_saved_by_value_and_can_be_mapped():
     assert ops.top_k(torch.arange(3.0), torch.tensor(2))[1].tolist() == [2, 1]
     assert ops.top_k(x * torch.arange(3), torch.tensor(2))[1].tolist() == [2, 1]
     assert ops.axpy(a, np.ones(1), np.ones(1)).tolist() == [11]
-    torch.library.opcheck(torch.ops.dlferry_operators.axpy_variable, (a, x, x * 2))
+    torch.library.opcheck(torch.ops.dlferry_operators.axpy_variable, (a, x, torch.ones(3)))
 
 
 def test_a_scalar_tensor_must_lose_nothing():
