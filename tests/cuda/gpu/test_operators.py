@@ -187,7 +187,7 @@ def test_bad_arguments_are_named():
         ((x, x.cpu()), None, TypeError, "argument 'y': expected a tensor on cuda, got .* on cpu"),
         ((x.cpu(), x), None, TypeError, "argument 'y': .* on cuda:0"),
         ((x, three), None, ValueError, "argument 'y': its leading axes"),
-        ((x, double), None, TypeError, "argument 'y': expected float32"),
+        ((x, double), None, TypeError, "no CUDA body takes 'x' of float64"),
         ((double, double), None, TypeError, "no CUDA body takes 'x' of float64"),
         ((x, x), three, ValueError, r"argument 'out': expected shape \[2\]"),
         ((x, x), double, TypeError, "argument 'out': expected float32"),
