@@ -33,7 +33,7 @@ pub struct Parameter {
 
 pub enum Role {
     Tensor(Tensor),
-    Scalar { kind: Type, default: Option<Expr> },
+    Scalar { kind: Box<Type>, default: Option<Expr> },
 }
 
 pub struct Tensor {
@@ -111,7 +111,7 @@ impl Function {
     /// The scalar parameters, each with its type and its default.
     pub fn scalars(&self) -> impl Iterator<Item = (&Ident, &Type, Option<&Expr>)> {
         self.parameters.iter().filter_map(|parameter| match &parameter.role {
-            Role::Scalar { kind, default } => Some((&parameter.name, kind, default.as_ref())),
+            Role::Scalar { kind, default } => Some((&parameter.name, &**kind, default.as_ref())),
             Role::Tensor(_) => None,
         })
     }
@@ -139,9 +139,9 @@ impl Parameter {
         };
         let role = match (Tensor::new(&typed.ty, element), defaults) {
             (Some(tensor), []) => Role::Tensor(tensor),
-            (None, []) => Role::Scalar { kind: (*typed.ty).clone(), default: None },
+            (None, []) => Role::Scalar { kind: typed.ty.clone(), default: None },
             (None, [default]) if inside_option(&typed.ty).is_none() => {
-                Role::Scalar { kind: (*typed.ty).clone(), default: Some(default.parse_args()?) }
+                Role::Scalar { kind: typed.ty.clone(), default: Some(default.parse_args()?) }
             }
             (_, [.., last]) => {
                 let message =

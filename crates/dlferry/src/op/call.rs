@@ -173,10 +173,7 @@ impl Call<'_> {
             instance,
             index,
             #[inline(always)]
-            |_, dtype, shape| {
-                fresh.push(self.allocate(dtype, shape)?);
-                Ok(())
-            },
+            |_, dtype, shape| self.allocate(dtype, shape, &mut fresh),
         )?;
         let mut destinations = PerTensor::new();
         for result in &fresh[..count] {
@@ -193,10 +190,10 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// A result, which is row-major. An elementwise function's result is laid out as the first input
+    /// Adds a result, which is row-major. An elementwise function's result is laid out as the first input
     /// of its shape is, apart from an input that is itself broadcast.
     #[inline(always)]
-    fn allocate(self, dtype: DType, shape: &[usize]) -> Result<Fresh> {
+    fn allocate(self, dtype: DType, shape: &[usize], fresh: &mut PerTensor<Fresh>) -> Result<()> {
         let inputs = &self.inputs[..self.function.reads];
         if let Some(first) = inputs[0]
             && first.is_contiguous()
@@ -205,7 +202,8 @@ impl Call<'_> {
         {
             // SAFETY: the input is contiguous. A `Fresh` is never read, and gives its tensor up only
             // once it has been written.
-            return unsafe { first.allocate_another() }.map(Fresh);
+            fresh.push(Fresh(unsafe { first.allocate_another() }?));
+            return Ok(());
         }
         let is_strided = |input: &Option<&Tensor>| input.is_some_and(|it| !it.is_contiguous());
         let is_model = |input: &&&Tensor| input.shape() == shape && !input.strides().contains(&0);
@@ -220,7 +218,8 @@ impl Call<'_> {
                 model => Tensor::build_like(shape, model, (dtype, Fill::Uninit), |_| ()),
             }
         };
-        tensor.map(Fresh)
+        fresh.push(Fresh(tensor?));
+        Ok(())
     }
 
     /// Writes the results to `out`, which is in host memory and may overlap the inputs.
@@ -229,7 +228,9 @@ impl Call<'_> {
         self.check_out(instance, out)?;
         let is_in_the_way = |(at, out): (usize, &&Tensor)| {
             self.inputs.iter().enumerate().any(|(input, tensor)| {
-                tensor.is_some_and(|tensor| tensor.overlaps(out)) && !self.replaces(at, out, input)
+                tensor.is_some_and(|it| {
+                    it.overlaps(out) && !replaces(self.function, (at, out), (input, it))
+                })
             })
         };
         if !out.iter().enumerate().any(is_in_the_way) {
@@ -244,6 +245,7 @@ impl Call<'_> {
     }
 
     /// Runs a backward function, whose results are summed to the shapes that they have.
+    #[cfg(test)]
     pub fn write_gradients(self, out: &[Destination<'_>]) -> Result<()> {
         self.run_outlined(self.instance()?, out)
     }
@@ -260,29 +262,20 @@ impl Call<'_> {
         let mut fresh = PerTensor::new();
         for (at, outline) in (function.reads..).zip(outlines) {
             let dtype = function.dtype(instance, at, DType::INT64);
-            fresh
-                .push(outline.is_wanted.then(|| self.allocate(dtype, &outline.shape)).transpose()?);
+            if outline.is_wanted {
+                self.allocate(dtype, &outline.shape, &mut fresh)?;
+            }
         }
+        let mut wanted = fresh.iter();
         let mut destinations = PerTensor::new();
-        for (gradient, outline) in fresh.iter().zip(outlines) {
-            let unwanted = Destination::Unwanted(&outline.shape);
-            destinations.push(gradient.as_ref().map_or(unwanted, Destination::Fresh));
+        for outline in outlines {
+            let gradient = if outline.is_wanted { wanted.next() } else { None };
+            destinations
+                .push(gradient.map_or(Destination::Unwanted(&outline.shape), Destination::Fresh));
         }
-        self.write_gradients(&destinations)?;
+        self.run_outlined(instance, &destinations)?;
         drop(destinations);
-        fresh.drain(..).flatten().try_for_each(|Fresh(written)| keep(written))
-    }
-
-    /// Whether the result with that index goes exactly where an input is, core for core.
-    fn replaces(self, result: usize, out: &Tensor, input: usize) -> bool {
-        let result = &self.function.outputs()[result];
-        self.inputs[input].is_some_and(|tensor| {
-            (tensor.data_ptr(), tensor.dtype()) == (out.data_ptr(), out.dtype())
-                && (tensor.shape(), tensor.strides()) == (out.shape(), out.strides())
-                && self.function.tensors[input].core.len() == result.core.len()
-                // A sum is stored while other calls still read.
-                && !result.is_gradient
-        })
+        fresh.drain(..).try_for_each(|Fresh(written)| keep(written))
     }
 
     #[inline(never)]
@@ -293,18 +286,30 @@ impl Call<'_> {
     /// Unless it fails, every destination has been written.
     #[inline(always)]
     fn run(self, instance: &Instance, out: &[Destination<'_>]) -> Result<()> {
-        let function = self.function;
-        assert!((self.inputs.len(), out.len()) == (function.reads, function.outputs().len()));
+        let Self { function, inputs, scalars, launcher, .. } = self;
+        assert!((inputs.len(), out.len()) == (function.reads, function.outputs().len()));
         let mut operands = PerTensor::new();
         let mut borrows = PerTensor::new();
-        let replaces = |at: usize, input: usize| matches!(out[at], Destination::Tensor(out) if self.replaces(at, out, input));
-        for (at, input) in self.inputs[..function.reads].iter().enumerate() {
-            // The borrow of a result covers an input that it replaces.
-            if let Some(input) = input.filter(|_| !(0..out.len()).any(|out| replaces(out, at))) {
-                let named = |error| about_argument(function.tensors[at].name, error);
-                borrows.push(input.borrow(Access::Read).map_err(named)?);
-            }
+        // A bit for each result that replaces an input.
+        let mut overwriting = 0_u32;
+        for (at, &input) in inputs.iter().enumerate() {
             operands.push(input.map(|input| Operand::of(input, Role::Read)));
+            let Some(input) = input else { continue };
+            let mut is_replaced = false;
+            for (result, destination) in out.iter().enumerate() {
+                if let Destination::Tensor(out) = destination
+                    && replaces(function, (result, out), (at, input))
+                {
+                    is_replaced = true;
+                    overwriting |= 1 << result;
+                }
+            }
+            // The borrow of a result covers an input that it replaces.
+            if !is_replaced {
+                let name = function.tensors[at].name;
+                borrows
+                    .push(input.borrow(Access::Read).map_err(|error| about_argument(name, error))?);
+            }
         }
         for (at, destination) in out.iter().enumerate() {
             operands.push(Some(match *destination {
@@ -312,8 +317,12 @@ impl Call<'_> {
                 Destination::Tensor(tensor) => {
                     let borrow = tensor.borrow(Access::Write);
                     borrows.push(borrow.map_err(|error| about_argument("out", error))?);
-                    let is_read = (0..function.reads).any(|input| replaces(at, input));
+                    let is_read = overwriting >> at & 1 == 1;
                     Operand::of(tensor, if is_read { Role::Overwrite } else { Role::Write })
+                }
+                Destination::Unwanted(_) if function.is_optional(function.reads + at) => {
+                    operands.push(None);
+                    continue;
                 }
                 Destination::Unwanted(shape) => {
                     let dtype = function.dtype(instance, function.reads + at, DType::INT64);
@@ -330,6 +339,20 @@ impl Call<'_> {
         }
         // SAFETY: each tensor is fresh, or is borrowed in host memory. The borrows prove that a
         // result shares memory with nothing but the inputs that it replaces.
-        unsafe { host::run(function, instance, &operands, self.scalars, self.launcher) }
+        unsafe { host::run(function, instance, &operands, scalars, launcher) }
     }
+}
+
+/// Whether the result with that index goes to `out` exactly where an input is, core for core.
+fn replaces(
+    function: &Function,
+    (result, out): (usize, &Tensor),
+    (at, input): (usize, &Tensor),
+) -> bool {
+    let result = &function.outputs()[result];
+    (input.data_ptr(), input.dtype()) == (out.data_ptr(), out.dtype())
+        && (input.shape(), input.strides()) == (out.shape(), out.strides())
+        && function.tensors[at].core.len() == result.core.len()
+        // A sum is stored while other calls still read.
+        && !result.is_gradient
 }

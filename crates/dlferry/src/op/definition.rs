@@ -87,6 +87,8 @@ pub enum NumberKind {
     Choice(&'static [&'static str]),
 }
 
+// With a tag of one byte, the compiler would copy the rest in pieces that stall the processor.
+#[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Number {
     Float(f64),

@@ -122,8 +122,10 @@ fn as_one_block<'a>(
     cores: &mut PerTensor<Option<Cores<'a>>>,
 ) -> Option<usize> {
     let operands = operands.get(..function.tensors.len())?;
-    let first = operands[function.reads]?;
-    let result = function.outputs().first()?;
+    // A gradient that is not wanted may be absent.
+    let mut results = function.outputs().iter().zip(&operands[function.reads..]);
+    let (result, first) =
+        results.find_map(|(result, operand)| Some((result, operand.as_ref()?)))?;
     let leading = result.leading(first.shape);
     let calls = if result.core.is_empty() { first.len } else { leading.iter().product() };
     let widened = instance.dtype.filter(|&dtype| SmallFloat::of_half(dtype).is_some());

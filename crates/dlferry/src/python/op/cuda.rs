@@ -23,6 +23,7 @@ use crate::tensor::mismatch_on;
 use crate::{DType, DeviceType, MAX_RANK, Tensor};
 
 /// Where one result of a call is to be written.
+#[expect(clippy::large_enum_variant, reason = "a call has only a few")]
 pub(super) enum Target<'py> {
     Given(Argument<'py>),
     /// A new array of this shape.
@@ -48,14 +49,11 @@ struct Place<'py> {
     is_wanted: bool,
 }
 
-/// Plans a forward call, and says where each of its results goes.
-pub(super) fn targets<'py>(
-    call: Call<'_>,
-    out: Option<Vec<Argument<'py>>>,
-) -> PyResult<Vec<Target<'py>>> {
+/// Plans a forward call, and says where each of its results goes. `out` is empty unless it was given.
+pub(super) fn targets<'py>(call: Call<'_>, out: Vec<Argument<'py>>) -> PyResult<Vec<Target<'py>>> {
     let instance = call.instance()?;
     let mut targets = Vec::new();
-    if let Some(out) = out {
+    if !out.is_empty() {
         let tensors: Vec<_> = out.iter().map(|out| &**out).collect();
         call.check_out(instance, &tensors)?;
         check_disjoint(&tensors)?;

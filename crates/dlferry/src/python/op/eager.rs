@@ -94,7 +94,10 @@ pub(super) fn run<'py>(
 ) -> PyResult<Option<Object<'py>>> {
     let arguments = Arguments { function: &definition.forward, values };
     // Importing `out` can run Python code, so that too comes before the inputs are described.
-    let out = out.map(|out| outputs(arguments, out)).transpose()?;
+    let mut given = Vec::new();
+    if let Some(out) = out {
+        read_outputs(arguments, out, &mut given)?;
+    }
     let mut results = PerTensor::new();
     describe(
         definition,
@@ -104,22 +107,24 @@ pub(super) fn run<'py>(
         |described| {
             let Described { call, example, .. } = described;
             let Some(instance) =
-                call.function.find_instance(|at| call.inputs[at].map(Tensor::dtype))
+                definition.forward.find_instance(|at| call.inputs[at].map(Tensor::dtype))
             else {
                 return if may_promote { Ok(()) } else { Ok(call.instance().map(drop)?) };
             };
             #[cfg(feature = "cudarc")]
             if described.is_on_gpu() {
-                results.extend(super::cuda::run(described, super::cuda::targets(call, out)?)?);
+                results.extend(super::cuda::run(described, super::cuda::targets(call, given)?)?);
                 return Ok(());
             }
-            if let Some(out) = out {
-                call.write(&out.iter().map(|out| &**out).collect::<Vec<_>>())?;
-                results.extend(out.into_iter().map(|out| out.object.clone()));
+            if !given.is_empty() {
+                call.write(&given.iter().map(|out| &**out).collect::<Vec<_>>())?;
+                results.extend(given.iter().map(|out| out.object.clone()));
                 return Ok(());
             }
             let index = described.index_dtype()?;
-            call.make(
+            // Stated again, since the compiler forgets that these are constants once `call` has been
+            // passed to a function that is not inlined.
+            Call { definition, function: &definition.forward, ..call }.make(
                 instance,
                 |_| index,
                 #[inline(always)]
@@ -162,9 +167,17 @@ pub(super) fn run_backward<'py>(
     PyTuple::new(shapes.py(), gradients)
 }
 
-fn outputs<'py>(arguments: Arguments<'_, 'py>, out: &Object<'py>) -> PyResult<Vec<Argument<'py>>> {
-    let outputs: PyResult<_> = arguments.out(out)?.iter().map(Argument::output).collect();
-    outputs.map_err(|error| about_argument(out.py(), "out", error))
+fn read_outputs<'py>(
+    arguments: Arguments<'_, 'py>,
+    out: &Object<'py>,
+    given: &mut Vec<Argument<'py>>,
+) -> PyResult<()> {
+    for array in arguments.out(out)? {
+        given.push(
+            Argument::output(&array).map_err(|error| about_argument(out.py(), "out", error))?,
+        );
+    }
+    Ok(())
 }
 
 impl Described<'_, '_> {
