@@ -1,6 +1,6 @@
 """Times operators beside the frameworks' own kernels, and other ways to add one, as Markdown.
 
-The process is confined to one core, since XLA has no other switch for its threads.
+After the first row, the process is confined to one core, since XLA has no other switch for its threads.
 """
 
 import itertools
@@ -35,15 +35,33 @@ CHAIN = 20
 
 
 def small_calls(rounds: int) -> Iterator[Target]:
-    x = np.ones((4, 4), np.float32)
-    for name, add, make, limit in [
-        ("np.add", np.add, np.array, 1.25),
-        ("torch.add", torch.add, torch.tensor, 1.1),
-        ("jnp.add", jnp.add, jnp.array, 1.5),
+    for name, add, ones, dtypes, limit in [
+        ("np.add", np.add, np.ones, jnp, 1.25),
+        ("torch.add", torch.add, torch.ones, torch, 1.05),
+        ("jnp.add", jnp.add, jnp.ones, jnp, 1.4),
     ]:
-        a, b = make(x), make(x)
-        times = best_times({0: partial(ops.axpy, 2.0, a, b), 1: partial(add, a, b)}, 20 * rounds)
-        yield Target(f"`axpy`, 4 x 4, beside `{name}`", times[0], times[1], limit)
+        for dtype in ("float16", "bfloat16", "float32", "float64"):
+            with jax.enable_x64(dtype == "float64"):
+                a, b = (ones((4, 4), dtype=getattr(dtypes, dtype)) for _ in range(2))
+                calls = {0: partial(ops.axpy, 2.0, a, b), 1: partial(add, a, b)}
+                times = best_times(calls, 20 * rounds)
+            yield Target(f"`axpy`, 4 x 4 {dtype}, beside `{name}`", times[0], times[1], limit)
+
+
+def between_torch_operations(rounds: int) -> Target:
+    """PyTorch's threads are still spinning when the operator starts, and are needed again after it."""
+    x, y = torch.randn(2, 256, 2048)
+
+    def step(axpy: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return axpy(2.0, x * y, y) * y
+
+    steps = {
+        0: partial(step, ops.axpy),
+        1: partial(step, lambda a, x, y: torch.add(y, x, alpha=a)),
+    }
+    times = best_times(steps, 5 * rounds)
+    name = f"`axpy` between two PyTorch operations, on {torch.get_num_threads()} threads"
+    return Target(f"{name}, beside `torch.add`", times[0], times[1], 1.1)
 
 
 def recorded_call(rounds: int) -> Target:
@@ -233,13 +251,14 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="tvm_ffi_axpy.cpp, compiled")
     parser.add_argument("--memory", action="store_true", help="measure only the backward's memory")
     options = parser.parse_args()
+    rounds = options.rounds
+    targets = [] if options.memory else [between_torch_operations(rounds)]
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     if options.memory:
         return backward_memory()
     print(describe_machine("numpy", "torch", "jax", "jax-tvm-ffi"))
-    rounds = options.rounds
-    targets = [*small_calls(rounds), recorded_call(rounds), *loop_steps(rounds, options.peer)]
+    targets += [*small_calls(rounds), recorded_call(rounds), *loop_steps(rounds, options.peer)]
     targets.append(training_chain(rounds))
     targets.append(changing_scalar(rounds))
     for norms in (torch_norms, jax_norms):

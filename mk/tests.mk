@@ -18,15 +18,15 @@ BOUNDARY_TESTS := $(patsubst %,tests/exchange/test_%.py,arguments autograd borro
 		lifetimes odd_sources release routes torch) \
 	$(patsubst %,tests/convert/test_%.py,containers convert jax_devices)
 OPERATOR_TESTS := $(patsubst %,tests/operators/test_%.py,operators operators_jax operators_torch \
-	operators_jax_meshes operators_torch_arguments operators_torch_sharded)
+	operators_jax_meshes operators_parameters operators_threads operators_torch_arguments operators_torch_sharded)
 
 # $(call without,WORDS) leaves out the tests that have any of them in their names.
 without = -k '$(foreach word,$(1),not $(word) and) test_'
 
 # What a release of PyTorch or JAX would leave of dlferry, if it renamed all of its private names.
 test-public-apis: env package example probe operators probe-operators
-	DLFERRY_PRIVATE_APIS=0 $(PY) -m pytest -q $(BOUNDARY_TESTS) $(OPERATOR_TESTS) \
-		$(patsubst %,tests/convert/test_%.py,batches convert_pairs) $(ARGS)
+	DLFERRY_PRIVATE_APIS=0 $(PY) -m pytest -q -m 'not holds_memory' $(BOUNDARY_TESTS) \
+		$(OPERATOR_TESTS) $(patsubst %,tests/convert/test_%.py,batches convert_pairs) $(ARGS)
 
 test-compiled: env probe-operators
 	$(call install,examples/operators)

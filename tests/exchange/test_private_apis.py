@@ -4,7 +4,6 @@ import textwrap
 
 import pytest
 from support import programs
-from support.switch import holds_memory
 
 PRELUDE = """
     import os, pytest, jax, numpy as np, torch, dlferry, dlferry_example as ex
@@ -54,7 +53,7 @@ def test_memory_that_cannot_be_pinned_is_not_kept():
     assert run(WITHOUT["the switch"], checks) == ""
 
 
-@holds_memory
+@pytest.mark.holds_memory
 def test_a_tested_release_holds_memory_and_leaves_it_resizable():
     checks = """
         x = torch.ones(4)

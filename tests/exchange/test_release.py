@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import programs
 from support.forge import Forged
-from support.switch import USES_PRIVATE_APIS, holds_memory
+from support.switch import USES_PRIVATE_APIS
 from support.threads import on_a_joined_thread
 
 
@@ -184,7 +184,7 @@ def test_an_import_stays_valid_wherever_pytorch_got_the_memory(origin, take, tmp
         del reusers, imported
 
 
-@holds_memory
+@pytest.mark.holds_memory
 def test_a_result_can_be_resized_as_pytorchs_own_can():
     x = torch.full((4,), 3.5)
     for result in (ex.add(x, x), dlferry.convert(np.full(4, 7), "torch", dtype="f32")):
@@ -199,7 +199,7 @@ def test_the_torch_table_takes_shared_memory_under_a_transform():
     assert torch.func.grad(lambda w: w * ex.total(shared))(torch.ones(())) == 4
 
 
-@holds_memory
+@pytest.mark.holds_memory
 def test_a_lazy_view_stays_resizable():
     x = torch.ones(2, dtype=torch.complex64)
     assert dlferry.convert(x.conj().imag, "numpy").tolist() == [0, 0]
@@ -230,7 +230,7 @@ def test_an_import_that_is_stored_on_its_tensor_is_freed_with_it(kind, take):
     assert is_alive() is None
 
 
-@holds_memory
+@pytest.mark.holds_memory
 @pytest.mark.parametrize("take", IMPORTS.values(), ids=IMPORTS)
 def test_a_tensor_resizes_once_its_import_has_gone(take):
     x = torch.full((LARGE,), 7.0)
@@ -238,7 +238,7 @@ def test_a_tensor_resizes_once_its_import_has_gone(take):
     assert x.resize_(2 * LARGE)[:LARGE].unique().tolist() == [7]
 
 
-@holds_memory
+@pytest.mark.holds_memory
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
 def test_moved_memory_is_freed_by_the_last_import_in_any_extension():
     program = """

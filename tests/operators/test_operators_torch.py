@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support import programs
-from support.switch import USES_PRIVATE_APIS, holds_memory
+from support.switch import USES_PRIVATE_APIS
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -570,7 +570,7 @@ def test_autograd_notices_an_out_that_dlferry_made_from_a_saved_tensor():
         loss.backward()
 
 
-@holds_memory
+@pytest.mark.holds_memory
 @pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda y: y.resize_(1 << 22)])
 def test_a_result_can_be_moved_while_an_import_keeps_its_values(move):
     x = torch.ones(1 << 20)

@@ -2,10 +2,4 @@
 
 import os
 
-import pytest
-
 USES_PRIVATE_APIS = os.environ.get("DLFERRY_PRIVATE_APIS") != "0"
-
-holds_memory = pytest.mark.skipif(
-    not USES_PRIVATE_APIS, reason="without private APIs, PyTorch's storages are pinned instead"
-)
