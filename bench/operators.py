@@ -1,6 +1,6 @@
 """Times operators beside the frameworks' own kernels, and other ways to add one, as Markdown.
 
-After the first row, the process is confined to one core, since XLA has no other switch for its threads.
+After the first row the process is confined to one core: XLA has no other switch for its threads.
 """
 
 import itertools
@@ -49,7 +49,7 @@ def small_calls(rounds: int) -> Iterator[Target]:
 
 
 def between_torch_operations(rounds: int) -> Target:
-    """PyTorch's threads are still spinning when the operator starts, and are needed again after it."""
+    """PyTorch's threads still spin when the operator starts, and are needed again after it."""
     x, y = torch.randn(2, 256, 2048)
 
     def step(axpy: Callable[..., torch.Tensor]) -> torch.Tensor:

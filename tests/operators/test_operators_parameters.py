@@ -117,3 +117,10 @@ def test_a_signed_index_is_never_wrapped_to_fit_int32():
                 jax.block_until_ready(call(x, index, shift))
     gradient = jax.grad(lambda x: probe.wrap(x, index)[0])(x)
     assert gradient.tolist() == [0, 0, 1]
+
+
+def test_int32_indices_can_go_to_an_out_that_overlaps_an_input():
+    index = np.int32([-1, 1])
+    values = np.zeros(2)
+    probe.wrap(np.float64(X), index, -5, out=(values, index[::-1]))
+    assert (values.tolist(), index.tolist()) == ([6, 0], [-4, -6])

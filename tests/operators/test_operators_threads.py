@@ -122,3 +122,18 @@ def test_a_signal_stops_long_work(array):
             print("interrupted", probe.thread_number(x[:2]).shape[0])
     """
     assert run(program) == ["interrupted", "2"]
+
+
+@pytest.mark.parametrize("array", ["np.array", "__import__('torch').tensor"])
+def test_a_process_can_exit_while_a_daemon_thread_is_in_an_operator(array):
+    program = f"""
+        import threading, time
+        x = {array}(np.full((1, 9000), 0.01, np.float32))
+        x = np.broadcast_to(x, (10**7, 9000)) if isinstance(x, np.ndarray) else x.expand(10**7, -1)
+        probe.thread_number(x[:2])
+        thread = threading.Thread(target=probe.thread_number, args=(x,), daemon=True)
+        thread.start()
+        time.sleep(0.3)
+        print(thread.is_alive())
+    """
+    assert run(program) == ["True"]

@@ -1,5 +1,6 @@
 """The shape of the Rust source: its layers, where frameworks are named, and the list to audit."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -156,6 +157,31 @@ def test_the_private_names_of_pytorch_and_jax_are_only_in_their_tables():
     paths = {*files(SOURCE / "python"), *files(CRATES / "dlferry-py/src")} - tables
     found = {path.name: private_names(code_of(path)) for path in paths}
     assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+def private_parts(source):
+    """The attributes and imports with one leading underscore, apart from a named tuple's."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            names.add(node.attr)
+        elif isinstance(node, ast.alias):
+            names.update(node.name.split("."))
+        elif isinstance(node, ast.ImportFrom):
+            names.update((node.module or "").split("."))
+    return {name for name in names if re.match("_[A-Za-z]", name)} - {"_replace"}
+
+
+def test_the_glue_gets_private_names_only_from_those_tables():
+    paths = [*SOURCE.glob("python/frameworks/**/*.py"), *SOURCE.glob("python/op/*.py")]
+    found = {path.relative_to(SOURCE): private_parts(path.read_text()) for path in paths}
+    assert len(found) > 10
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize("source", ["torch._C.x", "import jax._src", "from jax._src import core"])
+def test_a_private_name_is_found_in_glue(source):
+    assert private_parts(source)
 
 
 @pytest.mark.parametrize(

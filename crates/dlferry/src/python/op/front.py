@@ -34,8 +34,8 @@ LOCK = threading.RLock()
 # The frameworks that can load a saved program, and so must know the operators before any call.
 EARLY = {"torch": "PyTorch", "jax": "JAX"}
 private_parts_of_torch: Callable[[], dict[str, Any]]
-# NumPy's array type, once that is known. Dynamo leaves a call on such arrays out of its graph in any
-# case, so the call need not ask whether Dynamo is tracing.
+# NumPy's array type, once that is known. Dynamo leaves a call on such arrays out of its graph in
+# any case, so the call need not ask whether Dynamo is tracing.
 __ndarray: type | None = None
 
 # Dynamo cannot trace a native function, so a Python one stands in front. CPython 3.12 calls one
