@@ -113,7 +113,8 @@ unsafe fn run_widened(
 }
 
 /// Lists each tensor's cores and gives the number of calls, if the work is small and the function
-/// can use every tensor as it lies, or once it is widened. For such work, planning a walk would cost more than all the rest.
+/// can use every tensor as it lies, or once it is widened. For such work, planning a walk would cost
+/// more than all the rest.
 #[inline(always)]
 fn as_one_block<'a>(
     function: &Function,
