@@ -9,8 +9,8 @@ use crate::error::{ErrorKind, Result, bail, error};
 use crate::layout::{Extent, Layout};
 use crate::{DType, Packing};
 
-/// These methods give a tensor that shares memory with `self`, on any device. They fail on an axis, index or shape that
-/// does not fit. A tensor of packed sub-byte elements cannot start within a byte.
+/// These methods give a tensor that shares memory with `self`, on any device. They fail on an axis,
+/// index or shape that does not fit. A tensor of packed sub-byte elements cannot start within a byte.
 impl Tensor {
     /// The indices of `axis` that are in `range`.
     ///
@@ -99,7 +99,8 @@ impl Tensor {
         }
     }
 
-    /// Reshapes as [`reshape`](Self::reshape) does, but fails with [`ErrorKind::CopyNeeded`] instead of copying.
+    /// Reshapes as [`reshape`](Self::reshape) does, but fails with [`ErrorKind::CopyNeeded`] instead
+    /// of copying.
     pub fn reshape_view<I: Copy + TryInto<i128>>(&self, shape: impl AsRef<[I]>) -> Result<Self> {
         self.rearranged((self.layout.reshape(shape.as_ref(), "")?, 0))
     }

@@ -194,8 +194,8 @@ unsafe fn run_traced(
 }
 
 impl Operand<'_> {
-    /// What a row-major buffer holds at one `index` of the first axes, counted in row-major order over `mapped`,
-    /// to which those axes broadcast.
+    /// What a row-major buffer holds at one `index` of the first axes, counted in row-major order over
+    /// `mapped`, to which those axes broadcast.
     #[inline(always)]
     fn part(self, mapped: &[usize], mut index: usize) -> Self {
         if mapped.is_empty() {
