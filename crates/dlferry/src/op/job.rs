@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
+
 use super::block::{self, Cores};
 use super::definition::{Function, Instance, Number};
 use super::host::{self, Launcher, Operand, PerTensor, Poll};
@@ -17,7 +19,18 @@ use crate::{DType, Packing};
 const SUMMED: [DType; 4] = [DType::FLOAT16, DType::BFLOAT16, DType::FLOAT32, DType::FLOAT64];
 
 /// How many values the calls handle between two polls.
-const POLLED_WORK: usize = 16 << 10;
+const POLLED_WORK: usize = 64 << 10;
+
+/// Counts work that this thread is about to do, and says whether to poll first. A tile is often so
+/// small that a poll for each one would show.
+#[inline]
+fn is_poll_due(work: usize) -> bool {
+    thread_local!(static UNPOLLED: Cell<usize> = const { Cell::new(0) });
+    let unpolled = UNPOLLED.get().saturating_add(work);
+    let is_due = unpolled >= POLLED_WORK;
+    UNPOLLED.set(if is_due { 0 } else { unpolled });
+    is_due
+}
 
 /// Runs a function on the engine, which broadcasts, tiles, stages and sums its tensors.
 ///
@@ -72,13 +85,14 @@ pub(super) unsafe fn run(
     let work_of_a_call = host::work_of_a_call(function, cores);
     let work = calls.saturating_mul(work_of_a_call);
     let level = Level::current()?;
-    let longest_run = (POLLED_WORK / work_of_a_call.max(1)).max(1);
+    let longest_run = POLLED_WORK.div_ceil(work_of_a_call.max(1));
 
     let kernel = |block: &Block<MAX_OPERANDS>, poll: Poll<'_>| {
         let [rows, len] = block.shape();
         for row in 0..rows {
             for first in (0..len).step_by(longest_run) {
-                if first > 0 || row % longest_run.div_ceil(len) == 0 {
+                let calls = longest_run.min(len - first);
+                if is_poll_due(calls.saturating_mul(work_of_a_call.max(1))) {
                     poll()?;
                 }
                 let mut tensors = PerTensor::new();
@@ -99,9 +113,7 @@ pub(super) unsafe fn run(
                 }
                 // SAFETY: a walk gives its kernel `len` aligned cores in each row, of which the
                 // written ones are the kernel's alone, and every operand has one place.
-                unsafe {
-                    block::run(instance, (longest_run.min(len - first), &tensors), scalars, level)
-                }?;
+                unsafe { block::run(instance, (calls, &tensors), scalars, level) }?;
             }
         }
         Ok(())

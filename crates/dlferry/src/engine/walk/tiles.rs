@@ -128,7 +128,7 @@ impl<'a, const N: usize> Tiles<'a, N> {
     }
 
     /// The tile with that number. The numbers after the last tile's start again from the first.
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, mut number: usize) -> Tile<N> {
         let mut tile = Tile { offset: self.start, edges: 0 };
         for &(axis, count) in &self.cuts {

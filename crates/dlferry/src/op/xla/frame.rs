@@ -136,28 +136,31 @@ impl<'a> Frame<'a> {
         let len = own.size as usize;
         // SAFETY: one of the frame's two lists, which has that many entries.
         let (types, entries) = unsafe { (list(own.types, len), list(own.args, len)) };
-        types.iter().zip(entries).map(move |(&own_kind, entry)| {
-            if own_kind != kind {
-                bail!(NotATensor, "XLA passed something that is no buffer");
-            }
-            // SAFETY: its type says that it is a buffer, whose lengths are never negative.
-            let (buffer, shape) = unsafe {
-                let buffer = &*entry.cast::<XLA_FFI_Buffer>();
-                (buffer, list(buffer.dims.cast::<usize>(), buffer.rank as usize))
-            };
-            if shape.len() > MAX_RANK {
-                bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {}", shape.len());
-            }
-            let dtype = dtype_of(buffer.dtype)?;
-            Ok(Operand {
-                data: buffer.data.cast(),
-                dtype,
-                shape,
-                len: shape.iter().fold(1, |len, &axis| axis.wrapping_mul(len)),
-                strides: None,
-                role,
-            })
-        })
+        types.iter().zip(entries).map(
+            #[inline(always)]
+            move |(&own_kind, entry)| {
+                if own_kind != kind {
+                    bail!(NotATensor, "XLA passed something that is no buffer");
+                }
+                // SAFETY: its type says that it is a buffer, whose lengths are never negative.
+                let (buffer, shape) = unsafe {
+                    let buffer = &*entry.cast::<XLA_FFI_Buffer>();
+                    (buffer, list(buffer.dims.cast::<usize>(), buffer.rank as usize))
+                };
+                if shape.len() > MAX_RANK {
+                    bail!(Shape, "a tensor has at most {MAX_RANK} axes, got {}", shape.len());
+                }
+                let dtype = dtype_of(buffer.dtype)?;
+                Ok(Operand {
+                    data: buffer.data.cast(),
+                    dtype,
+                    shape,
+                    len: shape.iter().fold(1, |len, &axis| axis.wrapping_mul(len)),
+                    strides: None,
+                    role,
+                })
+            },
+        )
     }
 
     /// The one attribute, which must be an array of 64-bit integers.
