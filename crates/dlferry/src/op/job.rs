@@ -10,7 +10,7 @@ use super::host::{self, Launcher, Operand, PerTensor, Poll};
 use super::shapes::{Lengths, Plain, broadcast};
 use crate::engine::threads::{OwnPool, Threads};
 use crate::engine::walk::{self, Block, MAX_OPERANDS, Order, Role, Walk, is_large};
-use crate::engine::{Conversion, Level, Mode, Side};
+use crate::engine::{Conversion, Level, Mode, Side, pieces};
 use crate::error::{Result, bail};
 use crate::layout::is_broadcast;
 use crate::{DType, Packing};
@@ -90,8 +90,7 @@ pub(super) unsafe fn run(
     let kernel = |block: &Block<MAX_OPERANDS>, poll: Poll<'_>| {
         let [rows, len] = block.shape();
         for row in 0..rows {
-            for first in (0..len).step_by(longest_run) {
-                let calls = longest_run.min(len - first);
+            for (first, calls) in pieces(len, longest_run) {
                 if is_poll_due(calls.saturating_mul(work_of_a_call.max(1))) {
                     poll()?;
                 }

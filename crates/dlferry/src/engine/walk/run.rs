@@ -189,7 +189,7 @@ impl Walk<'_> {
     }
 
     /// Where each operand is at `offset`.
-    #[inline]
+    #[inline(always)]
     fn cursors<const N: usize>(&self, offset: &Offset<N>) -> [Cursor; N] {
         let mut cursors = [Cursor::of_buffer(null_mut::<u8>(), 0); N];
         for (at, operand) in self.operands.iter().enumerate() {
@@ -210,6 +210,13 @@ impl Walk<'_> {
         starts: &[Cursor; N],
         kernel: Kernel<'_, N>,
     ) -> Result<()> {
+        // Most tiles are one block, and then stepping the offsets of all `N` places would show.
+        if outer.is_empty() {
+            for (at, operand) in self.operands.iter().enumerate() {
+                block.place(at, operand, starts[at]);
+            }
+            return kernel(block);
+        }
         let mut outcome = Ok(());
         for_each_offset(outer, Offset::ZERO, &mut |first| {
             for (at, operand) in self.operands.iter().enumerate() {
@@ -343,10 +350,11 @@ impl<'a, const N: usize> Worker<'a, N> {
     /// The conditions of [`Worker::run`] must hold, and no other thread may run this tile.
     unsafe fn run_tile(&mut self, number: usize, kernel: Kernel<'_, N>) -> Result<()> {
         let Tiles { walk, stages, .. } = self.tiles;
-        let tile = self.tiles.locate(number);
+        let mut tile = self.tiles.first();
+        self.tiles.advance(&mut tile, number);
         let TilePlan { block, outer, copies, .. } = plan_for(&mut self.plans, self.tiles, &tile);
-        let held = walk.cursors(&tile.offset);
-        let mut seen = held;
+        let held = |at: usize| walk.operands[at].side.cursor().offset(tile.offset.0[at]);
+        let mut seen = walk.cursors(&tile.offset);
         for ((&Stage { at, .. }, copies), (buffer, holds)) in
             zip(stages, &*copies).zip(&mut self.buffers)
         {
@@ -358,7 +366,7 @@ impl<'a, const N: usize> Worker<'a, N> {
                 let next = || walk.cursors(&self.tiles.locate(number + 1).offset)[at];
                 // SAFETY: the tile is inside the operand, and the buffer is made for it.
                 unsafe {
-                    load.run(Ends { src: held[at], dst: seen[at] }, next);
+                    load.run(Ends { src: held(at), dst: seen[at] }, next);
                     check_indices(&walk.operands[at], buffer.values())?;
                 }
             }
@@ -385,7 +393,7 @@ impl<'a, const N: usize> Worker<'a, N> {
                     })?;
                 } else if let Some(store) = &copies.store {
                     check_indices(operand, buffer.values())?;
-                    store.run(Ends { src: seen[at], dst: held[at] }, || seen[at]);
+                    store.run(Ends { src: seen[at], dst: held(at) }, || seen[at]);
                 }
             }
         }
@@ -412,7 +420,7 @@ impl<'a, const N: usize> Worker<'a, N> {
 }
 
 /// The plan for a tile's shape, which is made unless `plans` has it.
-#[inline]
+#[inline(always)]
 fn plan_for<'a, const N: usize>(
     plans: &'a mut [Option<TilePlan<N>>; 2],
     tiles: &Tiles<'_, N>,

@@ -128,9 +128,21 @@ impl<'a, const N: usize> Tiles<'a, N> {
     }
 
     /// The tile with that number. The numbers after the last tile's start again from the first.
+    pub fn locate(&self, number: usize) -> Tile<N> {
+        let mut tile = self.first();
+        self.advance(&mut tile, number);
+        tile
+    }
+
     #[inline(always)]
-    pub fn locate(&self, mut number: usize) -> Tile<N> {
-        let mut tile = Tile { offset: self.start, edges: 0 };
+    pub fn first(&self) -> Tile<N> {
+        Tile { offset: self.start, edges: 0 }
+    }
+
+    /// Turns the first tile into the one with that number. A tile is large, and copying one that has
+    /// just been changed stalls the processor.
+    #[inline(always)]
+    pub fn advance(&self, tile: &mut Tile<N>, mut number: usize) {
         for &(axis, count) in &self.cuts {
             let first = number % count * self.seen[axis].len;
             number /= count;
@@ -140,7 +152,6 @@ impl<'a, const N: usize> Tiles<'a, N> {
                 .zip(&self.axes[axis].strides)
                 .for_each(|(at, step)| *at += step * first as isize);
         }
-        tile
     }
 
     /// The plan for the tiles that have these edges.
