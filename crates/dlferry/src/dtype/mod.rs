@@ -6,7 +6,8 @@ mod table;
 use dlferry_sys::{DLDataType, DLDataTypeCode, kDLBool, kDLFloat4_e2m1fn};
 
 use crate::error::{Error, Result, bail};
-pub(crate) use table::{FloatFormat, Kind, Specials};
+pub(crate) use dlferry_kernel::cast::{FloatFormat, Specials};
+pub(crate) use table::Kind;
 use table::{Row, TABLE};
 
 /// The type of a tensor's elements: DLPack's (code, bits, lanes).

@@ -16,29 +16,6 @@ pub(crate) enum Kind {
     Handle,
 }
 
-/// A binary float: a sign bit if `exponent + mantissa` leaves room for one, then the
-/// exponent, then the mantissa.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct FloatFormat {
-    pub exponent: u32,
-    pub mantissa: u32,
-    pub bias: i32,
-    pub specials: Specials,
-}
-
-/// Which bit patterns of a float are not finite numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Specials {
-    /// The top exponent holds the infinities and the NaNs.
-    Ieee,
-    /// No infinity; NaN has every exponent and mantissa bit set.
-    NanAllOnes,
-    /// No infinity; NaN takes the place of negative zero.
-    NanNegativeZero,
-    /// Every pattern is finite.
-    Finite,
-}
-
 pub(super) struct Row {
     pub dtype: DType,
     pub name: &'static str,

@@ -1,14 +1,20 @@
 //! Single numbers: how each dtype encodes them, and how they round.
 
-mod float;
 mod loss;
-pub(crate) mod narrow;
 mod scalar;
 
-pub(crate) use float::float_format;
+pub(crate) use dlferry_kernel::cast as narrow;
 pub use scalar::Scalar;
 
-use crate::dtype::{DType, Kind};
+use crate::dtype::{DType, FloatFormat, Kind};
+
+/// The format of a real float dtype.
+pub(crate) const fn float_format(dtype: DType) -> Option<FloatFormat> {
+    match dtype.kind() {
+        Some(Kind::Float(format)) => Some(format),
+        _ => None,
+    }
+}
 
 /// A number whose low `width` bits are set.
 pub(crate) const fn ones(width: u32) -> u128 {

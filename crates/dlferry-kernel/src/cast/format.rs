@@ -1,29 +1,44 @@
 //! Decodes and rounds floats of any format, in integer arithmetic.
 
-use super::ones;
-use crate::dtype::{DType, FloatFormat, Kind, Specials};
+/// A binary float: a sign bit if `exponent + mantissa` leaves room for one, then the
+/// exponent, then the mantissa.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FloatFormat {
+    pub exponent: u32,
+    pub mantissa: u32,
+    pub bias: i32,
+    pub specials: Specials,
+}
 
-/// The format of a real float dtype.
-pub(crate) const fn float_format(dtype: DType) -> Option<FloatFormat> {
-    match dtype.kind() {
-        Some(Kind::Float(format)) => Some(format),
-        _ => None,
-    }
+/// Which bit patterns of a float are not finite numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Specials {
+    /// The top exponent holds the infinities and the NaNs.
+    Ieee,
+    /// No infinity; NaN has every exponent and mantissa bit set.
+    NanAllOnes,
+    /// No infinity; NaN takes the place of negative zero.
+    NanNegativeZero,
+    /// Every pattern is finite.
+    Finite,
 }
 
 impl FloatFormat {
     /// A format without a mantissa holds powers of two: no sign, no zero and no subnormals.
-    pub(crate) const fn is_scale(self) -> bool {
+    #[inline]
+    pub const fn is_scale(self) -> bool {
         self.mantissa == 0
     }
 
     /// The bit above the exponent.
-    pub(crate) const fn sign_bit(self) -> u64 {
+    #[inline]
+    pub const fn sign_bit(self) -> u64 {
         1 << (self.exponent + self.mantissa)
     }
 
     /// The bits of the largest finite value.
-    pub(crate) const fn max_code(self) -> u64 {
+    #[inline]
+    pub const fn max_code(self) -> u64 {
         let not_finite = match self.specials {
             Specials::Ieee => 1 << self.mantissa,
             Specials::NanAllOnes => 1,
@@ -33,13 +48,15 @@ impl FloatFormat {
     }
 
     /// What a positive value that is too large becomes: infinity, else NaN, else the largest.
-    pub(crate) const fn overflow_code(self, saturate: bool) -> u64 {
+    #[inline]
+    pub const fn overflow_code(self, saturate: bool) -> u64 {
         let clamps = saturate || matches!(self.specials, Specials::Finite);
         self.max_code() + !clamps as u64
     }
 
     /// What a positive NaN becomes. A format without NaN gives negative zero, as in ml_dtypes.
-    pub(crate) const fn nan_code(self) -> u64 {
+    #[inline]
+    pub const fn nan_code(self) -> u64 {
         match self.specials {
             Specials::Ieee => (self.max_code() + 1) | 1 << (self.mantissa - 1),
             _ => self.max_code() + 1,
@@ -47,11 +64,13 @@ impl FloatFormat {
     }
 
     /// The largest finite value.
-    pub(crate) fn max(self) -> f64 {
+    #[inline]
+    pub fn max(self) -> f64 {
         self.decode(self.max_code())
     }
 
-    pub(crate) fn decode(self, code: u64) -> f64 {
+    #[inline]
+    pub fn decode(self, code: u64) -> f64 {
         if self.mantissa == 52 {
             return f64::from_bits(code);
         }
@@ -73,7 +92,8 @@ impl FloatFormat {
         value.copysign(if code == magnitude { 1.0 } else { -1.0 })
     }
 
-    pub(crate) fn encode(self, value: f64, saturate: bool) -> u64 {
+    #[inline]
+    pub fn encode(self, value: f64, saturate: bool) -> u64 {
         let negative = value.is_sign_negative();
         if value.is_nan() {
             return self.with_sign(negative, self.nan_code());
@@ -85,7 +105,8 @@ impl FloatFormat {
     }
 
     /// The code nearest to ±`significand` × 2^`exponent`, ties to even.
-    pub(super) fn round(
+    #[inline]
+    pub fn round(
         self,
         negative: bool,
         significand: u128,
@@ -104,7 +125,7 @@ impl FloatFormat {
             shift @ ..=0 => significand << -shift,
             shift @ 1..128 => {
                 let whole = significand >> shift;
-                let rest = significand & ones(shift as u32);
+                let rest = significand & (u128::MAX >> (128 - shift));
                 whole + u128::from(rest + (whole & 1) > 1 << (shift - 1))
             }
             _ => 0,
@@ -114,6 +135,7 @@ impl FloatFormat {
         self.with_sign(negative, code.min(self.overflow_code(saturate)))
     }
 
+    #[inline]
     fn with_sign(self, negative: bool, code: u64) -> u64 {
         let signless = self.is_scale()
             || (self.specials == Specials::NanNegativeZero && code & (self.sign_bit() - 1) == 0);

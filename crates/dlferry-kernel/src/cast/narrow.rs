@@ -2,7 +2,7 @@
 //!
 //! A *code* is a value's bits, and a *binade* is the range from one power of two to the next.
 
-use crate::dtype::{FloatFormat, Specials};
+use super::{FloatFormat, Specials};
 
 const SIGN: u32 = 0x8000_0000;
 const INFINITY: u32 = 0x7f80_0000;
@@ -10,7 +10,7 @@ const ONE_BINADE: u32 = 1 << 23;
 
 /// The constants that convert one signed format with fewer exponent bits than `f32`.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Narrow {
+pub struct Narrow {
     /// The mantissa bits that `f32` has more.
     pub shift: u32,
     /// From this format's sign bit to that of `f32`.
@@ -26,7 +26,7 @@ pub(crate) struct Narrow {
 }
 
 impl Narrow {
-    pub(crate) const fn new(format: FloatFormat, saturate: bool) -> Self {
+    pub const fn new(format: FloatFormat, saturate: bool) -> Self {
         Self {
             shift: 23 - format.mantissa,
             sign_shift: 31 - format.exponent - format.mantissa,
@@ -40,7 +40,7 @@ impl Narrow {
     }
 
     #[inline(always)]
-    pub(crate) const fn encode(&self, value: f32) -> u32 {
+    pub const fn encode(&self, value: f32) -> u32 {
         let magnitude = value.to_bits() & !SIGN;
         let binade = magnitude & INFINITY;
         let binade = if binade > self.least_normal { binade } else { self.least_normal };
@@ -59,7 +59,7 @@ impl Narrow {
 
     /// Ignores the bits of `code` above the sign.
     #[inline(always)]
-    pub(crate) const fn decode(&self, code: u32) -> f32 {
+    pub const fn decode(&self, code: u32) -> f32 {
         let magnitude = code & (self.sign_bit - 1);
         let normal = f32::from_bits((magnitude << self.shift) + (self.least_normal - ONE_BINADE));
         // The value without the implicit leading 1. It is less than `normal` only for subnormals.
@@ -74,7 +74,7 @@ impl Narrow {
 
 /// Rounds to `float8_e8m0fnu`.
 #[inline(always)]
-pub(crate) const fn encode_scale(value: f32, saturate: bool) -> u8 {
+pub const fn encode_scale(value: f32, saturate: bool) -> u8 {
     const HALF: u32 = ONE_BINADE / 2;
     let bits = value.to_bits() as i32;
     // The least scale is an `f32` subnormal, so the first tie is not where the others are.
@@ -86,13 +86,22 @@ pub(crate) const fn encode_scale(value: f32, saturate: bool) -> u8 {
 
 /// The value of a `float8_e8m0fnu`.
 #[inline(always)]
-pub(crate) const fn decode_scale(code: u8) -> f32 {
+pub const fn decode_scale(code: u8) -> f32 {
     let top_mantissa_bit = if code == 0 || code == 255 { ONE_BINADE / 2 } else { 0 };
     f32::from_bits((code as u32) << 23 | top_mantissa_bit)
 }
 
+/// The constants for float16.
+pub const HALF: Narrow =
+    Narrow::new(FloatFormat { exponent: 5, mantissa: 10, bias: 15, specials: Specials::Ieee }, false);
+
 #[inline(always)]
-pub(crate) const fn encode_bfloat16(value: f32) -> u16 {
+pub const fn decode_bfloat16(code: u16) -> f32 {
+    f32::from_bits((code as u32) << 16)
+}
+
+#[inline(always)]
+pub const fn encode_bfloat16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     (if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16
@@ -101,7 +110,7 @@ pub(crate) const fn encode_bfloat16(value: f32) -> u16 {
 /// Rounds to the neighbour whose last bit is 1, unless the value is exact. Rounding that
 /// result to a narrower float gives what rounding `value` itself would.
 #[inline(always)]
-pub(crate) const fn round_to_odd(value: f64) -> f32 {
+pub const fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     let wanted = value.abs();
     let got = (nearest as f64).abs();
@@ -112,7 +121,7 @@ pub(crate) const fn round_to_odd(value: f64) -> f32 {
 /// Folds the low bits of a 64-bit integer, which `f64` would round, into one bit. Rounding the
 /// result through `f64` to a narrower float gives what rounding `value` itself would.
 #[inline(always)]
-pub(crate) const fn fold_low_bits(value: u64, magnitude: u64) -> u64 {
+pub const fn fold_low_bits(value: u64, magnitude: u64) -> u64 {
     const LOW: u64 = (1 << 11) - 1;
     if magnitude >> 53 == 0 { value } else { (value | ((value & LOW) + LOW)) & !LOW }
 }
@@ -120,7 +129,7 @@ pub(crate) const fn fold_low_bits(value: u64, magnitude: u64) -> u64 {
 /// Folds the low byte of a 32-bit integer, which `f32` would round, into one bit. Rounding the
 /// result through `f32` to a narrower float gives what rounding `value` itself would.
 #[inline(always)]
-pub(crate) const fn fold_low_byte(value: u32, magnitude: u32) -> u32 {
+pub const fn fold_low_byte(value: u32, magnitude: u32) -> u32 {
     const LOW: u32 = 0xff;
     if magnitude >> 24 == 0 { value } else { (value | ((value & LOW) + LOW)) & !LOW }
 }
@@ -128,7 +137,7 @@ pub(crate) const fn fold_low_byte(value: u32, magnitude: u32) -> u32 {
 /// `value as f64`, in operations that AVX2 has for vectors. Each half goes into the mantissa of a
 /// power of two, which is then taken away exactly, so only the last addition rounds.
 #[inline(always)]
-pub(crate) const fn i64_to_f64(value: i64) -> f64 {
+pub const fn i64_to_f64(value: i64) -> f64 {
     const POWERS: f64 = ((1_u128 << 84) + (1 << 63) + (1 << 52)) as f64;
     let high = f64::from_bits((value as u64 >> 32) ^ (((1023 + 84) << 52) | (1 << 31)));
     let low = f64::from_bits((value as u64 & 0xffff_ffff) | ((1023 + 52) << 52));

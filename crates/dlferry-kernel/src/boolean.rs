@@ -1,8 +1,6 @@
 //! The element type of `bool` tensors.
 
-use std::fmt;
-
-use crate::error::debug_as_display;
+use core::fmt;
 
 /// A boolean stored in a byte, where any value but 0 is true.
 ///
@@ -43,8 +41,12 @@ impl Eq for Bool {}
 
 impl fmt::Display for Bool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.get().fmt(f)
+        fmt::Display::fmt(&self.get(), f)
     }
 }
 
-debug_as_display!(Bool);
+impl fmt::Debug for Bool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

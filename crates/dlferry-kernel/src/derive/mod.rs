@@ -1,0 +1,22 @@
+//! Derivatives from a function itself.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `tracked` | a number with its slopes, and the rule for each function |
+//! | `slots` | slopes against a few values that are known in advance |
+//! | `storage` | how such a number is read, written and reduced |
+//! | `journal` | what is noted about a call's reductions |
+//! | `reverse` | the gradient of a function of values and rows |
+//!
+//! The tape, which any other function needs, is in dlferry, since it allocates.
+
+mod journal;
+mod reverse;
+mod slots;
+mod storage;
+mod tracked;
+
+pub use journal::{Journal, MOST_CONSTANTS, MOST_REDUCTIONS, Replay};
+pub use reverse::{Replayed, Seeded, TooManyReductions, reverse};
+pub use slots::{Dual, Slots};
+pub use tracked::{Kind, Slopes, Tracked};

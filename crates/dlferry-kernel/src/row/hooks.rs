@@ -1,0 +1,122 @@
+//! What a row asks of its element type. A number with derivatives answers in its own way.
+
+#![allow(unsafe_code)]
+
+use super::loops::{Join, in_halves};
+use super::{Context, Elements, Row, RowMut};
+use crate::Number;
+use crate::derive::Replay;
+use crate::memory::{Stored, Vectors};
+use crate::number::{Computed, Primitive};
+
+/// An element of a result.
+pub trait Assignable: Stored + Default {
+    /// Does the work of `assign`, for a row that has the result's length.
+    ///
+    /// # Safety
+    /// The lengths must be equal.
+    #[inline(always)]
+    unsafe fn assign_row<S: Elements<Self>>(result: RowMut<'_, Self>, row: Row<'_, Self, S>) {
+        let plane = result.whole.elements.planes[0];
+        if result.whole.context.replay.is_none() && plane.is_present() {
+            // SAFETY: a result's plane holds its length, which is the row's.
+            unsafe { row.store(plane, Self::default()) }
+        }
+    }
+}
+
+macro_rules! assignable {
+    ($($element:ty),*) => {$( impl Assignable for $element {} )*};
+}
+assignable!(crate::Bool, i8, i16, i32, i64, isize, u8, u16, u32, u64, usize);
+
+/// The part of [`Number`] that users do not see. Its functions take no `self`, so that they do not
+/// become methods.
+pub trait Reducible: Assignable {
+    /// The float that it is computed in.
+    type Base: Computed;
+    /// Whether it has no derivatives.
+    const IS_PLAIN: bool;
+    /// How many planes it is read from.
+    const PLANES: usize;
+    /// The derivative that is not there. It is -0.0, because the compiler can leave that out of a sum.
+    const ABSENT: Self;
+
+    /// The value without any derivatives.
+    fn primal(number: Self) -> Self::Base;
+    /// The same derivatives, with another value.
+    fn with_primal(number: Self, primal: Self::Base) -> Self;
+    /// The part that is written to a result: the last tangent, if there is one.
+    fn last_part(number: Self) -> Self::Base;
+    /// A derivative times a factor, where zero times anything is zero. The compiler can then drop the
+    /// work for an absent derivative, and an infinite slope that nothing depends on gives no NaN.
+    fn scaled(derivative: Self, factor: Self) -> Self;
+
+    /// Combines the lanes of a reduction.
+    fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self;
+
+    /// The outcome of a reduction, which `compute` gives. While the function is replayed for one
+    /// element, `term` gives what that element adds to the outcome.
+    fn gathered(
+        context: Context<'_>,
+        compute: impl FnOnce() -> Self,
+        term: impl FnOnce(Replay<'_>) -> Option<Self>,
+    ) -> Self;
+}
+
+macro_rules! floats {
+    ($($float:ty: $base:ty, $negative_zero:expr;)*) => {$(
+        impl Assignable for $float {}
+
+        impl Reducible for $float {
+            type Base = $base;
+            const IS_PLAIN: bool = true;
+            const PLANES: usize = 1;
+            const ABSENT: Self = $negative_zero;
+
+            crate::inlined! {
+                fn primal(number: Self) -> $base { Primitive::to_computed(number) }
+                fn with_primal(_: Self, primal: $base) -> Self { Primitive::from_computed(primal) }
+                fn last_part(number: Self) -> $base { Self::primal(number) }
+
+                fn scaled(derivative: Self, factor: Self) -> Self {
+                    let product = if factor == Self::ABSENT { factor } else { derivative * factor };
+                    if derivative == Self::ABSENT { Self::ABSENT } else { product }
+                }
+            }
+
+            #[inline(always)]
+            fn joined_lanes<J: Join>(lanes: Self::Lanes, _: Vectors) -> Self {
+                in_halves::<Self, J>(lanes)
+            }
+
+            #[inline(always)]
+            fn gathered(
+                context: Context<'_>,
+                compute: impl FnOnce() -> Self,
+                _: impl FnOnce(Replay<'_>) -> Option<Self>,
+            ) -> Self {
+                let place = context.journal.and_then(|journal| journal.next_constant());
+                if context.replay.is_some() {
+                    return Number::of(place.map_or(0.0, |place| place.get()));
+                }
+                let total = compute();
+                if let Some(place) = place {
+                    place.set(total.constant_f64());
+                }
+                total
+            }
+        }
+    )*};
+}
+
+floats! {
+    f32: f32, -0.0;
+    f64: f64, -0.0;
+}
+
+#[cfg(feature = "half")]
+floats! {
+    half::f16: f32, Self::NEG_ZERO;
+    half::bf16: f32, Self::NEG_ZERO;
+}
