@@ -82,6 +82,12 @@ def atanh_ratio(z: Any) -> Any:
     return 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z)
 
 
+def erf_far_weight(d: Any) -> Any:
+    """Fit more closely at the start, where rounding costs most, and at the end, which must be 1."""
+    rest = mp.erfc(1 + d) + 3e-8
+    return 4 * rest**0.75 * 2**24 * (1 + 3 * rest) * (4 if d > 2.99 else 1)
+
+
 def of_root(function: Function) -> Function:
     """Turn a function of x into a function of x squared."""
     return lambda z: function(mp.sqrt(z))
@@ -106,10 +112,10 @@ FITS = [
         of_root(lambda x: x**3 * per_ulp(mp.tanh(x)))),
     Fit("TANH_FAR", "e^2r = 1 + r P(r)", 32, 5, (-0.1733, 0.1733),
         lambda r: mp.expm1(2 * r) / r, lambda r: abs(r) * mp.exp(-2 * r) * 2**24),
-    Fit("ERF_NEAR", "erf x = x + x P(x^2)", 32, 6, (0.0, 0.9375**2),
-        of_root(lambda x: mp.erf(x) / x - 1), of_root(lambda x: x / mp.erf(x) * 2**24)),
-    Fit("ERF_FAR", "erf(1 + d) = 1 - P(d)^8", 32, 7, (-0.0625, 3.0),
-        lambda d: mp.erfc(1 + d) ** 0.125, lambda d: 8 * (mp.erfc(1 + d) + 3e-8) ** 0.875 * 2**24),
+    Fit("ERF_NEAR", "erf x = x + x P(x^2)", 32, 6, (0.0, 1.0),
+        of_root(lambda x: mp.erf(x) / x - 1), of_root(lambda x: x * per_ulp(mp.erf(x)))),
+    Fit("ERF_FAR", "erf(1 + d) = 1 - P(d)^4", 32, 8, (0.0, 3.0),
+        lambda d: mp.erfc(1 + d) ** 0.25, erf_far_weight),
     Fit("LN", "ln(1 + f) = f + f^2 P(f)", 32, 8, (-0.2929, 0.4143),
         lambda f: (mp.log1p(f) - f) / f**2, lambda f: f**2 / abs(mp.log1p(f)) * 2**24),
     Fit("SIN", "sin r = r + r^3 P(r^2)", 32, 3, EIGHTH_TURN_SQUARES,
@@ -136,14 +142,14 @@ def print_turns(name: str, meaning: str, value: Any) -> None:
 
 
 def main() -> None:
-    print("//! Written by `scripts/fit_polynomials.py`. Each polynomial has its lowest power first.")
+    print("//! Written by `scripts/fit_polynomials.py`. Polynomials have their lowest power first.")
     print('\n#![allow(clippy::approx_constant, reason = "a fit only comes near to a constant")]')
     for fit in FITS:
         coefficients, error = solve(fit)
         low, high = fit.interval
         listed = ", ".join(map(str, coefficients))
         print(f"\n/// `{fit.meaning}`, with P fitted from {low:.4g} to {high:.4g}.")
-        print(f"/// The fit is off by at most {error:.2g} ULP of `f{fit.bits}`.")
+        print(f"/// Its largest weighted error is {error:.2g} ULP of `f{fit.bits}`.")
         print(f"pub const {fit.name}: [f{fit.bits}; {fit.terms}] = [{listed}];")
     with mp.workprec(400):
         turns = 1 / (2 * mp.pi)

@@ -197,7 +197,8 @@ fn check_f64(report: &mut Report, count: u64) {
         atanh 2.0 |x| atanh(x), |x| (x.ln_1p() - (-x).ln_1p()) / 2.0;
     }
 
-    // The system's trigonometric functions are within 1 ULP, so a distance of 1 proves a bound of 2.
+    // The system's trigonometric functions are within 1 ULP, so a distance of 1 proves a bound of
+    // 2.
     macro_rules! plain {
         ($($name:ident $bound:literal)*) => {$(
             let function = Levels(#[inline(always)] |x: f64| double::$name(x));
@@ -223,7 +224,7 @@ fn check_f64(report: &mut Report, count: u64) {
     let error = |(x, y): (f64, f64), got| {
         let plain = x.powf(y);
         let wide = || (Wide::from(x.abs()).ln() * y).exp() * plain.signum();
-        error_f64(got, plain, || (x.is_normal() && y.is_finite()).then(wide))
+        error_f64(got, plain, || (x != 0.0 && x.is_finite() && y.is_finite()).then(wide))
     };
     let powf = Levels(|(x, y)| double::powf(x, y));
     report.add("f64 powf", 1.0, sample(special_pairs(), count, draw_power, &powf, error));
@@ -269,6 +270,7 @@ fn same<T: Float>(a: T, b: T) -> bool {
 }
 
 /// Judges a result that is NaN or has the wrong sign, or that should be 0, infinite or NaN.
+#[inline(always)]
 fn special_error(got: f64, expected: f64) -> Option<f64> {
     if same(got, expected) && !expected.is_normal() {
         return Some(0.0);
@@ -278,15 +280,18 @@ fn special_error(got: f64, expected: f64) -> Option<f64> {
     (wrong_sign || special).then_some(f64::INFINITY)
 }
 
+#[inline(always)]
 fn error_f32(got: f32, expected: f64) -> f64 {
-    if got.is_infinite() && got == expected as f32 {
-        return 0.0;
+    let exponent = ((expected.to_bits() >> 52) & 0x7ff).max(1023 - 126);
+    let per_ulp = f64::from_bits((2 * 1023 + 23u64).wrapping_sub(exponent) << 52);
+    let error = (f64::from(got) - expected).abs() * per_ulp;
+    if got.is_normal() && expected.is_finite() {
+        error
+    } else if got.is_infinite() && got == expected as f32 {
+        0.0
+    } else {
+        special_error(got.into(), expected).unwrap_or(error)
     }
-    special_error(got.into(), expected).unwrap_or_else(|| {
-        let binade = f64::from_bits(expected.to_bits() & (0x7ff << 52));
-        let ulp = binade.max(f32::MIN_POSITIVE.into()) * f64::from(f32::EPSILON);
-        (f64::from(got) - expected).abs() / ulp
-    })
 }
 
 fn error_f64(got: f64, plain: f64, wide: impl Fn() -> Option<Wide>) -> f64 {
@@ -453,7 +458,7 @@ fn edges<T: Float>() -> Vec<T> {
 
 /// The edges, and the values at which a function changes its method or leaves the format's range.
 fn specials<T: Float>() -> Vec<T> {
-    let methods = [0.7, 0.9375, 1.5, 2.5, 4.0, 10.0, 20.0, 40.0, 2f64.powi(76), 1e-30, 1e-300];
+    let methods = [0.7, 1.5, 2.5, 4.0, 10.0, 20.0, 40.0, 2f64.powi(76), 1e-30, 1e-300];
     let limits = [89.0, 110.0, 176.0, 254.0, 710.0, 750.5, 1418.0, 1e4, 1e9];
     let exponents = [126.0, 128.0, 149.0, 150.0, 1022.0, 1024.0, 1074.0, 1075.0];
     let logarithms = exponents.map(|n| n * std::f64::consts::LN_2);

@@ -1,9 +1,10 @@
 //! The mathematical functions of `f32` and `f64`. Both modules have the same names.
 //!
-//! The functions that are marked `#[inline(always)]` have no branches, tables or calls, so that a loop over them
-//! is vectorised. Each `if` only chooses between values that are already computed, and becomes a
-//! blend. They use only operations that IEEE 754 defines exactly, so their bits do not depend on the
-//! processor, except for the sign and payload of a NaN. The other functions come from `libm`.
+//! The functions that are marked `#[inline(always)]` have no branches, tables or calls, so that a
+//! loop over them is vectorised. Each `if` only chooses between values that are already computed,
+//! and becomes a blend. They use only operations that IEEE 754 defines exactly, so their bits do
+//! not depend on the processor, except for the sign and payload of a NaN. `powi` is a loop unless
+//! its exponent is a constant. The other functions come from `libm`.
 //!
 //! An error is given in ULP, the spacing of floats at the true result. `tests/maths.rs` holds the
 //! bound of every function.

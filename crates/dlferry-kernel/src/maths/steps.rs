@@ -51,9 +51,10 @@ macro_rules! steps {
             /// Returns `logarithm` if `x` is positive and finite, or else the logarithm of `x`.
             #[inline(always)]
             pub fn or_special_logarithm(logarithm: $float, x: $float) -> $float {
-                let special = if x < 0.0 { <$float>::NAN } else { x };
-                let special = if x == 0.0 { <$float>::NEG_INFINITY } else { special };
-                if (x > 0.0) & (x < <$float>::INFINITY) { logarithm } else { special }
+                // LLVM expands a combined test for positive and finite into many more operations.
+                let logarithm = if x <= <$float>::MAX { logarithm } else { x };
+                let logarithm = if x == 0.0 { <$float>::NEG_INFINITY } else { logarithm };
+                if x < 0.0 { <$float>::NAN } else { logarithm }
             }
         }
     };

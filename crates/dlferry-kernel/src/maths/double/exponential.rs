@@ -67,8 +67,8 @@ pub fn exp(x: f64) -> f64 {
 /// Returns `e^(x + tail)`, where `tail` is what the rounding of `x` lost.
 #[inline(always)]
 pub(super) fn exp_of_sum(x: f64, tail: f64) -> f64 {
-    // `2^n` need not be a normal float, so it is applied as two factors. At the lower limit both are
-    // 0, so a masked logit gives 0 without the underflow on which Intel's processors stall.
+    // `2^n` need not be a normal float, so it is applied as two factors. At the lower limit both
+    // are 0, so a masked logit gives 0 without the underflow on which Intel's processors stall.
     let parts = Parts::of_sum(at_most(at_least(x, -1418.0), 710.0), tail, 2.0 * BIAS);
     let first = (parts.rounded << 51) & (0x7ff << 52);
     let second = (parts.rounded << 52).wrapping_sub(first);

@@ -6,8 +6,8 @@ use crate::maths::steps::double::polynomial;
 
 #[inline]
 pub fn powf(x: f64, y: f64) -> f64 {
-    // `libm` 0.2.16 is off by hundreds of ULP when the exponent is over 2^31. The result is then 0 or
-    // infinite unless the base is so near to 1 that four terms give its logarithm.
+    // `libm` 0.2.16 is off by hundreds of ULP when the exponent is over 2^31. The result is then 0
+    // or infinite unless the base is so near to 1 that four terms give its logarithm.
     let f = x.abs() - 1.0;
     if (2e9..1e19).contains(&y.abs()) && f.abs() < 1e-6 {
         let curve = y * f * f * polynomial(f, [-0.5, 1.0 / 3.0, -0.25]);

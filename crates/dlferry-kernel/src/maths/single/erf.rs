@@ -10,12 +10,11 @@ pub fn erf(x: f32) -> f32 {
     let size = at_most(x.abs(), 4.0);
     let near = mul_add(size, polynomial(size * size, ERF_NEAR), size);
 
-    // The eighth root of `1 - erf` falls gently enough for a short polynomial, so neither an
+    // The fourth root of `1 - erf` falls gently enough for a short polynomial, so neither an
     // exponential nor a division is needed.
     let root = polynomial(size - 1.0, ERF_FAR);
     let square = root * root;
-    let fourth = square * square;
-    let far = mul_add(-fourth, fourth, 1.0);
+    let far = mul_add(-square, square, 1.0);
 
-    (if size < 0.9375 { near } else { far }).copysign(x)
+    (if size < 1.0 { near } else { far }).copysign(x)
 }

@@ -96,8 +96,8 @@ pub fn tanh(x: f32) -> f32 {
     let square = size * size;
     let near = mul_add(size * square, polynomial(square, TANH_NEAR), size);
 
-    // This is `1 - 2 / (e^2x + 1)`. The fraction shrinks much faster than the error of `LN_2` grows,
-    // so the low part is not needed.
+    // This is `1 - 2 / (e^2x + 1)`. The fraction shrinks much faster than the error of `LN_2`
+    // grows, so the low part is not needed.
     let rounded = mul_add(size, 2.0 * LOG2_E, ROUNDER + BIAS);
     let r = mul_add(rounded - (ROUNDER + BIAS), -0.5 * LN_2, size);
     let power = power_of_two(rounded);

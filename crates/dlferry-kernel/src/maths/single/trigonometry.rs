@@ -7,8 +7,8 @@ use crate::maths::coefficients::{COS, SIN, TURNS, TURNS_TAIL};
 use crate::maths::double;
 use crate::maths::steps::single::polynomial;
 
-/// Writes an angle that is not negative as a number of quarter turns, of which only the low two bits
-/// are kept, and a remainder within an eighth of a turn of 0.
+/// Writes an angle that is not negative as a number of quarter turns, of which only the low two
+/// bits are kept, and a remainder within an eighth of a turn of 0.
 ///
 /// The angle is multiplied by the turns in a radian, one part of that constant after another. The
 /// whole turns are taken out inside each fused product, before anything is rounded.
@@ -33,7 +33,6 @@ fn reduce(angle: f32) -> (u32, f32) {
 
 #[inline(always)]
 pub fn sin_cos(x: f32) -> (f32, f32) {
-    const SIGN: u32 = 1 << 31;
     let (quarters, r) = reduce(x.abs());
     let square = r * r;
     let sine = mul_add(r * square, polynomial(square, SIN), r);
@@ -44,10 +43,10 @@ pub fn sin_cos(x: f32) -> (f32, f32) {
     let sin = if odd { cosine } else { sine };
     let cos = if odd { -sine } else { cosine };
     let half_turn = quarters << 30;
-    (
-        f32::from_bits(sin.to_bits() ^ ((half_turn ^ x.to_bits()) & SIGN)),
-        f32::from_bits(cos.to_bits() ^ (half_turn & SIGN)),
-    )
+    // In scalar code, a product takes less time than moving a result to an integer register and
+    // back.
+    let sign = |bits| 1f32.copysign(f32::from_bits(bits));
+    (sin * sign(half_turn ^ x.to_bits()), cos * sign(half_turn))
 }
 
 #[inline(always)]
