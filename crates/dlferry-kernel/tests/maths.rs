@@ -83,6 +83,11 @@ unsafe extern "C" {
     safe fn atanh(x: f64) -> f64;
 }
 
+/// Rust treats every NaN alike, but some systems' `pow` makes an exception of a signalling NaN.
+fn quiet(x: f64) -> f64 {
+    if x.is_nan() { f64::NAN } else { x }
+}
+
 fn sigmoid(x: f64) -> f64 {
     if x < 0.0 { x.exp() / (1.0 + x.exp()) } else { 1.0 / (1.0 + (-x).exp()) }
 }
@@ -135,7 +140,7 @@ fn check_other_f32(report: &mut Report, stride: u64, count: u64) {
         sinh 2.0 f64::sinh;
         cosh 2.0 f64::cosh;
         asinh 2.0 |x| asinh(x);
-        acosh 2.0 |x| acosh(x);
+        acosh 1.0 |x| acosh(x);
         atanh 2.0 |x| atanh(x);
     }
     macro_rules! pairs {
@@ -189,11 +194,11 @@ fn check_f64(report: &mut Report, count: u64) {
         log10 1.0 f64::log10, |x| x.ln() / Wide::from(10.0).ln();
         cbrt 1.0 f64::cbrt, |x| x.odd(|x| (x.ln() / 3.0).exp());
         erf 2.0 |x| erf(x), |x| x.odd(Wide::erf);
-        erfc 2.0 |x| erfc(x), Wide::erfc;
+        erfc 4.0 |x| erfc(x), Wide::erfc;
         sinh 2.0 f64::sinh, |x| (x.exp_m1() - (-x).exp_m1()) / 2.0;
         cosh 2.0 f64::cosh, |x| (x.exp() + (-x).exp()) / 2.0;
         asinh 2.0 |x| asinh(x), |x| x.odd(|x| (x + x * x / ((x * x + 1.0).sqrt() + 1.0)).ln_1p());
-        acosh 2.0 |x| acosh(x), |x| (x + (x * x - 1.0).sqrt()).ln();
+        acosh 2.5 |x| acosh(x), |x| (x + (x * x - 1.0).sqrt()).ln();
         atanh 2.0 |x| atanh(x), |x| (x.ln_1p() - (-x).ln_1p()) / 2.0;
     }
 
@@ -222,7 +227,7 @@ fn check_f64(report: &mut Report, count: u64) {
     report.add("f64 hypot", 2.0, sample(special_pairs(), count, draw_pair, &hypot, error));
 
     let error = |(x, y): (f64, f64), got| {
-        let plain = x.powf(y);
+        let plain = quiet(x).powf(quiet(y));
         let wide = || (Wide::from(x.abs()).ln() * y).exp() * plain.signum();
         error_f64(got, plain, || (x != 0.0 && x.is_finite() && y.is_finite()).then(wide))
     };

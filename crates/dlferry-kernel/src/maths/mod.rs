@@ -6,8 +6,9 @@
 //! not depend on the processor, except for the sign and payload of a NaN. `powi` is a loop unless
 //! its exponent is a constant. The other functions come from `libm`.
 //!
-//! An error is given in ULP, the spacing of floats at the true result. `tests/maths.rs` holds the
-//! bound of every function.
+//! An error is given in ULP, the spacing of floats at the true result. Every function is within
+//! 2 ULP, except for `powi`, which states its own bound, and two functions of `f64`: `acosh` is
+//! within 2.5 ULP and `erfc` within 4. `tests/maths.rs` measures them all.
 
 #![allow(missing_docs, reason = "`Number` documents each function")]
 

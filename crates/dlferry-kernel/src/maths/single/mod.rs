@@ -20,8 +20,8 @@ pub use trigonometry::{cos, sin, sin_cos};
 
 #[inline]
 pub fn acosh(x: f32) -> f32 {
-    // `libm` 0.2.16 returns a number for some negative arguments.
-    if x < 1.0 { f32::NAN } else { libm::acoshf(x) }
+    // `libm::acoshf` returns a number for some negative arguments, and is nearly 2 ULP off near 1.
+    super::double::acosh(f64::from(x)) as f32
 }
 
 #[inline]
