@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum
 from numbers import Complex, Integral, Real
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +33,23 @@ class Rules(Protocol):
         array, or None."""
 
 
+class Slot(Enum):
+    """One group of a derivative function's tensors.
+
+    The first derivative of an operator is a number `g * J(saved) * u`, which is linear in `g` and
+    in `u`. The second is the change of that number along `v`, and is linear in all three. Each
+    derivative function reads the saved values and all the slots but one, and writes the gradient of
+    the number for the slot that is left.
+    """
+
+    RESULTS = "g"
+    """Shaped as the operator's results."""
+    INPUTS = "u"
+    """Shaped as the operator's inputs."""
+    SAVED = "v"
+    """Shaped as the inputs and results that the backward function reads."""
+
+
 class Tensor(NamedTuple):
     name: str
     position: int
@@ -42,10 +60,15 @@ class Tensor(NamedTuple):
     """None if it is the operator's generic one."""
     origin: int
     """Which of the forward function's inputs and then outputs it is, or is the gradient of."""
-    is_gradient: bool
+    slot: Slot | None
+    """None for the very values of an input or a result."""
     holds_indices: bool
     axes: tuple[str | None, ...]
     """The name of each axis of its core, or None for a length that is not just a name."""
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.slot is not None
 
 
 class Scalar(NamedTuple):
@@ -61,15 +84,51 @@ class Scalar(NamedTuple):
     """The strings that an enum takes."""
 
 
+def tensor_of(fields: Sequence[Any]) -> Tensor:
+    tensor = Tensor(*fields)
+    return tensor._replace(slot=tensor.slot and Slot(tensor.slot))
+
+
 class Function:
-    """The parameters of a forward or a backward function."""
+    """The parameters of the forward function, or of a derivative function."""
 
     def __init__(self, inputs: list[Any], outputs: list[Any], scalars: list[Any]) -> None:
-        self.inputs = [Tensor(*fields) for fields in inputs]
-        self.outputs = [Tensor(*fields) for fields in outputs]
+        self.inputs = [*map(tensor_of, inputs)]
+        self.outputs = [*map(tensor_of, outputs)]
         self.scalars = [Scalar(*fields) for fields in scalars]
         self.arguments: list[Tensor | Scalar] = [*self.inputs, *self.scalars]
         self.arguments.sort(key=lambda argument: argument.position)
+
+
+class Derivative(Function):
+    """A function that fills one slot. Each gradient is summed to the shape that is asked for."""
+
+    def __init__(self, number: int, name: str, family: Family, parameters: list[Any]) -> None:
+        super().__init__(*parameters)
+        self.number = number
+        """What Rust knows it by."""
+        self.name = name
+        self.family = family
+        self.writes = self.outputs[0].slot
+        self.is_second = any(it.slot is Slot.SAVED for it in self.inputs + self.outputs)
+
+
+class Family:
+    """A backward function, with the functions that Rust has made by differentiating it. They all
+    read the same saved values and scalars, and agree on the origins that each slot has."""
+
+    def __init__(self, described: list[Any]) -> None:
+        self.functions = [Derivative(number, name, self, rest) for number, name, *rest in described]
+        self.backward = self.functions[0]
+
+    def find(self, writes: Slot, is_second: bool) -> Derivative | None:
+        matches = (it for it in self.functions if (it.writes, it.is_second) == (writes, is_second))
+        return next(matches, None)
+
+    def origins(self, slot: Slot | None) -> set[int]:
+        """The inputs and results that have a tensor in a slot. None gives those that are saved."""
+        tensors = [it for function in self.functions for it in function.inputs + function.outputs]
+        return {it.origin for it in tensors if it.slot is slot}
 
 
 class Definition:
@@ -91,7 +150,13 @@ class Definition:
         self.is_differentiable: bool = fields["is_differentiable"]
         self.has_cuda_body: bool = fields["has_cuda_body"]
         self.forward = Function(*fields["forward"])
-        self.backward = Function(*fields["backward"]) if fields["backward"] else None
+        self.families = [*map(Family, fields["families"])]
+        """The derivative is the sum of theirs. A second family is derived, and serves the results
+        whose gradients a hand-written backward function does not take."""
+        self.backward = self.families[0].backward if self.families else None
+        self.is_derived: bool = fields["is_derived"]
+        self.remedy: str = fields["remedy"]
+        """What would give the operator the derivative functions that a family lacks."""
         reads_a_result = self.backward is not None and any(
             it.origin >= len(self.forward.inputs) and not it.is_gradient and it.dtype is None
             for it in self.backward.inputs
@@ -184,17 +249,17 @@ class Definition:
                 f"{self.name}() has no backward function, so it cannot be differentiated; give it "
                 f"one, declare it not_differentiable, or use {stop} on its result"
             )
-        tensors = self.backward.inputs + self.backward.outputs
-        listed = {tensor.origin for tensor in tensors if tensor.is_gradient}
+        listed = self.families[0].origins(Slot.INPUTS)
+        listed.update(*[family.origins(Slot.RESULTS) for family in self.families])
         for origin, tensor in enumerate(self.forward.inputs + self.forward.outputs):
             if [*wanted, *given][origin] and origin not in listed:
+                cause = f"its backward function has no grad_{tensor.name}"
                 raise NotImplementedError(
-                    f"{self.name}() cannot be differentiated through '{tensor.name}', since its "
-                    f"backward function has no grad_{tensor.name}; use {stop} on '{tensor.name}'"
+                    f"{self.name}() cannot be differentiated through '{tensor.name}', since "
+                    f"{'its elements are not T' if self.is_derived else cause}; use {stop} on "
+                    f"'{tensor.name}'"
                 )
 
     def refusal(self, derivative: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"{self.name}() has no {derivative} derivative: an operator has only a first "
-            "derivative, in reverse mode"
-        )
+        """The error for a "forward-mode" or a "second" derivative that a family lacks."""
+        return NotImplementedError(f"{self.name}() has no {derivative} derivative; {self.remedy}")
