@@ -17,6 +17,6 @@ mod storage;
 mod tracked;
 
 pub use journal::{Journal, MOST_CONSTANTS, MOST_REDUCTIONS, Replay};
-pub use reverse::{Replayed, Seeded, TooManyReductions, reverse};
+pub use reverse::{Failure, Replayed, Seeded, Seeds, reverse};
 pub use slots::{Dual, Slots};
 pub use tracked::{Kind, Slopes, Tracked};

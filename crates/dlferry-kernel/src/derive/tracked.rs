@@ -8,6 +8,7 @@ use core::iter::{Product, Sum};
 use core::ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Rem, Sub, SubAssign};
 
 use crate::Number;
+use crate::memory::Vectors;
 use crate::number::Arithmetic;
 
 /// What a number's slopes are taken against.
@@ -25,7 +26,11 @@ pub enum Kind {
 
 /// The derivatives of a number of type `N`. They can be scaled and added, and that is all that the
 /// rules need.
-pub trait Slopes<N>: Copy + Sync {
+///
+/// # Safety
+/// Any bits must be valid slopes, and zeros must be those of a constant.
+#[allow(unsafe_code)]
+pub unsafe trait Slopes<N: Number>: Copy + Send + Sync {
     const KIND: Kind;
     /// Those of a constant.
     const NONE: Self;
@@ -36,10 +41,27 @@ pub trait Slopes<N>: Copy + Sync {
     fn scaled(self, factor: N) -> Self;
     fn plus(self, other: Self) -> Self;
 
-    fn slot(&self, slot: usize) -> N;
-    /// The slopes that have `slope` in one slot, and nothing in the others.
-    fn only(slot: usize, slope: N) -> Self;
+    fn slot(&self, _slot: usize) -> N {
+        N::ABSENT
+    }
 
+    /// The slopes that have `slope` in one slot, and nothing in the others.
+    fn only(_slot: usize, _slope: N) -> Self {
+        Self::NONE
+    }
+
+    /// The lanes of a tangent, as those of its slopes.
+    fn lanes_of(_tangents: N::Lanes) -> Self::Lanes {
+        Self::NONE.splat()
+    }
+
+    /// Tells a tape that the number with these slopes is a result, which has that gradient.
+    fn seed(self, _gradient: N) {}
+
+    /// Adds each lane to its twin.
+    fn added_lanes(a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
+    /// Adds all the lanes up.
+    fn total(lanes: Self::Lanes, vectors: Vectors) -> Self;
     fn splat(self) -> Self::Lanes;
     fn lane(lanes: &Self::Lanes, lane: usize) -> Self;
     fn set_lane(lanes: &mut Self::Lanes, lane: usize, slopes: Self);

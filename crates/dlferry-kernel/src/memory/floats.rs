@@ -40,7 +40,7 @@ unsafe impl Stored for f32 {
                 Format::Native => plane.at::<Self>(index).read(),
                 Format::Half => HALF.decode(plane.at::<u16>(index).read().into()),
                 Format::Bfloat => decode_bfloat16(plane.at::<u16>(index).read()),
-                Format::Absent => 0.0,
+                Format::Totals | Format::Absent => 0.0,
             }
         }
     }
@@ -53,6 +53,7 @@ unsafe impl Stored for f32 {
                 Format::Native => plane.at::<Self>(index).write(value),
                 Format::Half => plane.at::<u16>(index).write(HALF.encode(value) as u16),
                 Format::Bfloat => plane.at::<u16>(index).write(encode_bfloat16(value)),
+                Format::Totals => *plane.at::<f64>(index) += f64::from(value),
                 Format::Absent => {}
             }
         }
@@ -99,6 +100,7 @@ unsafe impl Stored for f32 {
                         HALF.encode(value) as u16
                     })
                 }
+                Format::Totals => return chunk.add(plane, lanes),
                 _ => return,
             };
             chunk.store::<u16>(plane, codes);

@@ -33,6 +33,8 @@ pub enum Format {
     Half,
     /// As bfloat16, for values that are read as `f32`.
     Bfloat,
+    /// As `f64` totals, to which floats are added when they are written. They are not read.
+    Totals,
     /// Nowhere. They are read as zeros, and what is written is dropped.
     Absent,
 }
@@ -72,7 +74,7 @@ impl Plane {
     }
 
     #[inline(always)]
-    fn at<E>(self, index: usize) -> *mut E {
+    pub(crate) fn at<E>(self, index: usize) -> *mut E {
         self.start.cast::<E>().wrapping_add(index)
     }
 }
@@ -130,6 +132,22 @@ impl Chunk {
     }
 }
 
+impl Chunk {
+    /// # Safety
+    /// The plane must hold the chunk, as initialised totals.
+    #[inline(always)]
+    unsafe fn add<E: Copy + Into<f64>>(self, plane: Plane, lanes: [E; LANES]) {
+        // SAFETY: the plane holds the chunk as values of `f64`, which can be read and written.
+        unsafe {
+            let mut totals = self.load::<f64>(plane);
+            for lane in 0..LANES {
+                totals[lane] += lanes[lane].into();
+            }
+            self.store(plane, totals);
+        }
+    }
+}
+
 #[cold]
 #[inline(never)]
 fn padded<E: Copy + Default>(values: &[E]) -> [E; LANES] {
@@ -142,6 +160,7 @@ fn padded<E: Copy + Default>(values: &[E]) -> [E; LANES] {
 ///
 /// # Safety
 /// The functions must touch only the values that they are asked for, and a write must set them all.
+/// Any bits must be a valid value.
 #[diagnostic::on_unimplemented(
     message = "a row cannot hold `{Self}`",
     note = "its elements are `T`, floats, integers or `dlferry::Bool`; take anything else as a slice"
@@ -194,9 +213,9 @@ macro_rules! lanes_in_an_array {
     };
 }
 
-/// Implements [`Stored`] for types that have only their native format.
+/// Implements [`Stored`] for types that are never converted.
 macro_rules! stored_as_they_are {
-    ($($element:ty),*) => {$(
+    ($($element:ty $(: $totals:ident)?),*) => {$(
         // SAFETY: each function passes on the very values that it is asked for.
         unsafe impl Stored for $element {
             crate::lanes_in_an_array!();
@@ -223,6 +242,10 @@ macro_rules! stored_as_they_are {
 
             #[inline(always)]
             unsafe fn store_lanes(plane: Plane, chunk: Chunk, lanes: Self::Lanes) {
+                $(if plane.format == Format::$totals {
+                    // SAFETY: the plane holds the chunk's totals.
+                    return unsafe { chunk.add(plane, lanes) };
+                })?
                 if plane.is_present() {
                     // SAFETY: the plane is present, so it holds the chunk in the native format.
                     unsafe { chunk.store(plane, lanes) }
@@ -232,6 +255,6 @@ macro_rules! stored_as_they_are {
     )*};
 }
 
-stored_as_they_are!(crate::Bool, i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, f64);
+stored_as_they_are!(crate::Bool, i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, f64: Totals);
 #[cfg(feature = "half")]
 stored_as_they_are!(half::f16, half::bf16);

@@ -5,7 +5,7 @@
 #[doc(hidden)]
 #[macro_export]
 macro_rules! with_number_items {
-    ($($then:ident)::+ $($argument:tt)?) => {
+    ($($then:ident)::+ $(, $argument:tt)?) => {
         $($then)::+! {
             [$($argument)?]
             /// Positive zero.

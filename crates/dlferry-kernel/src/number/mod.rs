@@ -18,6 +18,7 @@ pub trait Arithmetic:
     + Debug
     + Display
     + PartialOrd
+    + Send
     + Sync
     + Neg<Output = Self>
     + Add<Output = Self>

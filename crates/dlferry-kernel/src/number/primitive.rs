@@ -52,7 +52,7 @@ macro_rules! primitives {
 
         impl Primitive for $float {
             type Computed = $computed;
-            const CONSTANTS: Constants<Self> = crate::with_number_items!(constants($float, $constant));
+            const CONSTANTS: Constants<Self> = crate::with_number_items!(constants, ($float, $constant));
 
             #[inline(always)]
             fn to_computed($x: Self) -> $computed {

@@ -2,11 +2,11 @@
 
 #![allow(unsafe_code)]
 
-use super::loops::{Join, in_halves};
+use super::loops::{Join, for_each_lane, in_halves};
 use super::{Context, Elements, Row, RowMut};
 use crate::Number;
 use crate::derive::Replay;
-use crate::memory::{Stored, Vectors};
+use crate::memory::{LANES, Plane, Stored, Vectors};
 use crate::number::{Computed, Primitive};
 
 /// An element of a result.
@@ -37,6 +37,8 @@ pub trait Reducible: Assignable {
     type Base: Computed;
     /// Whether it has no derivatives.
     const IS_PLAIN: bool;
+    /// Whether its derivatives are on a tape. It is then stored whole, and not part by part.
+    const IS_TAPED: bool = false;
     /// How many planes it is read from.
     const PLANES: usize;
     /// The derivative that is not there. It is -0.0, because the compiler can leave that out of a sum.
@@ -52,8 +54,22 @@ pub trait Reducible: Assignable {
     /// work for an absent derivative, and an infinite slope that nothing depends on gives no NaN.
     fn scaled(derivative: Self, factor: Self) -> Self;
 
+    /// Combines each lane with its twin.
+    fn joined_pairs<J: Join>(a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
     /// Combines the lanes of a reduction.
     fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self;
+
+    /// Does the work of an accumulator's `add`.
+    ///
+    /// # Safety
+    /// The plane must hold that total. For a number on a tape, it must hold the total's gradient.
+    #[inline(always)]
+    unsafe fn accumulate(plane: Plane, index: usize, number: Self) {
+        if plane.is_present() {
+            // SAFETY: the plane is present, so it holds the total as an `f64`.
+            unsafe { *plane.at::<f64>(index) += Self::last_part(number).into() }
+        }
+    }
 
     /// The outcome of a reduction, which `compute` gives. While the function is replayed for one
     /// element, `term` gives what that element adds to the outcome.
@@ -83,6 +99,12 @@ macro_rules! floats {
                     let product = if factor == Self::ABSENT { factor } else { derivative * factor };
                     if derivative == Self::ABSENT { Self::ABSENT } else { product }
                 }
+            }
+
+            #[inline(always)]
+            fn joined_pairs<J: Join>(mut a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+                for_each_lane!(lane => a[lane] = J::join(a[lane], b[lane]));
+                a
             }
 
             #[inline(always)]

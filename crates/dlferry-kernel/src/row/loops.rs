@@ -180,10 +180,7 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
             } else {
                 for_each_chunk::<false>(range, self.context.vectors, add_chunk);
             }
-            for_each_lane!(lane => {
-                let total = J::join(T::lane(&totals, lane), T::lane(&piece, lane));
-                T::set_lane(&mut totals, lane, total);
-            });
+            totals = T::joined_pairs::<J>(totals, piece);
         }
         T::joined_lanes::<J>(totals, self.context.vectors)
     }
@@ -211,6 +208,24 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
                 },
             );
         }
+    }
+}
+
+/// Sets a result that the function has not assigned.
+///
+/// # Safety
+/// The plane must hold `len` values, to be written by this call alone.
+#[cold]
+#[inline(never)]
+pub(crate) unsafe fn store_zeros<T: Stored + Default>(
+    plane: Plane,
+    len: usize,
+    team: Option<&dyn Team>,
+) {
+    let mut parts = Parts::new(len, team, Task::Result(plane.start.addr()));
+    while let Some(range) = parts.next() {
+        // SAFETY: the plane holds the row, and no other thread of the team has this part.
+        range.for_each(|index| unsafe { T::write_at(plane, index, T::default()) });
     }
 }
 

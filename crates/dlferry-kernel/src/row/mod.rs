@@ -15,7 +15,7 @@ pub use context::{Context, Task, Team};
 pub use elements::{Elements, Indices, Mapped, Memory, Zipped};
 pub use hooks::{Assignable, Reducible};
 pub use loops::{Extreme, Join, PART, Sum, in_halves};
-pub(crate) use loops::{for_each_chunk, for_each_lane};
+pub(crate) use loops::{for_each_chunk, for_each_lane, store_zeros};
 
 use crate::Number;
 
@@ -76,7 +76,7 @@ impl<'a, T, S: Elements<T>> Row<'a, T, S> {
 
     /// A row of this length, whose elements come from this row's or from nowhere.
     #[inline(always)]
-    fn with<U, R>(self, elements: R) -> Row<'a, U, R> {
+    pub(crate) fn with<U, R>(self, elements: R) -> Row<'a, U, R> {
         Row { elements, len: self.len, context: self.context, item: PhantomData }
     }
 

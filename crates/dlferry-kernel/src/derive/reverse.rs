@@ -1,0 +1,281 @@
+//! The gradient of a function of single values, small arrays and rows, with no tape.
+//!
+//! The function first runs on numbers that have a slot for each of its reductions and each of its
+//! single values. Going backwards through the reductions then gives the gradient of every slot, which
+//! is called its *adjoint*. An element of a row reaches the results only through the reductions and
+//! through its own place in a result. So the function is then *replayed* for each element, with a slot
+//! for each row, and with the outcomes of the reductions taken from the first run.
+
+#![allow(unsafe_code)]
+
+use core::cell::Cell;
+use core::mem::MaybeUninit;
+
+use super::journal::{Cells, Journal, MOST_CONSTANTS, MOST_REDUCTIONS, NOTES, Replay};
+use super::storage::add_slopes;
+use super::{Kind, Slopes, Slots, Tracked};
+use crate::Number;
+use crate::lend::{Callable, Container, List, Outline, Source, Sources, call_packed, local_places};
+use crate::memory::{Chunk, LANES, Plane, Stored, Vectors};
+use crate::row::{Context, for_each_chunk, for_each_lane};
+use crate::unrolled::{MOST, unrolled};
+
+/// The numbers of the first run.
+pub type Seeded<N, const SLOTS: usize> = Tracked<N, Slots<N, SLOTS, { Kind::Reductions as u8 }>>;
+/// The numbers of a replay.
+pub type Replayed<N, const ROWS: usize> = Tracked<N, Slots<N, ROWS, { Kind::Elements as u8 }>>;
+
+/// Why a gradient could not be derived.
+pub enum Failure<E> {
+    Function(E),
+    TooManyReductions,
+}
+
+/// How the slots are shared out between a function's inputs.
+#[derive(Clone, Copy)]
+pub struct Seeds {
+    /// Whether the function can be differentiated in this way. If not, it needs a tape.
+    pub is_possible: bool,
+    /// The number of slots in the first run, and in a replay.
+    pub slots: usize,
+    pub rows: usize,
+    has_rows: bool,
+    /// The first slot of each input: in a replay for a row, and otherwise in the first run.
+    first: [Option<usize>; MOST],
+}
+
+impl Seeds {
+    pub const fn of(outlines: &[Outline; MOST]) -> Self {
+        let none = Self { is_possible: false, slots: 0, rows: 0, has_rows: false, first: [None; _] };
+        let mut seeds = Self { is_possible: true, ..none };
+        let mut at = 0;
+        while at < MOST {
+            seeds.has_rows |= outlines[at].is_row();
+            at += 1;
+        }
+        seeds.slots = if seeds.has_rows { MOST_REDUCTIONS } else { 0 };
+        let places = local_places(outlines);
+        at = 0;
+        while at < MOST {
+            let outline = &outlines[at];
+            seeds.is_possible &= match outline.container {
+                Container::Row => true,
+                Container::One => !outline.is_active() || places[at].is_some(),
+                // A replay would write a whole slice again for each element.
+                _ => !outline.is_active() && !(outline.is_written && seeds.has_rows),
+            };
+            if outline.is_active() && !outline.is_written {
+                let used = if outline.is_row() { &mut seeds.rows } else { &mut seeds.slots };
+                seeds.first[at] = Some(*used);
+                *used += outline.numbers;
+            }
+            at += 1;
+        }
+        if seeds.is_possible && seeds.slots <= MOST { seeds } else { none }
+    }
+
+    const fn is_row(outlines: &[Outline; MOST], at: usize) -> bool {
+        outlines[at].is_row() && Self::of(outlines).first[at].is_some()
+    }
+}
+
+/// Writes the gradient of each input, given that of each result.
+///
+/// # Safety
+/// Both functions must have lists with the same outlines, apart from the sizes of their numbers, and
+/// the slots must be as [`Seeds::of`] counts them. A source that is not active must suit its
+/// parameter. The planes of an active input must hold its core as numbers `N`, and the gradient plane of
+/// any active source must hold its core as floats. Only an optional source can be missing, and the
+/// processor must have the vectors.
+#[inline(always)]
+pub unsafe fn reverse<'a, N: Number, const SLOTS: usize, const ROWS: usize, First, Again>(
+    (first, again): (&First, &Again),
+    sources: &impl Sources<'a>,
+    vectors: Vectors,
+) -> Result<(), Failure<First::Error>>
+where
+    First: Callable<Seeded<N, SLOTS>>,
+    Again: Callable<Replayed<N, ROWS>>,
+{
+    let outlines = const { &First::List::OUTLINES };
+    let seeds = const { &Seeds::of(&First::List::OUTLINES) };
+    let notes = const { [const { Cell::new(N::ABSENT) }; NOTES] };
+    let journal = Journal {
+        reductions_seen: &Cell::new(0),
+        constants_seen: &Cell::new(0),
+        constants: &[const { Cell::new(0.0) }; MOST_CONSTANTS],
+        notes: Cells::new(&notes),
+    };
+    let context = Context { journal: Some(journal), ..Context::new(vectors) };
+    // An active row result is lent its gradient.
+    let lent = {
+        #[inline(always)]
+        |at: usize| {
+            let source = sources(at);
+            let is_result = outlines[at].is_active() && outlines[at].is_written;
+            if is_result { Source { planes: source.gradient.alone(), ..source } } else { source }
+        }
+    };
+    let values = [const { Cell::new(N::ZERO) }; MOST];
+    // SAFETY: every packed parameter has a local place, and the planes hold each number that is read.
+    unsafe {
+        call_packed(
+            first,
+            &lent,
+            context,
+            #[inline(always)]
+            |at, index| {
+                let slot = seeds.first[at].unwrap_or(0) + index;
+                let value = N::read_at(sources(at).planes, index);
+                values[slot].set(value);
+                Tracked { value, slopes: Slopes::only(slot, N::ONE) }
+            },
+            #[inline(always)]
+            |at, index, result| {
+                let gradient = N::read_at(sources(at).gradient.alone(), index);
+                add_slopes(result.slopes.scaled(gradient), #[inline(always)] |slot| journal.adjoint(slot));
+            },
+        )
+    }
+    .map_err(Failure::Function)?;
+
+    if const { Seeds::of(&First::List::OUTLINES).has_rows } {
+        if journal.reductions_seen.get() > MOST_REDUCTIONS || journal.constants_seen.get() > MOST_CONSTANTS {
+            return Err(Failure::TooManyReductions);
+        }
+        unrolled!(STEP in 0..MOST_REDUCTIONS => {
+            pull_back::<N, SLOTS>(journal, const { MOST_REDUCTIONS.saturating_sub(STEP + 1) });
+        });
+    }
+    unrolled!(AT in 0..First::List::COUNT => {
+        if const { Seeds::of(&First::List::OUTLINES).first[AT].is_some() && !First::List::OUTLINES[AT].is_row() } {
+            for index in 0..outlines[AT].numbers {
+                let adjoint: N = journal.adjoint(seeds.first[AT].unwrap_or(0) + index).get();
+                // SAFETY: the plane holds the core's gradient.
+                unsafe { Stored::write_at(sources(AT).gradient, index, written(adjoint)) };
+            }
+        }
+    });
+
+    // The rows of each length are replayed together, from the shortest up.
+    let mut done = 0;
+    while const { ROWS > 0 } {
+        let mut len = usize::MAX;
+        unrolled!(AT in 0..First::List::COUNT => if const { Seeds::is_row(&First::List::OUTLINES, AT) } {
+            let source = sources(AT);
+            if source.gradient.is_present() && source.len > done {
+                len = len.min(source.len);
+            }
+        });
+        if len == usize::MAX {
+            break;
+        }
+        for_each_chunk::<false>(
+            0..len,
+            vectors,
+            // SAFETY: the chunk lies within the rows of that length, and the sources are the caller's.
+            #[inline(always)]
+            |chunk| unsafe { replay(again, &lent, journal, &values, (len, chunk)) },
+        );
+        done = len;
+    }
+    Ok(())
+}
+
+/// What a gradient's plane gets. Adding zero takes the sign off an absent derivative.
+#[inline(always)]
+fn written<N: Number>(gradient: N) -> N::Base {
+    N::last_part(gradient) + Number::ZERO
+}
+
+/// Passes a reduction's adjoint on to the slots that it depends on.
+#[inline(always)]
+fn pull_back<N: Number, const SLOTS: usize>(journal: Journal<'_>, reduction: usize) {
+    let adjoint: N = journal.adjoint(reduction).get();
+    unrolled!(SLOT in 0..SLOTS => if SLOT < reduction || SLOT >= MOST_REDUCTIONS {
+        let cause = journal.adjoint::<N>(SLOT);
+        cause.set(cause.get() + N::scaled(journal.slope(reduction, SLOT).get(), adjoint));
+    });
+}
+
+/// Writes one chunk of the gradients of the rows that have the length `len`.
+///
+/// # Safety
+/// The chunk must lie within that length. The sources must be as [`reverse`] needs them, with each
+/// active result's gradient in its planes.
+#[inline(always)]
+unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>>>(
+    function: &C,
+    sources: &impl Sources<'a>,
+    journal: Journal<'_>,
+    values: &[Cell<N>; MOST],
+    (len, chunk): (usize, Chunk),
+) {
+    let outlines = const { &C::List::OUTLINES };
+    let seeds = const { &Seeds::of(&C::List::OUTLINES) };
+    let mut numbers = [const { MaybeUninit::<N::Lanes>::uninit() }; MOST];
+    let mut constants = [const { MaybeUninit::<[u64; LANES]>::uninit() }; MOST];
+    unrolled!(AT in 0..C::List::COUNT => if const { C::List::OUTLINES[AT].is_row() } {
+        let source = sources(AT);
+        let is_read = source.len == len && (outlines[AT].is_active() || !outlines[AT].is_written);
+        let planes = if is_read { source.planes } else { Plane::ABSENT.alone() };
+        // SAFETY: planes that are present hold the chunk. An element of a row has at most 8 bytes.
+        unsafe {
+            let place = constants[AT].as_mut_ptr();
+            if const { C::List::OUTLINES[AT].is_active() } {
+                numbers[AT].write(N::load_lanes(planes, chunk));
+            } else {
+                match outlines[AT].size {
+                    1 => place.cast::<[u8; LANES]>().write(u8::load_lanes(planes, chunk)),
+                    2 => place.cast::<[u16; LANES]>().write(u16::load_lanes(planes, chunk)),
+                    4 => place.cast::<[u32; LANES]>().write(u32::load_lanes(planes, chunk)),
+                    _ => place.write(u64::load_lanes(planes, chunk)),
+                }
+            }
+        }
+    });
+
+    let mut lanes = [N::Base::splat(Number::ZERO); ROWS];
+    for_each_lane!(lane => {
+        let mut elements = [const { MaybeUninit::<Replayed<N, ROWS>>::uninit() }; MOST];
+        unrolled!(AT in 0..C::List::COUNT => {
+            if const { C::List::OUTLINES[AT].is_row() && C::List::OUTLINES[AT].is_active() } {
+                // SAFETY: the lanes of each active row have been loaded.
+                let value = N::lane(unsafe { numbers[AT].assume_init_ref() }, lane);
+                elements[AT].write(Tracked { value, slopes: Slopes::only(seeds.first[AT].unwrap_or(MOST), N::ONE) });
+            }
+        });
+        let current = {
+            #[inline(always)]
+            |at: usize| {
+                let buffer = match outlines[at].is_active() {
+                    true => elements[at].as_ptr().cast::<u8>(),
+                    false => constants[at].as_ptr().cast::<u8>().wrapping_add(lane * outlines[at].size),
+                };
+                Source { buffer: buffer.cast_mut(), ..sources(at) }
+            }
+        };
+        let gradients = const { [const { Cell::new(N::ABSENT) }; MOST] };
+        let context = Context {
+            journal: Some(Journal { reductions_seen: &Cell::new(0), constants_seen: &Cell::new(0), ..journal }),
+            replay: Some(Replay { len, index: chunk.index(lane), gradients: Cells::new(&gradients) }),
+            ..Context::new(chunk.vectors)
+        };
+        let value = {
+            #[inline(always)]
+            |at: usize, index: usize| Tracked::fixed(values[seeds.first[at].unwrap_or(0) + index].get())
+        };
+        // The function has not failed in its first run, which had the same values.
+        // SAFETY: each row's buffer has its current element, and each packed parameter has a local place.
+        _ = unsafe { call_packed(function, &current, context, value, #[inline(always)] |_, _, _| ()) };
+        unrolled!(ROW in 0..ROWS => N::Base::set_lane(&mut lanes[ROW], lane, written(gradients[ROW].get())));
+    });
+
+    unrolled!(AT in 0..C::List::COUNT => if const { Seeds::is_row(&C::List::OUTLINES, AT) } {
+        let source = sources(AT);
+        if source.len == len {
+            // SAFETY: the plane holds the row's gradient, and the chunk lies within the row.
+            unsafe { N::Base::store_lanes(source.gradient, chunk, lanes[seeds.first[AT].unwrap_or(0)]) };
+        }
+    });
+}

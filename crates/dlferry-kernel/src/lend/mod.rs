@@ -1,0 +1,261 @@
+//! Makes the Rust types of a function's parameters from plain pointers, for one call.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `parameters` | lend one core as one type |
+//! | `accumulator` | a gradient that a call adds to |
+//! | `packed` | gather the parts of numbers with derivatives, for the types that need them side by side |
+
+#![allow(unsafe_code)]
+
+mod accumulator;
+mod packed;
+mod parameters;
+
+use core::cell::Cell;
+use core::marker::PhantomData;
+
+pub use accumulator::Accumulator;
+pub use packed::{MOST_LOCALS, call_packed, call_with_tangents, local_places};
+pub use parameters::{Copied, Parameter};
+
+use crate::Number;
+use crate::memory::{Plane, Planes};
+use crate::row::Context;
+pub use crate::unrolled::MOST as MOST_PARAMETERS;
+
+/// Memory that one call of an operator's function can use as it likes, so that it needs no `Vec`.
+///
+/// It starts as zeros. The option `scratch` gives its shape, as in `scratch = "(n, m + 1)"`.
+pub type Scratch<'a, T> = &'a mut [T];
+
+/// How a core's elements come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Container {
+    One,
+    Slice,
+    View { rank: usize },
+    Row,
+    Accumulator,
+}
+
+/// What a parameter's type says about it, whatever its dtype.
+#[derive(Clone, Copy)]
+pub struct Outline {
+    pub container: Container,
+    pub is_written: bool,
+    pub is_optional: bool,
+    /// The bytes of one element.
+    pub size: usize,
+    /// How many of the function's numbers make an element. It is 0 if the elements have no derivative.
+    pub numbers: usize,
+}
+
+impl Outline {
+    /// What stands in a list after the last parameter.
+    pub const NONE: Self =
+        Self { container: Container::One, is_written: false, is_optional: false, size: 0, numbers: 0 };
+
+    pub const fn is_active(&self) -> bool {
+        self.numbers > 0
+    }
+
+    pub const fn is_row(&self) -> bool {
+        matches!(self.container, Container::Row)
+    }
+}
+
+/// Where one parameter's core is, in one call.
+///
+/// It *suits* a parameter if it is present or the parameter is optional, and if its planes hold `len`
+/// elements. Only a row or an accumulator can have an absent plane, or one in another format than the
+/// native one. An accumulator's plane holds `f64`, and its native format says to clear that first.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub is_present: bool,
+    pub planes: Planes,
+    /// While a gradient is derived: where an input's is written, or a result's is read.
+    pub gradient: Plane,
+    /// Room for the core, if it is packed. During a replay, it has a row's current element.
+    pub buffer: *mut u8,
+    /// Whether the buffer still holds this input from the call before.
+    pub is_buffer_filled: bool,
+    pub len: usize,
+    pub shape: &'a [usize],
+}
+
+/// A parameter whose elements have no derivative.
+pub struct Constant<P>(PhantomData<P>);
+/// A parameter whose elements are the function's numbers, or arrays of them.
+pub struct Active<P>(PhantomData<P>);
+
+/// An element that is numbers of type `T`.
+///
+/// # Safety
+/// It must be laid out as an array of `COUNT` of them.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not `T`, `T::Wide` or an array of one")]
+pub unsafe trait MadeOf<T> {
+    const COUNT: usize;
+}
+
+// SAFETY: a value is laid out as an array of one.
+unsafe impl<T> MadeOf<T> for T {
+    const COUNT: usize = 1;
+}
+
+// SAFETY: it is such an array.
+unsafe impl<T, const LEN: usize> MadeOf<T> for [T; LEN] {
+    const COUNT: usize = LEN;
+}
+
+// SAFETY: an array of arrays has no gaps.
+unsafe impl<T, const LEN: usize, const OUTER: usize> MadeOf<T> for [[T; LEN]; OUTER] {
+    const COUNT: usize = LEN * OUTER;
+}
+
+/// A [`Constant`] or an [`Active`] parameter of a function whose numbers are `T`.
+///
+/// # Safety
+/// `NUMBERS` must be 0, or else the number of `T` that an element is laid out as.
+pub unsafe trait Marked<T> {
+    type Parameter: Parameter;
+    const NUMBERS: usize;
+}
+
+// SAFETY: `NUMBERS` is 0.
+unsafe impl<T, P: Parameter> Marked<T> for Constant<P> {
+    type Parameter = P;
+    const NUMBERS: usize = 0;
+}
+
+// SAFETY: `MadeOf` promises the layout.
+unsafe impl<T: Number<Wide = T>, P: Parameter<Element: MadeOf<T>>> Marked<T> for Active<P> {
+    type Parameter = P;
+    const NUMBERS: usize = P::Element::COUNT;
+}
+
+/// Gives the source of the parameter at each place.
+pub trait Sources<'a>: Fn(usize) -> Source<'a> {}
+
+impl<'a, F: Fn(usize) -> Source<'a>> Sources<'a> for F {}
+
+/// The types of a function's tensor parameters, and then of its scratch, as `(A, (B, ()))`.
+///
+/// # Safety
+/// The outlines must be true, and `finish` must leave every element of every result set.
+pub unsafe trait List<T> {
+    const COUNT: usize;
+    const OUTLINES: [Outline; MOST_PARAMETERS];
+    type Lent<'a>;
+    /// For each parameter, whether the function has assigned it.
+    type Flags: Default;
+
+    /// # Safety
+    /// From `first` on, the sources must suit the parameters for as long as `'a`, and a core that is
+    /// written must overlap no other. The processor must have the context's vectors.
+    unsafe fn lend<'a, 's: 'a>(
+        sources: &impl Sources<'s>,
+        first: usize,
+        flags: &'a Self::Flags,
+        context: Context<'a>,
+    ) -> Self::Lent<'a>;
+
+    /// # Safety
+    /// The arguments must be those of a call of `lend`, whose result is gone.
+    unsafe fn finish<'a>(sources: &impl Sources<'a>, first: usize, flags: &Self::Flags, context: Context<'_>);
+}
+
+// SAFETY: there is nothing to describe or to set.
+unsafe impl<T> List<T> for () {
+    const COUNT: usize = 0;
+    const OUTLINES: [Outline; MOST_PARAMETERS] = [Outline::NONE; _];
+    type Lent<'a> = ();
+    type Flags = ();
+
+    #[inline(always)]
+    unsafe fn lend<'a, 's: 'a>(_: &impl Sources<'s>, _: usize, (): &'a (), _: Context<'a>) {}
+
+    #[inline(always)]
+    unsafe fn finish<'a>(_: &impl Sources<'a>, _: usize, (): &(), _: Context<'_>) {}
+}
+
+/// The list with one more item in front, and without its last.
+pub const fn prepended<I: Copy>(first: I, mut rest: [I; MOST_PARAMETERS]) -> [I; MOST_PARAMETERS] {
+    let mut at = MOST_PARAMETERS - 1;
+    while at > 0 {
+        rest[at] = rest[at - 1];
+        at -= 1;
+    }
+    rest[0] = first;
+    rest
+}
+
+// SAFETY: the first parameter answers for itself, and `Rest` for all the others.
+unsafe impl<T, M: Marked<T>, Rest: List<T>> List<T> for (M, Rest) {
+    const COUNT: usize = {
+        assert!(Rest::COUNT < MOST_PARAMETERS);
+        Rest::COUNT + 1
+    };
+    const OUTLINES: [Outline; MOST_PARAMETERS] =
+        prepended(Outline { numbers: M::NUMBERS, ..M::Parameter::OUTLINE }, Rest::OUTLINES);
+    type Lent<'a> = (<M::Parameter as Parameter>::Lent<'a>, Rest::Lent<'a>);
+    type Flags = (Cell<bool>, Rest::Flags);
+
+    #[inline(always)]
+    unsafe fn lend<'a, 's: 'a>(
+        sources: &impl Sources<'s>,
+        first: usize,
+        (flag, flags): &'a Self::Flags,
+        context: Context<'a>,
+    ) -> Self::Lent<'a> {
+        // SAFETY: the source at `first` suits the first parameter, and those after it suit the others.
+        unsafe {
+            let lent = M::Parameter::lend(sources(first), flag, context);
+            (lent, Rest::lend(sources, first + 1, flags, context))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<'a>(
+        sources: &impl Sources<'a>,
+        first: usize,
+        (flag, flags): &Self::Flags,
+        context: Context<'_>,
+    ) {
+        // SAFETY: each parameter gets the source that it was lent from.
+        unsafe {
+            if const { M::Parameter::OUTLINE.is_row() && M::Parameter::OUTLINE.is_written } && !flag.get() {
+                M::Parameter::leave_unassigned(sources(first), context);
+            }
+            Rest::finish(sources, first + 1, flags, context);
+        }
+    }
+}
+
+/// A user's function for the numbers `T`, with its scalars filled in.
+pub trait Callable<T> {
+    type List: List<T>;
+    type Error;
+
+    fn call(&self, arguments: <Self::List as List<T>>::Lent<'_>) -> Result<(), Self::Error>;
+}
+
+/// Calls a function on cores that lie as it takes them. Unless that fails, every result is set.
+///
+/// # Safety
+/// The sources must suit the parameters, and a core that is written must overlap no other. The
+/// processor must have the context's vectors.
+#[inline(always)]
+pub unsafe fn call<'a, T, C: Callable<T>>(
+    function: &C,
+    sources: &impl Sources<'a>,
+    context: Context<'_>,
+) -> Result<(), C::Error> {
+    let flags = Default::default();
+    // SAFETY: the caller vouches for the sources, and the function cannot keep what it is lent.
+    unsafe {
+        function.call(C::List::lend(sources, 0, &flags, context))?;
+        C::List::finish(sources, 0, &flags, context);
+    }
+    Ok(())
+}
