@@ -1,6 +1,6 @@
 //! How many elements a layout has and which bytes it reaches, in checked arithmetic.
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, bail};
 
 /// The measurements of a layout whose sizes and offsets all fit in an `isize`.
 #[derive(Clone, Copy)]
@@ -70,6 +70,15 @@ impl Extent {
     ) -> Result<Self, Error> {
         Self::measure(shape, strides, item_bits)
             .map_err(|overflow| overflow.describe(ErrorKind::Shape, shape, strides))
+    }
+
+    /// Checks that `shape`, which this measures, has room for exactly `len` values.
+    #[inline(always)]
+    pub(crate) fn expect_len(self, shape: &[usize], len: usize) -> Result<(), Error> {
+        if self.len != len {
+            bail!(Shape, "shape {shape:?} holds {} elements, got {len}", { self.len });
+        }
+        Ok(())
     }
 }
 

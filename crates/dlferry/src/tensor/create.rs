@@ -364,8 +364,6 @@ pub(crate) fn measure(shape: &[usize], dtype: DType, packing: Packing) -> Result
 #[inline(always)]
 pub(crate) fn measure_values<T: Element>(shape: &[usize], len: usize) -> Result<(Layout, Extent)> {
     let (layout, extent) = measure(shape, checked_dtype::<T>(), Packing::Padded)?;
-    if extent.len != len {
-        bail!(Shape, "shape {shape:?} holds {} elements, got {len}", { extent.len });
-    }
+    extent.expect_len(shape, len)?;
     Ok((layout, extent))
 }

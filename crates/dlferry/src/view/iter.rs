@@ -5,7 +5,6 @@ use std::iter::FusedIterator;
 
 use super::walk::Cursor;
 use super::{AnyRank, Rank, Reference, Strided};
-use crate::Element;
 
 /// The elements of a view in row-major order, from [`View::iter`](crate::View::iter) or
 /// [`ViewMut::iter_mut`](crate::ViewMut::iter_mut). The item `P` is `&T` or `&mut T`.
@@ -72,7 +71,7 @@ impl<P: Reference, R: Rank> DoubleEndedIterator for Iter<P, R> {
 impl<P: Reference, R: Rank> ExactSizeIterator for Iter<P, R> {}
 impl<P: Reference, R: Rank> FusedIterator for Iter<P, R> {}
 
-impl<T: Element, R: Rank> Clone for Iter<&T, R> {
+impl<T: Copy, R: Rank> Clone for Iter<&T, R> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }

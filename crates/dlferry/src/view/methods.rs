@@ -5,11 +5,14 @@
 
 /// Defines the methods that read, for a type that is generic over `T` and `R` and has `view(&self)`.
 ///
+/// `T` has the bound that is named, or else `Element`. A method that needs a dtype asks for `Element`
+/// itself.
+///
 /// Results borrow from `self`, unless the long form names other lifetimes. In that form, `elements`
 /// is the lifetime of references to elements. `parts` is the lifetime of slices, permutations and
 /// the like, and comes with the [`Part`](super::Part) that they are made from.
 macro_rules! read_methods {
-    ([$($a:lifetime)?] $holder:ty, elements: $life:lifetime, parts: $parts:lifetime = |$this:ident| $part:expr) => {
+    ([$($a:lifetime)?] $holder:ty, T: $bound:path, elements: $life:lifetime, parts: $parts:lifetime = |$this:ident| $part:expr) => {
         const _: () = {
             use std::borrow::Cow;
             use std::{fmt, ops};
@@ -21,7 +24,7 @@ macro_rules! read_methods {
                 Element, IndexFor, Iter, OuterRank, Rank, Result, Rows, Subview, Tensor, View,
             };
 
-            impl<$($a,)? T: Element, R: Rank> $holder {
+            impl<$($a,)? T: $bound, R: Rank> $holder {
                 /// The length of each axis.
                 #[inline]
                 pub fn shape(&self) -> R::Shape<$life> {
@@ -89,7 +92,10 @@ macro_rules! read_methods {
                 /// # Errors
                 /// If memory runs out.
                 #[inline]
-                pub fn contiguous_slice(&self) -> Result<Cow<$life, [T]>> {
+                pub fn contiguous_slice(&self) -> Result<Cow<$life, [T]>>
+                where
+                    T: Element,
+                {
                     self.as_slice().map_or_else(|| self.to_vec().map(Cow::Owned), |flat| Ok(flat.into()))
                 }
 
@@ -142,7 +148,10 @@ macro_rules! read_methods {
                 /// # Errors
                 /// If memory runs out.
                 #[inline]
-                pub fn map<U: Element>(&self, f: impl FnMut(T) -> U) -> Result<Tensor> {
+                pub fn map<U: Element>(&self, f: impl FnMut(T) -> U) -> Result<Tensor>
+                where
+                    T: Element,
+                {
                     self.view().0.map(f)
                 }
 
@@ -157,7 +166,10 @@ macro_rules! read_methods {
                     &self,
                     other: &impl Lend<Element = U>,
                     f: impl FnMut(T, U) -> V,
-                ) -> Result<Tensor> {
+                ) -> Result<Tensor>
+                where
+                    T: Element,
+                {
                     self.view().0.zip_map(other.lend().0, f)
                 }
 
@@ -165,7 +177,10 @@ macro_rules! read_methods {
                 ///
                 /// # Errors
                 /// If memory runs out, as it may for a large broadcast view.
-                pub fn to_vec(&self) -> Result<Vec<T>> {
+                pub fn to_vec(&self) -> Result<Vec<T>>
+                where
+                    T: Element,
+                {
                     self.view().0.to_vec()
                 }
 
@@ -246,7 +261,7 @@ macro_rules! read_methods {
             }
 
             /// Panics if the index is out of bounds, as a slice does.
-            impl<$($a,)? T: Element, R: Rank, I: IndexFor<R>> ops::Index<I> for $holder {
+            impl<$($a,)? T: $bound, R: Rank, I: IndexFor<R>> ops::Index<I> for $holder {
                 type Output = T;
 
                 #[inline]
@@ -255,13 +270,13 @@ macro_rules! read_methods {
                 }
             }
 
-            impl<'s, $($a,)? T: Element, R: Rank> IntoIterator for &'s $holder {
+            impl<'s, $($a,)? T: $bound, R: Rank> IntoIterator for &'s $holder {
                 type Item = &'s T;
                 type IntoIter = Iter<&'s T, R>;
 
                 #[inline]
                 fn into_iter(self) -> Self::IntoIter {
-                    self.lend().iter()
+                    self.iter()
                 }
             }
 
@@ -274,22 +289,27 @@ macro_rules! read_methods {
             }
         };
     };
-    ($holder:ty) => {
+    ($holder:ty, T: $bound:path) => {
         $crate::view::read_methods!(
-            [] $holder, elements: '_, parts: '_ = |holder| $crate::view::Part::whole(holder.view().0)?
+            [] $holder, T: $bound,
+            elements: '_, parts: '_ = |holder| $crate::view::Part::whole(holder.view().0)?
         );
+    };
+    ($holder:ty) => {
+        $crate::view::read_methods!($holder, T: $crate::Element);
     };
 }
 
 /// Defines the methods that write, for a type that is generic over `T` and `R` and has
 /// `view_mut(&mut self)`. `without_parts` leaves out `slice_mut`, `permute_mut` and `reshape_mut`.
+/// `T` has the bound that is named, or else `Element`.
 macro_rules! write_methods {
-    (without_parts $holder:ty) => {
+    (without_parts $holder:ty, T: $bound:path) => {
         const _: () = {
             use $crate::view::{Lend, LendMut, same_shape};
             use $crate::{Element, IndexFor, Iter, OuterRank, Rank, Result, Rows, ViewMut};
 
-            impl<T: Element, R: Rank> $holder {
+            impl<T: $bound, R: Rank> $holder {
                 /// The element at `index` to write, or `None` if there is none.
                 #[inline]
                 pub fn get_mut(&mut self, index: impl IndexFor<R>) -> Option<&mut T> {
@@ -340,13 +360,19 @@ macro_rules! write_methods {
                 /// `f` may be given a copy, which is then written back. For the elements' own
                 /// addresses, use `iter_mut`.
                 #[inline]
-                pub fn for_each_mut(&mut self, f: impl FnMut(&mut T)) {
+                pub fn for_each_mut(&mut self, f: impl FnMut(&mut T))
+                where
+                    T: Element,
+                {
                     self.view_mut().0.for_each(true, f);
                 }
 
                 /// Sets every element to `value`.
                 #[inline]
-                pub fn fill(&mut self, value: T) {
+                pub fn fill(&mut self, value: T)
+                where
+                    T: Element,
+                {
                     self.view_mut().0.for_each(false, move |element| *element = value);
                 }
 
@@ -361,7 +387,10 @@ macro_rules! write_methods {
                     &mut self,
                     other: &impl Lend<Element = U>,
                     f: impl FnMut(&mut T, U),
-                ) -> Result<()> {
+                ) -> Result<()>
+                where
+                    T: Element,
+                {
                     let other = other.lend();
                     // Checked before `view_mut`, so that a refusal does not count as a write.
                     same_shape(self.shape().as_ref(), other.shape().as_ref())?;
@@ -376,14 +405,14 @@ macro_rules! write_methods {
                 }
             }
 
-            impl<T: Element, R: Rank, I: IndexFor<R>> std::ops::IndexMut<I> for $holder {
+            impl<T: $bound, R: Rank, I: IndexFor<R>> std::ops::IndexMut<I> for $holder {
                 #[inline]
                 fn index_mut(&mut self, index: I) -> &mut T {
                     self.view_mut().0.at(index)
                 }
             }
 
-            impl<'s, T: Element, R: Rank> IntoIterator for &'s mut $holder {
+            impl<'s, T: $bound, R: Rank> IntoIterator for &'s mut $holder {
                 type Item = &'s mut T;
                 type IntoIter = Iter<&'s mut T, R>;
 
@@ -395,13 +424,16 @@ macro_rules! write_methods {
         };
     };
     ($holder:ty) => {
-        $crate::view::write_methods!(without_parts $holder);
+        $crate::view::write_methods!($holder, T: $crate::Element);
+    };
+    ($holder:ty, T: $bound:path) => {
+        $crate::view::write_methods!(without_parts $holder, T: $bound);
 
         const _: () = {
             use $crate::view::Part;
-            use $crate::{Element, Rank, Result, SubviewMut};
+            use $crate::{Rank, Result, SubviewMut};
 
-            impl<T: Element, R: Rank> $holder {
+            impl<T: $bound, R: Rank> $holder {
                 /// The indices of `axis` that are in `range`, to write.
                 pub fn slice_mut(
                     &mut self,

@@ -20,7 +20,7 @@ use super::{Fixed, Rank, Reference, Rows};
 #[derive(Clone, Debug)]
 pub struct ParallelRows<I>(I);
 
-impl<P: Reference, R: Rank> IntoParallelIterator for Rows<P, R> {
+impl<P: Reference<View<Fixed<1>>: Send> + Send, R: Rank> IntoParallelIterator for Rows<P, R> {
     type Item = <Self as Iterator>::Item;
     type Iter = ParallelRows<Self>;
 
@@ -29,7 +29,9 @@ impl<P: Reference, R: Rank> IntoParallelIterator for Rows<P, R> {
     }
 }
 
-impl<P: Reference, R: Rank> ParallelIterator for ParallelRows<Rows<P, R>> {
+impl<P: Reference<View<Fixed<1>>: Send> + Send, R: Rank> ParallelIterator
+    for ParallelRows<Rows<P, R>>
+{
     type Item = P::View<Fixed<1>>;
 
     fn drive_unindexed<C: UnindexedConsumer<Self::Item>>(self, consumer: C) -> C::Result {
@@ -41,7 +43,9 @@ impl<P: Reference, R: Rank> ParallelIterator for ParallelRows<Rows<P, R>> {
     }
 }
 
-impl<P: Reference, R: Rank> IndexedParallelIterator for ParallelRows<Rows<P, R>> {
+impl<P: Reference<View<Fixed<1>>: Send> + Send, R: Rank> IndexedParallelIterator
+    for ParallelRows<Rows<P, R>>
+{
     fn len(&self) -> usize {
         self.0.len()
     }
@@ -56,7 +60,7 @@ impl<P: Reference, R: Rank> IndexedParallelIterator for ParallelRows<Rows<P, R>>
 }
 
 #[doc(hidden)]
-impl<P: Reference, R: Rank> Producer for ParallelRows<Rows<P, R>> {
+impl<P: Reference<View<Fixed<1>>: Send> + Send, R: Rank> Producer for ParallelRows<Rows<P, R>> {
     type Item = P::View<Fixed<1>>;
     type IntoIter = Rows<P, R>;
 

@@ -7,7 +7,6 @@ use std::ops::RangeBounds;
 use std::ptr::NonNull;
 
 use super::{AnyRank, Rank, Reference, Strided};
-use crate::Element;
 use crate::error::Result;
 use crate::layout::{Extent, Layout};
 
@@ -71,7 +70,7 @@ impl<P: Reference, R: Rank> Part<P, R> {
     }
 }
 
-impl<'a, T: Element, R: Rank> Part<&'a T, R> {
+impl<'a, T: Copy, R: Rank> Part<&'a T, R> {
     pub(crate) fn broadcast(self, shape: &[usize]) -> Result<Part<&'a T, AnyRank>> {
         let repeated = self.layout.broadcast(shape)?;
         // SAFETY: a broadcast only repeats elements, and shared references may be repeated.
@@ -79,7 +78,7 @@ impl<'a, T: Element, R: Rank> Part<&'a T, R> {
     }
 }
 
-impl<T: Element, R: Rank> Part<&mut T, R> {
+impl<T: Copy, R: Rank> Part<&mut T, R> {
     #[inline]
     pub(super) fn reborrow(&mut self) -> Strided<&mut T, R> {
         // SAFETY: while `self` is borrowed, its layout stays and nothing else reaches its elements.

@@ -9,19 +9,17 @@ use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use super::{AnyRank, Fixed, IndexFor, OuterRank, Rank, View, ViewMut};
-use crate::Element;
-use crate::error::Result;
-use crate::layout::{Layout, dense_start, is_contiguous, offset_at};
-use crate::tensor::measure_values;
+use crate::error::{ErrorKind, Result};
+use crate::layout::{Extent, Layout, MAX_RANK, dense_start, is_contiguous, offset_at, row_major};
 
 /// `&T` or `&mut T`, so that one piece of code serves both shared and mutable views.
-pub trait Reference: Send + Sync + Sized {
-    type Element: Element;
+pub trait Reference: Sized {
+    type Element: Copy;
     /// `&[T]` or `&mut [T]`.
     type Slice: Into<NonNull<[Self::Element]>>
         + IntoIterator<Item = Self, IntoIter: DoubleEndedIterator>;
     /// [`View`] or [`ViewMut`].
-    type View<R: Rank>: Send;
+    type View<R: Rank>;
 
     fn view<R: Rank>(elements: Strided<Self, R>) -> Self::View<R>;
 
@@ -36,7 +34,7 @@ pub trait Reference: Send + Sync + Sized {
 
 macro_rules! reference {
     ($view:ident $($mut:ident)?) => {
-        impl<'a, T: Element> Reference for &'a $($mut)? T {
+        impl<'a, T: Copy> Reference for &'a $($mut)? T {
             type Element = T;
             type Slice = &'a $($mut)? [T];
             type View<R: Rank> = $view<'a, T, R>;
@@ -230,7 +228,7 @@ impl<P: Reference, R: Rank> Strided<P, R> {
     }
 }
 
-impl<'a, T: Element, R: Rank> Strided<&'a T, R> {
+impl<'a, T: Copy, R: Rank> Strided<&'a T, R> {
     /// The shape and the strides in the types that users see.
     #[inline]
     pub(crate) fn public_axes(self) -> (R::Shape<'a>, R::Strides<'a>) {
@@ -239,7 +237,7 @@ impl<'a, T: Element, R: Rank> Strided<&'a T, R> {
     }
 }
 
-impl<T: Element, R: Rank> Strided<&mut T, R> {
+impl<T: Copy, R: Rank> Strided<&mut T, R> {
     /// Lends the elements to write, for as long as `self` is borrowed.
     #[inline]
     pub(super) fn reborrow(&mut self) -> Strided<&mut T, R> {
@@ -249,12 +247,18 @@ impl<T: Element, R: Rank> Strided<&mut T, R> {
 
 impl<P: Reference, const N: usize> Strided<P, Fixed<N>> {
     /// A row-major view of all of `values`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reshaping(values: P::Slice, shape: [usize; N]) -> Result<Self> {
+        const { assert!(N <= MAX_RANK, "a view has at most 64 axes") };
         let values = values.into();
-        let (layout, _) = measure_values::<P::Element>(&shape, values.len())?;
-        // SAFETY: the layout covers the slice exactly once, and the slice's access passes on.
-        Ok(unsafe { Self::new(values.cast(), &shape, layout.strides()) })
+        let mut strides = [0; N];
+        row_major(&shape, &mut strides);
+        Extent::measure(&shape, &mut strides, 8 * size_of::<P::Element>())
+            .map_err(|overflow| overflow.describe(ErrorKind::Shape, &shape, &[]))?
+            .expect_len(&shape, values.len())?;
+        // SAFETY: the axes have been measured and cover the slice exactly once, and the slice's
+        // access passes on.
+        Ok(unsafe { Self::new(values.cast(), &shape, &strides) })
     }
 }
 

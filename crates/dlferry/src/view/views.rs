@@ -12,6 +12,9 @@ use crate::error::Result;
 /// It is `Copy`, `Send` and `Sync`, and holds no Python object, so it can be used while the GIL
 /// is released.
 ///
+/// `T` can be any `Copy` type, such as the number of an operator that is being differentiated. Only
+/// the methods that copy, fill or map the elements need an [`Element`].
+///
 /// ```
 /// use dlferry::View;
 ///
@@ -53,29 +56,29 @@ pub struct Subview<'a, T, R: Rank = AnyRank>(pub(crate) Part<&'a T, R>);
 /// its relatives. It has the methods of a view, and lends one with [`view_mut`](Self::view_mut).
 pub struct SubviewMut<'a, T, R: Rank = AnyRank>(pub(crate) Part<&'a mut T, R>);
 
-impl<'a, T: Element, const N: usize> View<'a, T, Fixed<N>> {
+impl<'a, T: Copy, const N: usize> View<'a, T, Fixed<N>> {
     /// A row-major view of a slice.
     ///
     /// # Errors
     /// If the shape does not match the number of values.
-    #[inline]
+    #[inline(always)]
     pub fn from_slice(shape: [usize; N], values: &'a [T]) -> Result<Self> {
         Strided::reshaping(values, shape).map(Self)
     }
 }
 
-impl<'a, T: Element, const N: usize> ViewMut<'a, T, Fixed<N>> {
+impl<'a, T: Copy, const N: usize> ViewMut<'a, T, Fixed<N>> {
     /// A mutable, row-major view of a slice.
     ///
     /// # Errors
     /// If the shape does not match the number of values.
-    #[inline]
+    #[inline(always)]
     pub fn from_slice(shape: [usize; N], values: &'a mut [T]) -> Result<Self> {
         Strided::reshaping(values, shape).map(Self)
     }
 }
 
-impl<T: Element, R: Rank> View<'_, T, R> {
+impl<T: Copy, R: Rank> View<'_, T, R> {
     #[inline]
     fn view(&self) -> Self {
         *self
@@ -83,12 +86,15 @@ impl<T: Element, R: Rank> View<'_, T, R> {
 
     /// The view as an operand that a walk reads.
     #[inline]
-    pub(crate) fn operand(&self) -> Operand<'_> {
+    pub(crate) fn operand(&self) -> Operand<'_>
+    where
+        T: Element,
+    {
         self.0.operand(Role::Read)
     }
 }
 
-impl<'a, T: Element, R: Rank> ViewMut<'a, T, R> {
+impl<'a, T: Copy, R: Rank> ViewMut<'a, T, R> {
     /// A shared view of the same elements.
     #[inline]
     pub fn view(&self) -> View<'_, T, R> {
@@ -109,12 +115,15 @@ impl<'a, T: Element, R: Rank> ViewMut<'a, T, R> {
 
     /// The view as an operand that a walk updates.
     #[inline]
-    pub(crate) fn operand(&self) -> Operand<'_> {
+    pub(crate) fn operand(&self) -> Operand<'_>
+    where
+        T: Element,
+    {
         self.0.operand(Role::Update)
     }
 }
 
-impl<T: Element, R: Rank> Subview<'_, T, R> {
+impl<T: Copy, R: Rank> Subview<'_, T, R> {
     /// The elements as a plain view.
     #[inline]
     pub fn view(&self) -> View<'_, T, R> {
@@ -124,7 +133,7 @@ impl<T: Element, R: Rank> Subview<'_, T, R> {
 
 /// The methods that rearrange a `SubviewMut` take it by value, so that they chain. To keep it, call
 /// them on its [`view_mut`](Self::view_mut).
-impl<'a, T: Element, R: Rank> SubviewMut<'a, T, R> {
+impl<'a, T: Copy, R: Rank> SubviewMut<'a, T, R> {
     /// The elements as a plain, shared view.
     #[inline]
     pub fn view(&self) -> View<'_, T, R> {
@@ -156,7 +165,7 @@ impl<'a, T: Element, R: Rank> SubviewMut<'a, T, R> {
     }
 }
 
-impl<'a, T: Element, R: Rank> IntoIterator for View<'a, T, R> {
+impl<'a, T: Copy, R: Rank> IntoIterator for View<'a, T, R> {
     type Item = &'a T;
     type IntoIter = Iter<&'a T, R>;
 
@@ -166,7 +175,7 @@ impl<'a, T: Element, R: Rank> IntoIterator for View<'a, T, R> {
     }
 }
 
-impl<'a, T: Element, R: Rank> IntoIterator for ViewMut<'a, T, R> {
+impl<'a, T: Copy, R: Rank> IntoIterator for ViewMut<'a, T, R> {
     type Item = &'a mut T;
     type IntoIter = Iter<&'a mut T, R>;
 
@@ -176,9 +185,9 @@ impl<'a, T: Element, R: Rank> IntoIterator for ViewMut<'a, T, R> {
     }
 }
 
-read_methods!(['a] View<'a, T, R>, elements: 'a, parts: 'a = |view| Part::whole(view.0)?);
-read_methods!(['a] Subview<'a, T, R>, elements: '_, parts: 'a = |subview| subview.0.clone());
-read_methods!(ViewMut<'_, T, R>);
-write_methods!(ViewMut<'_, T, R>);
-read_methods!(SubviewMut<'_, T, R>);
-write_methods!(without_parts SubviewMut<'_, T, R>);
+read_methods!(['a] View<'a, T, R>, T: Copy, elements: 'a, parts: 'a = |view| Part::whole(view.0)?);
+read_methods!(['a] Subview<'a, T, R>, T: Copy, elements: '_, parts: 'a = |part| part.0.clone());
+read_methods!(ViewMut<'_, T, R>, T: Copy);
+write_methods!(ViewMut<'_, T, R>, T: Copy);
+read_methods!(SubviewMut<'_, T, R>, T: Copy);
+write_methods!(without_parts SubviewMut<'_, T, R>, T: Copy);

@@ -77,7 +77,7 @@ impl<P: Reference, R: Rank> Cursor<P, R> {
     fn start_of_run(&self, run: usize) -> isize {
         /// Not inlined, and given copies, so that a loop over `next` keeps its state in registers.
         #[inline(never)]
-        fn start<T: Element, R: Rank>(whole: Strided<&T, R>, outer: usize, run: usize) -> isize {
+        fn start<T: Copy, R: Rank>(whole: Strided<&T, R>, outer: usize, run: usize) -> isize {
             let (shape, strides) = whole.axes();
             offset_at(&shape[..outer], strides, run)
         }
@@ -168,7 +168,7 @@ impl<P: Reference, R: Rank> DoubleEndedIterator for Cursor<P, R> {
     }
 }
 
-impl<P: Reference, R: Rank> Strided<P, R> {
+impl<P: Reference<Element: Element>, R: Rank> Strided<P, R> {
     /// The view as an operand of a walk.
     #[inline]
     pub(super) fn operand(&self, role: Role) -> Operand<'_> {

@@ -1,6 +1,6 @@
 //! Typed views.
 
-use dlferry::{Bool, DType, ErrorKind, Tensor};
+use dlferry::{Bool, DType, ErrorKind, Tensor, View, View2, ViewMut, ViewMut2};
 use proptest::prelude::*;
 
 use crate::rearrange::{any_view, indices};
@@ -136,4 +136,43 @@ fn writing_backwards() {
     columns.iter_mut().rev().zip(10..).for_each(|(element, value)| *element = value);
     drop(columns);
     assert_eq!(values(Ok(tensor)), [13, 11, 12, 10]);
+}
+
+/// Uses the methods that need no dtype, knowing no more of `T` than an operator over `Number` does.
+fn transposed<T: Copy>(values: [T; 6]) -> [T; 6] {
+    let matrix: View2<'_, T> = View::from_slice([2, 3], &values).unwrap();
+    assert_eq!((matrix.shape(), matrix.strides(), matrix.len()), ([2, 3], [3, 1], 6));
+    assert!(matrix.get([2, 0]).is_none() && matrix.as_slice().is_some());
+    assert_eq!(matrix.slice(1, 1..).unwrap().iter().count(), 4);
+
+    let mut result = values;
+    let mut columns: ViewMut2<'_, T> = ViewMut::from_slice([3, 2], &mut result).unwrap();
+    let turned = matrix.permute([1, 0]).unwrap();
+    for (mut to, from) in columns.rows_mut().zip(turned.outer_iter()) {
+        to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+    }
+    let corner = columns.view()[[2, 0]];
+    columns.view_mut()[[2, 0]] = columns[[2, 1]];
+    columns.slice_mut(0, 2..).unwrap()[[0, 1]] = corner;
+    result
+}
+
+#[test]
+fn views_hold_any_copy_type() {
+    let text = String::from("abcdef");
+    let borrowed = std::array::from_fn(|at| &text[at..=at]);
+    assert_eq!(transposed(borrowed).concat(), "adbefc");
+    assert_eq!(transposed([(); 6]).len(), 6);
+}
+
+#[test]
+fn a_view_of_zero_sized_values_counts_them_in_an_isize() {
+    let units = [(); usize::MAX];
+    let error = View::from_slice([usize::MAX], &units).map(|view| view.len()).unwrap_err();
+    assert!(error.to_string().contains("overflows"), "{error}");
+
+    let half = isize::MAX as usize / 2;
+    let matrix = View::from_slice([half, 2], &units[..2 * half]).unwrap();
+    assert_eq!(matrix.permute([1, 0]).unwrap().rows().next_back().unwrap().len(), half);
+    assert!(matrix.get([half - 1, 1]).is_some() && matrix.get([half, 0]).is_none());
 }
