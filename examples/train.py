@@ -1,14 +1,15 @@
-"""Trains a small network with the Rust `rms_norm` in it, under `torch.compile` and `jax.jit`.
+"""Trains a small network of Rust operators, under `torch.compile` and `jax.jit`.
 
-Each is trained again from the same start with the framework's own operations, for comparison.
+Its `rms_norm`, `gelu` and `cross_entropy` have no backward function: dlferry derives the gradients.
+It is trained again from the same start with the framework's own operations, for comparison.
 """
 
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import dlferry_operators
+import dlferry_operators as ops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,12 +18,35 @@ from sklearn.datasets import load_digits
 
 STEPS, WIDTH, RATE = 100, 256, 0.1
 
-Norm = Callable[[Any, Any], Any]
 # Takes one step of gradient descent, and returns the loss before it.
 Step = Callable[[], float]
 
 DIGITS = load_digits()
 IMAGES, LABELS = (DIGITS.data / 16).astype(np.float32), DIGITS.target
+
+
+class Layers(NamedTuple):
+    rms_norm: Callable[[Any, Any], Any]
+    gelu: Callable[[Any], Any]
+    cross_entropy: Callable[[Any, Any], Any]
+
+    def loss(self, weights: list[Any], images: Any, labels: Any) -> Any:
+        first, gain, last = weights
+        logits = self.gelu(self.rms_norm(images @ first, gain)) @ last
+        return self.cross_entropy(logits, labels).mean()
+
+
+RUST = Layers(ops.rms_norm, ops.gelu, ops.cross_entropy)
+TORCH = Layers(
+    lambda x, w: torch.rms_norm(x, w.shape, w, 1e-6),
+    torch.nn.functional.gelu,
+    lambda logits, labels: torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
+)
+JAX = Layers(
+    lambda x, w: x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * w,
+    lambda x: jax.nn.gelu(x, approximate=False),
+    lambda logits, labels: -(jax.nn.one_hot(labels, 10) * jax.nn.log_softmax(logits)).sum(-1),
+)
 
 
 def initial_weights() -> list[Any]:
@@ -32,19 +56,15 @@ def initial_weights() -> list[Any]:
     return [first, np.ones(WIDTH, np.float32), last]
 
 
-def torch_step(norm: Norm) -> Step:
+def torch_step(layers: Layers) -> Step:
     images, labels = torch.tensor(IMAGES), torch.tensor(LABELS)
     weights = [torch.tensor(values, requires_grad=True) for values in initial_weights()]
     optimizer = torch.optim.SGD(weights, RATE)
-
-    @torch.compile(fullgraph=True)
-    def loss_of(first: torch.Tensor, gain: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-        logits = norm(images @ first, gain).relu() @ last
-        return torch.nn.functional.cross_entropy(logits, labels)
+    loss_of = torch.compile(layers.loss, fullgraph=True)
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = loss_of(*weights)
+        loss = loss_of(weights, images, labels)
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -52,18 +72,13 @@ def torch_step(norm: Norm) -> Step:
     return step
 
 
-def jax_step(norm: Norm) -> Step:
-    images, labels = jnp.asarray(IMAGES), jax.nn.one_hot(LABELS, 10)
+def jax_step(layers: Layers) -> Step:
+    images, labels = jnp.asarray(IMAGES), jnp.asarray(LABELS)
     weights = [jnp.asarray(values) for values in initial_weights()]
-
-    def loss_of(weights: list[jax.Array]) -> jax.Array:
-        first, gain, last = weights
-        logits = jax.nn.relu(norm(images @ first, gain)) @ last
-        return -(labels * jax.nn.log_softmax(logits)).sum(-1).mean()
 
     @jax.jit
     def update(weights: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        loss, gradients = jax.value_and_grad(loss_of)(weights)
+        loss, gradients = jax.value_and_grad(layers.loss)(weights, images, labels)
         return loss, jax.tree.map(lambda it, gradient: it - RATE * gradient, weights, gradients)
 
     def step() -> float:
@@ -71,14 +86,6 @@ def jax_step(norm: Norm) -> Step:
         return float(loss)
 
     return step
-
-
-def torch_norm(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-    return torch.rms_norm(x, w.shape, w, 1e-6)
-
-
-def jax_norm(x: jax.Array, w: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * w
 
 
 def train(name: str, step: Step) -> list[float]:
@@ -95,11 +102,11 @@ def train(name: str, step: Step) -> list[float]:
 def main() -> None:
     print(f"{len(IMAGES):,} handwritten digits from the UCI repository, by way of scikit-learn")
     for title, make_step, own in [
-        ("torch.compile", torch_step, torch_norm),
-        ("jax.jit", jax_step, jax_norm),
+        ("torch.compile", torch_step, TORCH),
+        ("jax.jit", jax_step, JAX),
     ]:
         print(f"\nUnder {title}, {STEPS} steps")
-        ours = train("Rust", make_step(dlferry_operators.rms_norm))
+        ours = train("Rust", make_step(RUST))
         theirs = train("its own", make_step(own))
         if not ours[-1] < ours[0] / 4:
             raise SystemExit("the loss did not fall")

@@ -7,6 +7,7 @@
 
 test-rust: env
 	cargo test --features "$(TEST_FEATURES:%=dlferry/%)"
+	cargo test -p dlferry-operators --no-default-features
 
 # `test-compiled` tests the optimised operators, which take a minute longer to build.
 test-python test-public-apis: OPERATORS_PROFILE := $(UNOPTIMISED)

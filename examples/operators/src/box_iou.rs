@@ -1,8 +1,8 @@
-use dlferry::Float;
+use dlferry::Number;
 
 /// The intersection over union of each box in `a` with each in `b`. A box is x1, y1, x2, y2.
 #[dlferry::op("(n, 4), (m, 4) -> (n, m)", not_differentiable)]
-pub fn box_iou<T: Float>(a: &[[T; 4]], b: &[[T; 4]], iou: &mut [T]) {
+pub fn box_iou<T: Number>(a: &[[T; 4]], b: &[[T; 4]], iou: &mut [T]) {
     for (a, row) in a.iter().zip(iou.chunks_mut(b.len().max(1))) {
         for (b, iou) in b.iter().zip(row) {
             let overlap = |axis: usize| a[axis + 2].min(b[axis + 2]) - a[axis].max(b[axis]);
@@ -12,6 +12,7 @@ pub fn box_iou<T: Float>(a: &[[T; 4]], b: &[[T; 4]], iou: &mut [T]) {
     }
 }
 
-fn area<T: Float>(&[x1, y1, x2, y2]: &[T; 4]) -> T {
+#[inline(always)]
+fn area<T: Number>(&[x1, y1, x2, y2]: &[T; 4]) -> T {
     (x2 - x1) * (y2 - y1)
 }
