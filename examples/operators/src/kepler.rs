@@ -9,12 +9,11 @@ use dlferry::Number;
 pub fn kepler<T: Number>(m: T, e: T, anomaly: &mut T) {
     let e = if e >= T::ZERO && e < T::ONE { e } else { T::NAN };
     let angle = without_whole_turns(m);
-    // Each of Newton's steps doubles the correct digits. A fixed number of them lets the calls
-    // share a vector, which a test for convergence would not.
-    let mut root = first_guess(angle, e).constant();
-    for _ in 0..3 {
-        root -= ((T::ONE - e) * root + e * less_its_sine(root) - angle) / slope(root, e);
-    }
+    let guess = first_guess(angle, e).constant();
+    // Each of Newton's steps doubles the correct digits. They are written out, since a loop would
+    // keep the calls from sharing a vector.
+    let step = |x: T| x - ((T::ONE - e) * x + e * less_its_sine(x) - angle) / slope(x, e);
+    let root = step(step(step(guess)));
     *anomaly = m + e * root.sin();
 }
 
@@ -51,8 +50,8 @@ fn first_guess<T: Number>(m: T, e: T) -> T {
 #[inline(always)]
 fn less_its_sine<T: Number>(x: T) -> T {
     let mut series = T::ZERO;
-    for k in (1..=9).rev() {
-        series = (x - series) * x * x * T::of(1.0 / f64::from(2 * k * (2 * k + 1)));
+    for k in (1..10).rev() {
+        series = (x - series) * (x * x * T::of(1.0 / f64::from(2 * k * (2 * k + 1))));
     }
     let difference = x - x.sin();
     if x.abs() < T::ONE { series } else { difference }
