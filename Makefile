@@ -69,7 +69,8 @@ test-full: test test-compiled test-casts test-loops test-stress test-known-fault
 
 ## bench: every benchmark that needs no GPU
 bench: bench-calls bench-conversions bench-views bench-copies bench-loops bench-operators \
-	bench-wire bench-batches bench-checkpoints bench-threads bench-adapters bench-build
+	bench-language bench-wire bench-batches bench-checkpoints bench-threads bench-adapters \
+	bench-build
 
 ## clean: remove target, .build and .venv
 clean:

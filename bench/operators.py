@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from passes import jax_training, torch_training, waiting
 from timing import (
     Target,
     argument_parser,
@@ -114,28 +115,10 @@ def changing_scalar(rounds: int) -> Target:
     return Target("eager `jax.grad` with a new scalar, beside `jnp`", times[0], times[1], 1.5)
 
 
-def waiting(function: Callable[..., Any], *arguments: jax.Array) -> Callable[[], object]:
-    jitted = jax.jit(function)
-    return lambda: jax.block_until_ready(jitted(*arguments))
-
-
 def looping(step: Callable[..., Any]) -> Callable[[], object]:
     return waiting(
         lambda y: jax.lax.fori_loop(0, STEPS, lambda _, z: step(z, y), y), jnp.ones((4, 4))
     )
-
-
-def torch_training(function: Callable[..., Any], *tensors: torch.Tensor) -> Callable[[], object]:
-    """The last of `tensors` is the result's gradient."""
-    inputs = [it.detach().requires_grad_() for it in tensors[:-1]]
-    return lambda: torch.autograd.grad(function(*inputs), inputs, tensors[-1])
-
-
-def jax_training(
-    function: Callable[..., Any], x: jax.Array, w: jax.Array, given: jax.Array
-) -> object:
-    y, pull_back = jax.vjp(function, x, w)
-    return y, pull_back(given)
 
 
 def loop_steps(rounds: int, peer: Path) -> Iterator[Target]:

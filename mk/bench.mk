@@ -7,7 +7,8 @@ RUST_PEERS := rust-numpy-dlpark pyo3-dlpack dlpk
 PEER_CXX = $(CXX) -std=c++20 -O3 -DNDEBUG -shared -fPIC -fvisibility=hidden -fno-stack-protector
 
 .PHONY: bench-calls bench-conversions bench-copies bench-loops bench-operators bench-views \
-	bench-wire bench-batches bench-checkpoints bench-threads bench-adapters bench-build kernels peers
+	bench-wire bench-batches bench-checkpoints bench-threads bench-adapters bench-build kernels peers \
+	bench-language
 
 ## bench-calls: a call beside other bindings, or with BESIDE=COMMIT beside that build
 bench-calls: env example $(or $(call beside_build,dlferry_example),peers)
@@ -40,6 +41,12 @@ bench-operators: .build/recent-peers/.ready
 		$$($(<D)/bin/python -m tvm_ffi.config --cxxflags --ldflags --libs)
 	$(<D)/bin/python bench/operators.py --peer $(<D)/axpy.so $(ARGS)
 endif
+
+## bench-language: operators and their derived gradients beside PyTorch, JAX and Numba
+bench-language: override export CARGO_TARGET_DIR := $(CARGO_TARGET_DIR)/recent
+bench-language: .build/recent-peers/.ready
+	$(call install,examples/operators bench/kernels,--python $(<D),,$(<D))
+	TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/.build/inductor $(<D)/bin/python bench/language.py $(ARGS)
 
 bench-wire: env package
 	$(PY) bench/wire.py $(ARGS)

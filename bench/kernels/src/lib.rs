@@ -1,12 +1,19 @@
-//! Loops that bench/loops.py times, beyond those of the example extension.
+//! The loops that bench/loops.py times and the operators that bench/language.py times, beyond those
+//! of the examples.
 
 #![forbid(unsafe_code)]
+
+mod rms_norm;
+mod soft_dtw;
 
 #[pyo3::pymodule(gil_used = false)]
 mod dlferry_kernels {
     use dlferry::prelude::*;
     use dlferry::{Float, Zip};
     use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{rms_norm::rms_norm, soft_dtw::soft_dtw};
 
     type Array<'py> = PyResult<Bound<'py, PyAny>>;
 
