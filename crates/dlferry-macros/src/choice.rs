@@ -37,22 +37,22 @@ pub fn choice(item: &ItemEnum) -> Result<TokenStream> {
             impl #name {
                 // A default is a constant, which cannot call a method of a trait.
                 #[doc(hidden)]
-                pub const fn __number(self) -> __op::Number {
-                    __op::Number::Integer(match self { #(Self::#variants => #indices),* })
+                pub const fn __number(self) -> __op::ScalarValue {
+                    __op::ScalarValue::Integer(match self { #(Self::#variants => #indices),* })
                 }
             }
 
             impl __op::ScalarType for #name {
-                const KIND: __op::NumberKind = __op::NumberKind::Choice(&[#(#texts),*]);
+                const KIND: __op::ScalarKind = __op::ScalarKind::Choice(&[#(#texts),*]);
 
-                fn from_number(number: __op::Number) -> Self {
+                fn from_number(number: __op::ScalarValue) -> Self {
                     match number.integer() {
                         #(#indices => Self::#variants,)*
                         _ => ::core::unreachable!("a scalar is checked before the call"),
                     }
                 }
 
-                fn into_number(self) -> __op::Number {
+                fn into_number(self) -> __op::ScalarValue {
                     self.__number()
                 }
             }

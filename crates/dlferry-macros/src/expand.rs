@@ -5,11 +5,11 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Error, Expr, Ident, Path, Result, Type};
+use syn::{Error, Expr, Ident, Path, Result, Type, parse_quote};
 
-use crate::function::{Function, INTEGERS, Role, spelled, type_name};
+use crate::function::{Function, INTEGERS, Parameter, Role, spelled, type_name};
 use crate::options::{BackwardOptions, Gradient, Options};
-use crate::signature::Signature;
+use crate::signature::{Signature, scratch_cores};
 
 /// Python's keywords that Rust allows as names, with or without `r#`.
 const PYTHON_KEYWORDS: &str = "False None True and as assert async await break class continue def \
@@ -18,7 +18,8 @@ const PYTHON_KEYWORDS: &str = "False None True and as assert async await break c
 
 pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
     check(function, options)?;
-    let Signature { axes, cores, conditions } = Signature::parse(&options.signature, function)?;
+    let Signature { axes, mut cores, conditions } = Signature::parse(&options.signature, function)?;
+    cores.extend(scratch_cores(options.scratch.as_ref(), function)?);
     let Function { name, docs, .. } = function;
     let text = &options.signature;
     let types = options.types.as_deref();
@@ -27,54 +28,70 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
     let gradient = match &options.gradient {
         Gradient::Missing => quote!(__op::Gradient::Missing),
         Gradient::NotDifferentiable => quote!(__op::Gradient::NotDifferentiable),
+        Gradient::Derived(_) => quote!(__op::Gradient::Derived),
         Gradient::Backward(backward) => {
             let instances = instances(function, types, quote!(#backward));
             quote_spanned! {backward.span()=> {
                 const DECLARED: __op::Function = <#backward as __op::Backward>::DECLARED;
                 const TENSORS: [__op::TensorParameter; DECLARED.tensors.len()] =
                     __op::link_tensors(&__FORWARD, &DECLARED);
-                __op::Gradient::Backward(__op::check_backward(&__FORWARD, __op::Function {
+                __op::Gradient::Backward(__op::link_backward(&__FORWARD, __op::Function {
                     name: __FORWARD.name,
                     tensors: &TENSORS,
                     scalars: __op::link_scalars(&__FORWARD, &DECLARED),
                     instances: #instances,
                     ..DECLARED
-                }, DECLARED.name))
+                }, DECLARED.name, __AXES))
             }}
         }
     };
-    let call = call(function);
+    let (backward_passes, is_checkable) = match &options.gradient {
+        Gradient::Backward(backward) => (quote!(<#backward as __op::Differentiable>::PASSES), function.is_over_numbers),
+        _ => (quote!(::core::option::Option::None), false),
+    };
+    let methods = methods(function, is_checkable);
     let number = unique_number(name);
     Ok(with_body(
         function,
         "The operator that is made of the function of this name.",
         quote! {
-            const __FORWARD: __op::Function = __op::check(#forward);
+            const __AXES: &[&str] = &[#(#axes),*];
+            const __FORWARD: __op::Function = __op::check(#forward, __AXES);
+            const __GRADIENT: __op::Gradient = #gradient;
+            static __DERIVATIVES: ::std::sync::OnceLock<::std::vec::Vec<::core::option::Option<__op::Function>>> =
+                ::std::sync::OnceLock::new();
             const __DEFINITION: __op::Definition = __op::Definition {
                 doc: ::core::concat!(#(#docs, "\n"),*),
                 signature: #text,
-                axes: &[#(#axes),*],
+                axes: __AXES,
                 conditions: &[#(#conditions),*],
                 forward: __FORWARD,
-                gradient: #gradient,
+                gradient: __GRADIENT,
+                passes: __op::needed_passes(
+                    &__FORWARD,
+                    &__GRADIENT,
+                    [<#name as __op::Differentiable>::PASSES, #backward_passes],
+                ),
+                derivatives: || &__DERIVATIVES,
             };
             impl ::dlferry::Operator for #name {
                 const DEFINITION: &'static __op::Definition = &__DEFINITION;
             }
             #[allow(dead_code, clippy::too_many_arguments)]
             impl #name {
-                #call
+                #methods
             }
             ::dlferry::__export_operator!(#name, #number);
         },
     ))
 }
 
-pub fn backward(function: &Function, options: &BackwardOptions) -> TokenStream {
+pub fn backward(function: &Function, options: &BackwardOptions) -> Result<TokenStream> {
     let name = &function.name;
-    let cores: Vec<_> = function.tensors().map(|_| quote!(&[])).collect();
+    let mut cores: Vec<_> = function.tensors().map(|_| quote!(&[])).collect();
+    cores.extend(scratch_cores(options.scratch.as_ref(), function)?);
     let declared = declaration(function, &cores, &quote!(&[]), &options.cuda);
-    with_body(
+    Ok(with_body(
         function,
         "What lets an operator name the function of this name as its `backward`.",
         quote! {
@@ -82,7 +99,7 @@ pub fn backward(function: &Function, options: &BackwardOptions) -> TokenStream {
                 const DECLARED: __op::Function = #declared;
             }
         },
-    )
+    ))
 }
 
 /// Tells an operator from any other in a library. Each use of a macro has a span of its own.
@@ -99,6 +116,13 @@ fn check(function: &Function, options: &Options) -> Result<()> {
         |name: &Ident| PYTHON_KEYWORDS.split_whitespace().any(|it| it == spelled(name));
     if is_keyword(&function.name) {
         return fail(&function.name, "this is a keyword in Python; choose another name");
+    }
+    if let Gradient::Derived(auto) = &options.gradient
+        && !function.is_over_numbers
+    {
+        let message = "`backward = auto` needs a function that is generic over `T: Number`, since only \
+                       such numbers can carry derivatives; bound `T` by `Number` in place of `Float`";
+        return Err(Error::new_spanned(auto, message));
     }
     let mut has_default = false;
     for argument in function.arguments() {
@@ -135,16 +159,32 @@ fn check(function: &Function, options: &Options) -> Result<()> {
 fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
     let Function { name, visibility, generics, .. } = function;
     let local = |parameter: &Ident| format_ident!("__{}", parameter);
-    let lenders: Vec<_> = function.tensors().map(|(_, tensor)| &tensor.lender).collect();
-    let list = lenders.iter().rfold(quote!(()), |rest, lender| quote!((#lender, #rest)));
-    let locals: Vec<_> = function.tensors().map(|(name, _)| local(name)).collect();
+    let marked = function.cores().map(|(_, tensor)| {
+        let lender = &tensor.lender;
+        match function.is_over_numbers && tensor.mentions_element {
+            true => quote_spanned!(lender.span()=> __op::Active<#lender>),
+            false => quote_spanned!(lender.span()=> __op::Constant<#lender>),
+        }
+    });
+    let list = marked.collect::<Vec<_>>().iter().rfold(quote!(()), |rest, first| quote!((#first, #rest)));
+    let locals: Vec<_> = function.cores().map(|(name, _)| local(name)).collect();
     let pattern = locals.iter().rfold(quote!(()), |rest, local| quote!((#local, #rest)));
-    let (scalars, arguments) = arguments(function, quote!(block), local);
+    let (scalars, arguments) = arguments(function, quote!(__scalars), function.parameters.iter(), local);
     let (element, header, turbofish) = match &function.element {
         Some(element) => (quote!(#element), quote!(#generics), quote!(::<#element>)),
         None => (quote!(__T), quote!(<__T>), quote!()),
     };
-    let bounds = &generics.where_clause;
+    let mut bounds = generics.clone().make_where_clause().clone();
+    let mut passes = quote!();
+    if function.is_over_numbers {
+        bounds.predicates.push(parse_quote!(#element: ::dlferry::Number<Wide = #element> + 'static));
+        passes = quote! {
+            const PASSES: ::core::option::Option<__op::Passes> = {
+                const SEEDS: __op::Seeds = __op::Seeds::of(&<#name as __op::Body<f32>>::OUTLINES);
+                ::core::option::Option::Some(__op::Passes::of::<#name, { SEEDS.slots }, { SEEDS.rows }>())
+            };
+        };
+    }
     let outcome =
         quote_spanned!(name.span()=> __op::Outcome::into_result(#name #turbofish(#arguments)));
     quote! {
@@ -157,31 +197,41 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
             use ::dlferry::__private::op as __op;
 
             impl #header __op::Body<#element> for #name #bounds {
-                const FORMS: &'static [__op::Form] = &[#(<#lenders as __op::Parameter>::FORM),*];
+                const FORMS: &'static [__op::Form] = __op::forms_of::<#element, #list>();
+                const OUTLINES: [__op::Outline; __op::MOST_PARAMETERS] =
+                    <#list as __op::List<#element>>::OUTLINES;
 
-                fn run(block: &mut __op::Block<'_>) -> ::dlferry::Result<()> {
+                #[inline(always)]
+                fn with_scalars(
+                    __scalars: &[__op::ScalarValue],
+                ) -> impl __op::Callable<#element, List: __op::FormList<#element>, Error = ::dlferry::Error> {
                     #scalars
-                    block.each::<#list>(#[inline(always)] move |#pattern| #outcome)
+                    __op::callable::<#element, #list>(#[inline(always)] move |#pattern| #outcome)
                 }
+            }
+
+            impl __op::Differentiable for #name {
+                #passes
             }
             #more
         };
     }
 }
 
-/// The statements that read each scalar from `source`, and the list of all the arguments. `local`
-/// names the variable that holds a parameter.
-fn arguments(
+/// The statements that read each scalar from the slice `source`, and the list of the arguments for
+/// `parameters`. `local` names the variable that holds a parameter.
+fn arguments<'a>(
     function: &Function,
     source: TokenStream,
+    parameters: impl Iterator<Item = &'a Parameter>,
     local: impl Fn(&Ident) -> Ident,
 ) -> (TokenStream, TokenStream) {
     let scalars = function.scalars().enumerate().map(|(index, (name, kind, _))| {
         let local = local(name);
         let kind = as_scalar(kind);
-        quote!(let #local = #kind::from_number(#source.scalar(#index));)
+        quote!(let #local = #kind::from_number(#source[#index]);)
     });
-    let arguments = function.parameters.iter().map(|parameter| local(&parameter.name));
+    let arguments = parameters.map(|parameter| local(&parameter.name));
     (quote!(#(#scalars)*), quote!(#(#arguments),*))
 }
 
@@ -190,7 +240,7 @@ fn as_scalar(kind: &Type) -> TokenStream {
     quote_spanned!(kind.span()=> <#kind as __op::ScalarType>)
 }
 
-/// The `Number` of a scalar's default, as a constant.
+/// The `ScalarValue` of a scalar's default, as a constant.
 fn default_number(kind: &Type, value: &Expr) -> TokenStream {
     let variant = match &*type_name(kind) {
         "f64" | "f32" => quote!(Float),
@@ -198,7 +248,7 @@ fn default_number(kind: &Type, value: &Expr) -> TokenStream {
         name if INTEGERS.contains(&name) => quote!(Integer),
         _ => return quote!(<#kind>::__number(#value)),
     };
-    quote!(__op::Number::#variant(::core::convert::identity::<#kind>(#value) as _))
+    quote!(__op::ScalarValue::#variant(::core::convert::identity::<#kind>(#value) as _))
 }
 
 /// An expression for the `Function` that describes the parameters.
@@ -211,15 +261,17 @@ fn declaration(
     let cuda = cuda.iter().map(|body| cuda_body(function, body));
     let reads = function.tensors_that(false).count();
     let position = |name: &Ident| function.arguments().position(|it| it.name == *name);
-    let tensors = function.tensors().zip(cores).enumerate().map(|(at, ((name, tensor), core))| {
+    let tensors = function.cores().zip(cores).enumerate().map(|(at, ((name, tensor), core))| {
         let position = position(name).unwrap_or_else(|| at - reads);
         let is_generic = tensor.is_generic;
         let name = spelled(name);
         quote!(__op::TensorParameter {
             name: #name, position: #position, core: #core, is_generic: #is_generic,
-            origin: #at, is_gradient: false,
+            origin: #at, slot: ::core::option::Option::None,
         })
     });
+    let tensors: Vec<_> = tensors.collect();
+    let (tensors, scratch) = tensors.split_at(function.tensors().count());
     let scalars = function.scalars().map(|(name, kind, default)| {
         let position = position(name);
         let name = spelled(name);
@@ -238,6 +290,8 @@ fn declaration(
         name: #name,
         tensors: &[#(#tensors),*],
         reads: #reads,
+        scratch: &[#(#scratch),*],
+        wires: &[],
         scalars: &[#(#scalars),*],
         instances: #instances,
         cuda: &[#(#cuda),*],
@@ -259,7 +313,8 @@ fn cuda_body(function: &Function, body: &Path) -> TokenStream {
             };
         }
     });
-    let (scalars, arguments) = arguments(function, quote!(__0), local);
+    let parameters = function.parameters.iter().filter(|it| !matches!(it.role, Role::Scratch(_)));
+    let (scalars, arguments) = arguments(function, quote!(__0.scalars()), parameters, local);
     quote!({
         fn __1(__0: &#cuda::DeviceCall<'_>) -> ::dlferry::Result<bool> {
             #(#tensors)*
@@ -278,6 +333,9 @@ fn instances(function: &Function, types: Option<&[Type]>, body: TokenStream) -> 
     };
     let all = match (&function.element, types) {
         (None, _) => vec![quote!(__op::Instance::of::<#body, ()>(::core::option::Option::None))],
+        (_, Some(types)) if function.is_over_numbers => {
+            types.iter().map(|it| instance(quote!(#it), quote!(<#it as ::dlferry::Number>::Wide))).collect()
+        }
         (_, Some(types)) => types.iter().map(|it| instance(quote!(#it), quote!(#it))).collect(),
         (_, None) => vec![
             instance(quote!(f32), quote!(f32)),
@@ -289,8 +347,8 @@ fn instances(function: &Function, types: Option<&[Type]>, body: TokenStream) -> 
     quote!(const { &[#(#all),*] })
 }
 
-/// The operator's method `call`, which takes tensors.
-fn call(function: &Function) -> TokenStream {
+/// The operator's methods, which take tensors: `call`, and `check_backward` if it can have that.
+fn methods(function: &Function, is_checkable: bool) -> TokenStream {
     let parameters = function.arguments().map(|argument| {
         let name = &argument.name;
         match &argument.role {
@@ -298,14 +356,31 @@ fn call(function: &Function) -> TokenStream {
             Role::Tensor(it) if it.is_optional => {
                 quote!(#name: ::core::option::Option<&::dlferry::Tensor>)
             }
-            Role::Tensor(_) => quote!(#name: &::dlferry::Tensor),
+            _ => quote!(#name: &::dlferry::Tensor),
         }
     });
     let inputs = function.tensors_that(false).map(|(name, _)| name);
     let scalars = function.scalars().map(|(name, ..)| quote!(__op::ScalarType::into_number(#name)));
     let results: Vec<_> = function.tensors_that(true).map(|(name, _)| name).collect();
     let tensors = results.iter().map(|_| quote!(::dlferry::Tensor));
+    let parameters = quote!(#(#parameters),*);
+    let arguments = quote!(&[#(#inputs.into()),*], &[#(#scalars),*]);
+    let count = results.len();
+    let check = is_checkable.then(|| quote! {
+        /// Compares the gradients that the backward function gives for these arguments with those that
+        /// `backward = auto` would derive. It is for a test, and is sharpest in float64.
+        ///
+        /// # Errors
+        /// If the call fails, or the two differ in the first half of their digits.
+        #[inline]
+        #[allow(clippy::useless_conversion)]
+        pub fn check_backward(#parameters) -> ::dlferry::Result<()> {
+            __op::check_backward::<#count>(&__DEFINITION, <Self as __op::Differentiable>::PASSES, #arguments)
+        }
+    });
     quote! {
+        #check
+
         /// Calls the operator on tensors in host memory, of any layout, and on threads if they are
         /// large.
         ///
@@ -313,8 +388,8 @@ fn call(function: &Function) -> TokenStream {
         /// If their shapes or dtypes do not suit it, one is being written, or its function fails
         /// or panics.
         #[allow(unused_parens, clippy::useless_conversion)]
-        pub fn call(#(#parameters),*) -> ::dlferry::Result<(#(#tensors),*)> {
-            let [#(#results),*] = __op::call(&__DEFINITION, &[#(#inputs.into()),*], &[#(#scalars),*])?;
+        pub fn call(#parameters) -> ::dlferry::Result<(#(#tensors),*)> {
+            let [#(#results),*] = __op::call(&__DEFINITION, #arguments)?;
             ::core::result::Result::Ok((#(#results),*))
         }
     }

@@ -4,8 +4,9 @@ use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
+use syn::visit_mut::{self, VisitMut};
 use syn::{
-    Attribute, Error, Expr, FnArg, GenericArgument, GenericParam, Generics, Ident, ItemFn, Meta,
+    Attribute, ExprMethodCall, Stmt, TypeParamBound, WherePredicate, Error, Expr, FnArg, GenericArgument, GenericParam, Generics, Ident, ItemFn, Meta,
     Pat, PatType, PathArguments, PathSegment, Result, Type, TypeArray, TypeReference, TypeSlice,
     Visibility, parse_quote,
 };
@@ -23,6 +24,8 @@ pub struct Function {
     pub generics: Generics,
     /// The type parameter.
     pub element: Option<Ident>,
+    /// Whether that is bound by `Number` and not by `Float`, so that it can carry derivatives.
+    pub is_over_numbers: bool,
     pub parameters: Vec<Parameter>,
 }
 
@@ -33,6 +36,7 @@ pub struct Parameter {
 
 pub enum Role {
     Tensor(Tensor),
+    Scratch(Tensor),
     Scalar { kind: Box<Type>, default: Option<Expr> },
 }
 
@@ -42,6 +46,50 @@ pub struct Tensor {
     pub is_written: bool,
     pub is_optional: bool,
     pub is_generic: bool,
+    /// Whether its type mentions the type parameter at all, as `T::Wide` does.
+    pub mentions_element: bool,
+}
+
+/// Marks the closures that methods are given for inlining, as a row's are. An attribute can stand on
+/// a closure only in some places, and an argument is one of them.
+struct InlineClosures;
+
+impl VisitMut for InlineClosures {
+    fn visit_expr_method_call_mut(&mut self, call: &mut ExprMethodCall) {
+        visit_mut::visit_expr_method_call_mut(self, call);
+        call.args.iter_mut().for_each(mark);
+    }
+
+    fn visit_stmt_mut(&mut self, statement: &mut Stmt) {
+        visit_mut::visit_stmt_mut(self, statement);
+        // The last expression of a block is another such place.
+        if let Stmt::Local(local) = statement
+            && let Some(init) = local.init.as_mut().filter(|it| matches!(*it.expr, Expr::Closure(_)))
+        {
+            let closure = &mut *init.expr;
+            mark(closure);
+            *closure = parse_quote!({ #closure });
+        }
+    }
+}
+
+fn mark(expression: &mut Expr) {
+    if let Expr::Closure(closure) = expression
+        && !closure.attrs.iter().any(|attribute| is(attribute, "inline"))
+    {
+        closure.attrs.push(parse_quote!(#[inline(always)]));
+    }
+}
+
+/// Whether the one type parameter has a bound of that name.
+fn is_bound_by(generics: &Generics, name: &str) -> bool {
+    let predicates = generics.where_clause.iter().flat_map(|clause| &clause.predicates);
+    let later = predicates.filter_map(|predicate| match predicate {
+        WherePredicate::Type(it) if generics.type_params().any(|own| own.ident == type_name(&it.bounded_ty)) => Some(&it.bounds),
+        _ => None,
+    });
+    let mut bounds = generics.type_params().map(|it| &it.bounds).chain(later).flatten();
+    bounds.any(|bound| matches!(bound, TypeParamBound::Trait(it) if it.path.segments.last().is_some_and(|last| last.ident == name)))
 }
 
 impl Function {
@@ -57,6 +105,7 @@ impl Function {
             item.attrs.push(parse_quote!(#[inline(always)]));
         }
         item.attrs.push(parse_quote!(#[allow(clippy::too_many_arguments)]));
+        InlineClosures.visit_block_mut(&mut item.block);
 
         let mut generics = item.sig.generics.params.iter();
         let element = match (generics.next(), generics.next()) {
@@ -85,9 +134,10 @@ impl Function {
             generics: item.sig.generics.clone(),
             parameters: parameters.collect::<Result<_>>()?,
             element,
+            is_over_numbers: is_bound_by(&item.sig.generics, "Number") && !is_bound_by(&item.sig.generics, "Float"),
         };
-        if function.tensors().count() > MOST || function.scalars().count() > MOST {
-            let message = format!("an operator can have {MOST} tensors and {MOST} scalars");
+        if function.cores().count() > MOST || function.scalars().count() > MOST {
+            let message = format!("an operator can have {MOST} tensors, scratch included, and {MOST} scalars");
             return Err(Error::new_spanned(&function.name, message));
         }
         Ok(function)
@@ -108,17 +158,29 @@ impl Function {
         self.tensors_that(false).chain(self.tensors_that(true))
     }
 
+    pub fn scratch(&self) -> impl Iterator<Item = (&Ident, &Tensor)> {
+        self.parameters.iter().filter_map(|parameter| match &parameter.role {
+            Role::Scratch(scratch) => Some((&parameter.name, scratch)),
+            _ => None,
+        })
+    }
+
+    /// The tensors, and then the scratch.
+    pub fn cores(&self) -> impl Iterator<Item = (&Ident, &Tensor)> {
+        self.tensors().chain(self.scratch())
+    }
+
     /// The scalar parameters, each with its type and its default.
     pub fn scalars(&self) -> impl Iterator<Item = (&Ident, &Type, Option<&Expr>)> {
         self.parameters.iter().filter_map(|parameter| match &parameter.role {
             Role::Scalar { kind, default } => Some((&parameter.name, &**kind, default.as_ref())),
-            Role::Tensor(_) => None,
+            _ => None,
         })
     }
 
-    /// What a caller passes: all but the results.
+    /// What a caller passes: all but the results and the scratch.
     pub fn arguments(&self) -> impl Iterator<Item = &Parameter> {
-        let is_result = |role: &Role| matches!(role, Role::Tensor(tensor) if tensor.is_written);
+        let is_result = |role: &Role| matches!(role, Role::Tensor(tensor) | Role::Scratch(tensor) if tensor.is_written);
         self.parameters.iter().filter(move |parameter| !is_result(&parameter.role))
     }
 }
@@ -138,6 +200,7 @@ impl Parameter {
             return Err(Error::new_spanned(&typed.pat, "give the parameter a name"));
         };
         let role = match (Tensor::new(&typed.ty, element), defaults) {
+            (Some(tensor), []) if type_name(&typed.ty) == "Scratch" => Role::Scratch(tensor),
             (Some(tensor), []) => Role::Tensor(tensor),
             (None, []) => Role::Scalar { kind: typed.ty.clone(), default: None },
             (None, [default]) if inside_option(&typed.ty).is_none() => {
@@ -154,7 +217,7 @@ impl Parameter {
 
     pub fn can_be_left_out(&self) -> bool {
         match &self.role {
-            Role::Tensor(tensor) => tensor.is_optional,
+            Role::Tensor(tensor) | Role::Scratch(tensor) => tensor.is_optional,
             Role::Scalar { kind, default } => default.is_some() || inside_option(kind).is_some(),
         }
     }
@@ -204,9 +267,18 @@ fn holds(ty: &Type, element: &Ident) -> bool {
         | Type::Slice(TypeSlice { elem, .. })
         | Type::Array(TypeArray { elem, .. }) => holds(elem, element),
         Type::Path(path) if path.qself.is_none() && path.path.is_ident(element) => true,
-        view => (last_segment(view).filter(|it| it.ident.to_string().starts_with("View")))
+        view => (last_segment(view).filter(|it| is_container_written(&it.ident.to_string()).is_some()))
             .and_then(first_type_argument)
             .is_some_and(|inner| holds(inner, element)),
+    }
+}
+
+/// Whether the container of that name is written, if it is one.
+fn is_container_written(name: &str) -> Option<bool> {
+    match name {
+        "Row" => Some(false),
+        "RowMut" | "Accumulator" | "Scratch" => Some(true),
+        _ => name.starts_with("View").then(|| name.starts_with("ViewMut")),
     }
 }
 
@@ -214,12 +286,12 @@ impl Tensor {
     /// `None` for a type that can only be a scalar's.
     fn new(ty: &Type, element: Option<&Ident>) -> Option<Self> {
         let (is_optional, inner) = inside_option(ty).map_or((false, ty), |inner| (true, inner));
-        let name = type_name(inner);
-        let (is_written, is_copied) = match bare(inner) {
-            Type::Reference(reference) => (reference.mutability.is_some(), false),
-            Type::Path(_) if name.starts_with("View") => (name.starts_with("ViewMut"), false),
-            Type::Array(_) => (false, true),
-            _ if element.is_some_and(|it| mentions(inner.to_token_stream(), it)) => (false, true),
+        let mentions_element = element.is_some_and(|it| mentions(inner.to_token_stream(), it));
+        let (is_written, is_copied) = match (bare(inner), is_container_written(&type_name(inner))) {
+            (Type::Reference(reference), _) => (reference.mutability.is_some(), false),
+            (_, Some(is_written)) => (is_written, false),
+            (Type::Array(_), _) => (false, true),
+            _ if mentions_element => (false, true),
             _ => return None,
         };
         let mut lender = inner.to_token_stream();
@@ -230,6 +302,6 @@ impl Tensor {
             lender = quote_spanned!(ty.span()=> ::core::option::Option<#lender>);
         }
         let is_generic = element.is_some_and(|it| holds(inner, it));
-        Some(Self { lender, is_written, is_optional, is_generic })
+        Some(Self { lender, is_written, is_optional, is_generic, mentions_element })
     }
 }

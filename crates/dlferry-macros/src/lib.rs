@@ -127,7 +127,7 @@ pub fn backward(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item = parse_macro_input!(item as ItemFn);
     let function = function::Function::take_from(&mut item);
     let added =
-        function.and_then(|function| Ok(expand::backward(&function, &syn::parse(options)?)));
+        function.and_then(|function| expand::backward(&function, &syn::parse(options)?));
     beside(&item, added)
 }
 

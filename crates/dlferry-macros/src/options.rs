@@ -8,11 +8,14 @@ pub struct Options {
     pub signature: LitStr,
     pub gradient: Gradient,
     pub types: Option<Vec<Type>>,
+    pub scratch: Option<LitStr>,
     pub cuda: Vec<Path>,
 }
 
 /// What stands between the brackets of `#[backward(...)]`.
+#[derive(Default)]
 pub struct BackwardOptions {
+    pub scratch: Option<LitStr>,
     pub cuda: Vec<Path>,
 }
 
@@ -20,6 +23,8 @@ pub enum Gradient {
     Missing,
     NotDifferentiable,
     Backward(Path),
+    /// It has the word `auto`.
+    Derived(Path),
 }
 
 impl Parse for Options {
@@ -31,6 +36,7 @@ impl Parse for Options {
             signature: input.parse()?,
             gradient: Gradient::Missing,
             types: None,
+            scratch: None,
             cuda: Vec::new(),
         };
         while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
@@ -43,15 +49,17 @@ impl Parse for Options {
                 }
                 "backward" => {
                     input.parse::<Token![=]>()?;
-                    options.gradient = Gradient::Backward(input.parse()?);
+                    let path: Path = input.parse()?;
+                    options.gradient = if path.is_ident("auto") { Gradient::Derived(path) } else { Gradient::Backward(path) };
                 }
                 "not_differentiable" => options.gradient = Gradient::NotDifferentiable,
                 "types" if options.types.is_none() => {
                     options.types = Some(list(&name, input, "type")?)
                 }
+                "scratch" if options.scratch.is_none() => options.scratch = Some(text(input)?),
                 "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
                 _ => {
-                    let message = "expected `backward = ...`, `not_differentiable`, `types = [...]` or `cuda = ...`, each once";
+                    let message = "expected `backward = ...`, `not_differentiable`, `types = [...]`, `scratch = \"...\"` or `cuda = ...`, each once";
                     return Err(Error::new(name.span(), message));
                 }
             }
@@ -62,17 +70,29 @@ impl Parse for Options {
 
 impl Parse for BackwardOptions {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
-        let cuda = match input.parse::<Option<Ident>>()? {
-            Some(name) if name == "cuda" => list(&name, input, "function")?,
-            None if input.is_empty() => Vec::new(),
-            name => {
-                let span = name.map_or(input.span(), |name| name.span());
-                return Err(Error::new(span, "the only option here is `cuda = ...`"));
+        let mut options = Self::default();
+        while !input.is_empty() {
+            let name: Ident = input.parse()?;
+            match name.to_string().as_str() {
+                "scratch" if options.scratch.is_none() => options.scratch = Some(text(input)?),
+                "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
+                _ => {
+                    let message = "the only options here are `scratch = \"...\"` and `cuda = ...`, each once";
+                    return Err(Error::new(name.span(), message));
+                }
             }
-        };
-        input.parse::<Option<Token![,]>>()?;
-        Ok(Self { cuda })
+            if !input.is_empty() {
+                input.parse::<Token![,]>()?;
+            }
+        }
+        Ok(options)
     }
+}
+
+/// The value of an option that is a string.
+fn text(input: ParseStream<'_>) -> Result<LitStr> {
+    input.parse::<Token![=]>()?;
+    input.parse()
 }
 
 /// The value of the option `name`: `= a`, or `= [a, b]`. `kind` says what each item is.

@@ -64,7 +64,7 @@ impl Signature {
             }
         }
 
-        let mut names = Names { function, axes: Vec::new(), always_known: 0 };
+        let mut names = Names { function: Some(function), axes: Vec::new(), always_known: 0 };
         // Axes that only optional tensors have come last.
         for are_optional in [false, true] {
             let tensors = inputs.iter().zip(function.tensors_that(false));
@@ -91,8 +91,31 @@ impl Signature {
     }
 }
 
+/// A `&[Length]` for each of a function's scratch parameters.
+pub fn scratch_cores(text: Option<&LitStr>, function: &Function) -> syn::Result<Vec<TokenStream>> {
+    let span = text.map_or(function.name.span(), LitStr::span);
+    let fail = |message: String| Error::new(span, message);
+    let example = "`scratch = \"(n), (n, m + 1)\"`";
+    let parsed = text.map(|text| text.parse_with(cores)).transpose();
+    let parsed = parsed.map_err(|error| fail(format!("{error}; the option reads like {example}")))?.unwrap_or_default();
+    let count = function.scratch().count();
+    if parsed.len() != count {
+        return Err(fail(format!(
+            "the function has {count} `Scratch` parameters, and each needs a shape in an option such as {example}"
+        )));
+    }
+    let names = Names { function: None, axes: Vec::new(), always_known: 0 };
+    let core = |core: &Lengths| {
+        let lengths = core.iter().map(|length| names.length(length, false));
+        let lengths = lengths.collect::<Result<Vec<_>, _>>().map_err(fail)?;
+        Ok(quote!(&[#(#lengths),*]))
+    };
+    parsed.iter().map(core).collect()
+}
+
 struct Names<'a> {
-    function: &'a Function,
+    /// `None` if the names are to stay names, which dlferry then checks.
+    function: Option<&'a Function>,
     axes: Vec<String>,
     /// How many of the first axes a required tensor has.
     always_known: usize,
@@ -100,14 +123,18 @@ struct Names<'a> {
 
 impl Names<'_> {
     fn add(&mut self, name: &Ident) {
-        let is_scalar = self.function.scalars().any(|(scalar, ..)| scalar == name);
+        let is_scalar = self.function.into_iter().flat_map(Function::scalars).any(|(scalar, ..)| scalar == name);
         if !is_scalar && !self.axes.iter().any(|known| name == known) {
             self.axes.push(name.to_string());
         }
     }
 
     fn named(&self, name: &Ident, is_input: bool) -> Result<TokenStream, String> {
-        let scalar = self.function.scalars().enumerate().find(|(_, (it, ..))| *it == name);
+        let Some(function) = self.function else {
+            let name = name.to_string();
+            return Ok(quote!(__op::Length::Named(#name)));
+        };
+        let scalar = function.scalars().enumerate().find(|(_, (it, ..))| *it == name);
         match (scalar, self.axes.iter().position(|known| name == known)) {
             (Some((_, (_, kind, _))), _) if !INTEGERS.contains(&&*type_name(kind)) => Err(format!(
                 "`{name}` is a length, so it must be an integer, and not `{}`",

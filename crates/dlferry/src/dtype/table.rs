@@ -2,6 +2,8 @@
 
 use dlferry_sys::*;
 
+use dlferry_kernel::cast::{FloatFormat, Specials};
+
 use super::DType;
 
 /// What one lane holds.

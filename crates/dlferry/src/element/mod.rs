@@ -1,6 +1,5 @@
 //! The Rust types that a tensor's memory can be read as.
 
-mod boolean;
 mod contract;
 mod dispatch;
 mod float;
@@ -8,7 +7,7 @@ mod float8;
 mod real;
 mod widen;
 
-pub use boolean::Bool;
+pub use dlferry_kernel::Bool;
 pub use contract::Element;
 pub(crate) use contract::checked_dtype;
 pub use dispatch::{about_argument, undispatched};

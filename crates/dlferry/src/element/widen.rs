@@ -7,7 +7,7 @@ use num_complex::Complex;
 use super::float8::*;
 use super::{Bool, Element};
 #[cfg(feature = "half")]
-use crate::number::{float_format, narrow};
+use dlferry_kernel::number::Primitive;
 
 /// An element with a type that the processor computes it in: `f32` for the floats of 8 and 16
 /// bits, and otherwise the element itself.
@@ -86,7 +86,6 @@ macro_rules! narrow {
             fn narrow($wide: f32) -> Self {
                 $narrow
             }
-
         }
     )*};
 }
@@ -97,15 +96,5 @@ narrow!(
     |value| value.to_f32(), |wide| Self::from_f32(wide)
 );
 
-// The conversions of the half crate branch, so a loop over them would not use vectors.
 #[cfg(feature = "half")]
-const HALF: narrow::Narrow = narrow::Narrow::new(float_format(f16::DTYPE).unwrap(), false);
-#[cfg(feature = "half")]
-narrow!(
-    f16: |value| HALF.decode(value.to_bits().into()), |wide| Self::from_bits(HALF.encode(wide) as u16)
-);
-#[cfg(feature = "half")]
-narrow!(
-    bf16: |value| f32::from_bits(u32::from(value.to_bits()) << 16),
-    |wide| Self::from_bits(narrow::encode_bfloat16(wide))
-);
+narrow!(f16, bf16: |value| Primitive::to_computed(value), |wide| Primitive::from_computed(wide));

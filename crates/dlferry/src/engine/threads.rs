@@ -107,27 +107,16 @@ impl<'a> Threads<'a> {
 
     /// Calls `work` on some of the threads, each in the default floating-point mode. Between them, the
     /// threads' iterators give each number below `count` once.
-    ///
-    /// The numbers are dealt out in runs, one for each thread, as the frameworks deal out a tensor.
-    /// A thread then tends to find its part in its own cache. It goes on to what others have left.
     pub fn share(self, count: usize, work: &(dyn Fn(&mut dyn Iterator<Item = usize>) + Sync)) {
         let threads = self.most.min(count);
         if threads < 2 {
             let _mode = DefaultFloatMode::enter();
             return work(&mut (0..count));
         }
-        let start = |run: usize| run * count / threads;
-        let next: Vec<_> = (0..threads).map(|run| AtomicUsize::new(start(run))).collect();
+        let dealer = Dealer::new(count, threads);
         let take_turns = |thread: usize| {
             let _mode = DefaultFloatMode::enter();
-            let numbers_of = |run: usize| {
-                let next = &next[run];
-                let end = start(run + 1);
-                std::iter::from_fn(move || {
-                    Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < end)
-                })
-            };
-            work(&mut (0..threads).flat_map(|offset| numbers_of((thread + offset) % threads)));
+            work(&mut std::iter::from_fn(|| dealer.next(thread)));
         };
         // A panic must not unwind into a framework's pool, so it is passed on from here.
         let panic = Mutex::new(None);
@@ -140,9 +129,35 @@ impl<'a> Threads<'a> {
             resume_unwind(payload);
         }
         // A pool can be refused its threads, or fail.
-        if (0..threads).any(|run| next[run].load(Ordering::Relaxed) < start(run + 1)) {
+        if dealer.has_more() {
             take_turns(0);
         }
+    }
+}
+
+/// Gives out each number below a count once.
+///
+/// The numbers are dealt out in runs, one for each thread, as the frameworks deal out a tensor. A
+/// thread then tends to find its part in its own cache. It goes on to what others have left.
+pub(crate) struct Dealer {
+    /// The next number of each run, and its end.
+    runs: Vec<(AtomicUsize, usize)>,
+}
+
+impl Dealer {
+    pub fn new(count: usize, threads: usize) -> Self {
+        let start = |run: usize| run * count / threads;
+        Self { runs: (0..threads).map(|run| (AtomicUsize::new(start(run)), start(run + 1))).collect() }
+    }
+
+    pub fn next(&self, thread: usize) -> Option<usize> {
+        let (earlier, later) = self.runs.split_at(thread % self.runs.len());
+        let mut left = later.iter().chain(earlier).filter(|(next, end)| next.load(Ordering::Relaxed) < *end);
+        left.find_map(|(next, end)| Some(next.fetch_add(1, Ordering::Relaxed)).filter(|it| it < end))
+    }
+
+    fn has_more(&self) -> bool {
+        self.runs.iter().any(|(next, end)| next.load(Ordering::Relaxed) < *end)
     }
 }
 

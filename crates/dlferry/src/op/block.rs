@@ -1,17 +1,23 @@
-//! Lends cores to the user's function, as the types that it takes.
+//! Runs a function on some consecutive cores, once they are found to suit the types that it takes.
 
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::slice;
 
-use super::definition::{Container, Form, Instance, Number};
-use crate::element::checked_dtype;
+use arrayvec::ArrayVec;
+use dlferry_kernel::lend::{Container, MOST_PARAMETERS, Outline, Source};
+use dlferry_kernel::memory::{Format, Plane};
+use dlferry_kernel::row::Team;
+
+use super::definition::{Function, Instance, ScalarValue, Wire};
+use super::forms::Form;
+use super::indices;
+use super::workspace::Workspace;
+use crate::DType;
 use crate::engine::Level;
+use crate::engine::walk::Role;
 use crate::error::{Error, Result, bail, error};
-use crate::{DType, Element, Fixed, View, ViewMut};
 
 /// One tensor's cores for some consecutive calls. Each is row-major.
 #[derive(Clone, Copy)]
@@ -21,40 +27,69 @@ pub(super) struct Cores<'a> {
     pub step: isize,
     pub shape: &'a [usize],
     pub dtype: DType,
-    pub is_written: bool,
+    /// The dtype of the tensor itself, if the cores are a copy.
+    pub held: DType,
+    /// `Sum` says that the cores are `f64` totals to add to, and `Discard` that they need not be set.
+    pub role: Role,
 }
+
+// SAFETY: it only has addresses. Running a block is unsafe, and says who may touch the memory.
+unsafe impl Sync for Cores<'_> {}
 
 /// Some consecutive calls of a function.
 pub struct Block<'a> {
-    len: usize,
-    /// For each tensor parameter, unless it is absent.
-    tensors: &'a [Option<Cores<'a>>],
-    scalars: &'a [Number],
-    level: Level,
-    /// Whether every element of every written core has been set.
-    is_done: bool,
+    pub(super) function: &'a Function,
+    pub(super) len: usize,
+    /// For each of the function's tensors, unless it is absent.
+    pub(super) tensors: &'a [Option<Cores<'a>>],
+    /// The shape of each core of its scratch.
+    pub(super) scratch: &'a [Vec<usize>],
+    pub(super) scalars: &'a [ScalarValue],
+    pub(super) level: Level,
+    pub(super) team: Option<&'a dyn Team>,
+    pub(super) workspace: &'a mut Workspace,
+    /// Whether every element of every written core has been set. It starts as false.
+    pub(super) is_done: bool,
 }
 
-/// Makes `len` calls. Unless it fails, every core that is to be written has been.
-///
-/// # Safety
-/// Each tensor must have that many cores, aligned to the size of their dtype. Those that are read
-/// must be initialised, and stay as they are. Nothing else may touch those that are written, and
-/// they must not overlap the other cores of their call.
-#[inline]
-pub(super) unsafe fn run(
-    instance: &Instance,
-    (len, tensors): (usize, &[Option<Cores<'_>>]),
-    scalars: &[Number],
-    level: Level,
-) -> Result<()> {
-    let mut block = Block { len, tensors, scalars, level, is_done: false };
-    // The tensors hold plain numbers, which a panic cannot leave invalid.
-    catch_unwind(AssertUnwindSafe(|| (instance.run)(&mut block))).map_err(panicked)??;
-    if !block.is_done {
-        bail!(Panic, "the function was never called");
+impl Block<'_> {
+    /// Makes the calls. Unless it fails, every core that is to be written has been.
+    ///
+    /// # Safety
+    /// Each tensor must have `len` cores, aligned to the size of their dtype. Those that are read, and
+    /// totals, must be initialised. Those that are read must stay as they are. Nothing else may touch
+    /// those that are written, except for a team's other threads in a row. They must not overlap the
+    /// other cores of their call.
+    #[inline(always)]
+    pub(super) unsafe fn run(mut self, instance: &Instance) -> Result<()> {
+        let function = self.function;
+        // SAFETY: the inputs are initialised.
+        unsafe { self.check_indices(0..function.reads) }?;
+        // The tensors hold plain numbers, which a panic cannot leave invalid.
+        catch_unwind(AssertUnwindSafe(|| (instance.run)(&mut self))).map_err(panicked)??;
+        if !self.is_done {
+            bail!(Panic, "the function was never called");
+        }
+        // SAFETY: the results have now been set. A team has none that hold indices in a row.
+        unsafe { self.check_indices(function.reads..function.tensors.len()) }
     }
-    Ok(())
+
+    /// # Safety
+    /// The cores of those tensors must have been set.
+    #[inline(always)]
+    unsafe fn check_indices(&self, tensors: std::ops::Range<usize>) -> Result<()> {
+        for at in tensors {
+            let form = &self.function.instances[0].forms[at];
+            if form.holds_indices
+                && let Some(cores) = self.tensors[at].as_ref().filter(|it| it.role != Role::Discard)
+            {
+                let name = self.function.tensors[at].name;
+                // SAFETY: the block has `len` cores, which the caller says have been set.
+                unsafe { indices::check(name, form, cores, self.len, self.level) }?;
+            }
+        }
+        Ok(())
+    }
 }
 
 #[cold]
@@ -64,291 +99,230 @@ pub(super) fn panicked(payload: Box<dyn Any + Send>) -> Error {
     error!(Panic, "the Rust function panicked: {}", text.unwrap_or("with no message"))
 }
 
-impl Block<'_> {
-    /// The value of a scalar parameter.
-    #[inline]
-    pub fn scalar(&self, index: usize) -> Number {
-        self.scalars[index]
-    }
-
-    /// Makes every call, from code that is compiled for the vector level. `L` lists the types of
-    /// the tensor parameters as `(A, (B, ()))`.
-    ///
-    /// # Panics
-    /// If those do not suit the memory.
-    #[inline(always)]
-    pub fn each<L: List>(&mut self, call: impl Fn(L::Lent<'_>) -> Result<()>) -> Result<()> {
-        let sources = L::prepare(self, 0, L::IS_DENSE);
-        let len = self.len;
-        self.level.call(
-            #[inline(always)]
-            move || {
-                for index in 0..len {
-                    // SAFETY: the block has `len` calls, and what one call is lent is gone before the next.
-                    call(unsafe { L::lend(&sources, index, L::IS_DENSE) })?;
-                }
-                Result::<()>::Ok(())
-            },
-        )?;
-        self.is_done = true;
-        Ok(())
-    }
+/// What a function's numbers are, and so which of a wire's tensors are used.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Numbers {
+    Plain,
+    Tangents,
+    /// They have slots, and give the inputs' gradients.
+    Slots,
+    /// They are on a tape, and give the inputs' gradients in accumulators.
+    Taped,
 }
 
-/// What a user's function returns.
-#[diagnostic::on_unimplemented(
-    message = "an operator's function cannot return `{Self}`",
-    note = "write results through `&mut` parameters, and return nothing or `dlferry::Result<()>`"
-)]
-pub trait Outcome {
-    /// Whether the call went well.
-    fn into_result(self) -> Result<()>;
+/// All that the Rust types say about a function's parameters.
+pub(super) struct Parameters {
+    pub forms: &'static [Form],
+    pub outlines: &'static [Outline; MOST_PARAMETERS],
+    /// For each parameter, whether its core is packed in a buffer.
+    pub are_buffered: [bool; MOST_PARAMETERS],
+    pub numbers: Numbers,
+    /// Whether each core is one value. The steps are then constants, so the loop can use vectors.
+    pub is_dense: bool,
 }
 
-impl Outcome for () {
-    #[inline(always)]
-    fn into_result(self) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl<E: Into<Error>> Outcome for Result<(), E> {
-    #[inline(always)]
-    fn into_result(self) -> Result<()> {
-        self.map_err(Into::into)
-    }
-}
-
-/// An element of a core.
-///
-/// # Safety
-/// The type must be `LANES` values of `DTYPE` with no padding, and any bits must be a valid value.
-pub unsafe trait Item: Copy + 'static {
-    const DTYPE: DType;
-    const LANES: usize;
-    const IS_INDEX: bool = false;
-    const IS_UNSIGNED_INDEX: bool = false;
-}
-
-// SAFETY: an `Element` makes the promise of `Item` about its dtype, which is split into lanes here.
-unsafe impl<E: Element> Item for E {
-    const DTYPE: DType = checked_dtype::<E>().lane();
-    const LANES: usize = E::DTYPE.lanes() as usize;
-}
-
-// SAFETY: the crate builds for 64-bit targets only, where any `i64` is a valid `usize`.
-unsafe impl Item for usize {
-    const DTYPE: DType = DType::INT64;
-    const LANES: usize = 1;
-    const IS_INDEX: bool = true;
-    const IS_UNSIGNED_INDEX: bool = true;
-}
-
-// SAFETY: the crate builds for 64-bit targets only, where an `isize` is an `i64`.
-unsafe impl Item for isize {
-    const DTYPE: DType = DType::INT64;
-    const LANES: usize = 1;
-    const IS_INDEX: bool = true;
-}
-
-const fn form<E: Item>(container: Container, is_written: bool) -> Form {
-    let size = E::DTYPE.itemsize();
-    assert!(E::DTYPE.bits() as usize == 8 * size, "an operator's elements must fill whole bytes");
-    assert!(size.is_multiple_of(align_of::<E>()), "an element must be aligned as its lanes are");
-    Form {
-        dtype: E::DTYPE,
-        lanes: E::LANES,
-        container,
-        is_written,
-        is_optional: false,
-        holds_indices: E::IS_INDEX,
-        is_unsigned_index: E::IS_UNSIGNED_INDEX,
-    }
-}
-
-/// One parameter's cores in a block, found to suit its form.
+/// A plane for each call of a block.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
-    start: *mut u8,
+struct Track {
+    first: Plane,
     step: isize,
-    /// The elements of one core.
+}
+
+/// A [`Source`] for each call of a block.
+#[derive(Clone, Copy)]
+struct Tracks<'a> {
+    is_present: bool,
+    planes: [Track; 3],
+    gradient: Track,
+    buffer: *mut u8,
     len: usize,
-    core: &'a [usize],
+    shape: &'a [usize],
 }
 
-impl<'a> Source<'a> {
-    /// `None` for an optional parameter that has no tensor.
-    #[inline(always)]
-    fn new(block: &Block<'a>, parameter: usize, form: Form, is_dense: bool) -> Option<Self> {
-        let Some(Cores { start, step, shape, dtype, is_written }) = block.tensors[parameter] else {
-            assert!(form.is_optional, "a required tensor is missing");
-            return None;
-        };
-        let values = shape.iter().product::<usize>();
-        let size = form.dtype.itemsize() as isize;
-        assert!(
-            (dtype, is_written) == (form.dtype, form.is_written)
-                && values.is_multiple_of(form.lanes)
-                && (form.container != Container::One || values == form.lanes)
-                && (!is_dense || step == size || block.len == 1),
-            "a tensor does not suit its parameter"
-        );
-        Some(Self { start, step, len: values / form.lanes, core: shape })
-    }
+const NO_TRACK: Track = Track { first: Plane::ABSENT, step: 0 };
+const NO_TRACKS: Tracks<'_> = Tracks {
+    is_present: false,
+    planes: [NO_TRACK; 3],
+    gradient: NO_TRACK,
+    buffer: std::ptr::null_mut(),
+    len: 0,
+    shape: &[],
+};
 
-    /// # Safety
-    /// The source must have been made for a form of `E` that reads, and the block have that call.
-    #[inline(always)]
-    unsafe fn read<'b, E: Item>(self, index: usize, len: usize) -> &'b [E] {
-        // SAFETY: a block has aligned, initialised cores, which nothing writes during a call.
-        unsafe { slice::from_raw_parts(self.start.offset(self.step * index as isize).cast(), len) }
-    }
-
-    /// # Safety
-    /// The source must have been made for a form of `E` that writes, and the block must have that
-    /// call. Nothing else may refer to the core.
-    #[inline(always)]
-    unsafe fn write<'b, E: Item>(self, index: usize, len: usize) -> &'b mut [E] {
-        // SAFETY: a block has aligned cores that nothing else touches. They may be
-        // uninitialised, or hold another call's values, until they are zeroed here.
-        unsafe {
-            let first = self.start.offset(self.step * index as isize).cast::<E>();
-            first.write_bytes(0, len);
-            slice::from_raw_parts_mut(first, len)
-        }
-    }
-
-    #[inline(always)]
-    fn shape<const N: usize>(self) -> [usize; N] {
-        *self.core.first_chunk().expect("a view has no more axes than its core")
-    }
+/// The calls of a block, whose memory suits some [`Parameters`].
+pub(super) struct Calls<'a> {
+    pub len: usize,
+    pub team: Option<&'a dyn Team>,
+    tracks: ArrayVec<Tracks<'a>, MOST_PARAMETERS>,
 }
 
-/// The type of a tensor parameter.
-///
-/// # Safety
-/// `lend` must keep to `FORM`, and set every element of a core that is written.
-#[diagnostic::on_unimplemented(
-    message = "an operator's function cannot take `{Self}`",
-    note = "a tensor is a reference, a slice or a view of fixed rank, or an `Option` of one",
-    note = "its elements are numbers, arrays of them, `dlferry::Bool`, or `usize` or `isize` for indices"
-)]
-pub unsafe trait Parameter {
-    /// What the type says about its tensor.
-    const FORM: Form;
-    /// The type, for one call.
-    type Lent<'a>;
+impl<'a> Calls<'a> {
+    #[inline(always)]
+    pub fn of(block: &Block<'a>) -> Self {
+        Self { len: block.len, team: block.team, tracks: ArrayVec::new() }
+    }
 
-    /// # Safety
-    /// `source` must have been made for `FORM`, and its block have that call. The result must be
-    /// gone before the next is made.
-    unsafe fn lend<'a>(source: Option<Source<'_>>, index: usize) -> Self::Lent<'a>;
-}
-
-/// Stands for an element that is taken by value.
-pub struct Copied<E>(PhantomData<E>);
-
-macro_rules! parameters {
-    ($([$($generics:tt)*] $own:ty => $lent:ty: $container:expr, $is_written:literal,
-        |$source:ident, $index:ident| $lend:expr;)*) => {$(
-        // SAFETY: each reads or writes the whole core, as its form says.
-        unsafe impl<$($generics)*> Parameter for $own {
-            const FORM: Form = form::<E>($container, $is_written);
-            type Lent<'a> = $lent;
-
-            #[inline(always)]
-            unsafe fn lend<'a>(source: Option<Source<'_>>, $index: usize) -> Self::Lent<'a> {
-                // SAFETY: the source was made for this form, and only an optional form has none. The
-                // caller promises that the block has this call, and that nothing else is lent.
-                unsafe {
-                    let $source = source.unwrap_unchecked();
-                    $lend
+    /// Finds the memory of each parameter. It fails unless that suits the parameter, and unless the
+    /// calls will write every tensor that is to be written.
+    #[inline(never)]
+    pub fn prepare(&mut self, block: &mut Block<'a>, parameters: &Parameters) -> Result<()> {
+        let Block { function, tensors, scratch, .. } = *block;
+        block.workspace.reset();
+        let is_reverse = matches!(parameters.numbers, Numbers::Slots | Numbers::Taped);
+        let mut written = 0_u64;
+        for (at, form) in parameters.forms.iter().enumerate() {
+            let own = Wire { model: at as u8, planes: [Some(at as u8), None, None], gradient: None };
+            let wire = function.wires.get(at).unwrap_or(&own);
+            let shape = match tensors.get(usize::from(wire.model)) {
+                Some(cores) => cores.as_ref().map(|cores| cores.shape),
+                None => scratch.get(usize::from(wire.model) - tensors.len()).map(Vec::as_slice),
+            };
+            let Some(shape) = shape else {
+                if !form.is_optional {
+                    return Err(unsuited());
+                }
+                self.tracks.push(NO_TRACKS);
+                continue;
+            };
+            let values = shape.iter().fold(1_usize, |values, &len| values.saturating_mul(len));
+            let len = if form.lanes == 1 { values } else { values / form.lanes };
+            if len * form.lanes != values || form.container == Container::One && len != 1 {
+                return Err(unsuited());
+            }
+            // The threads of a team share just the results that the definition says are rows.
+            let is_row = |form: &Form| form.container == Container::Row;
+            if self.team.is_some() && (parameters.numbers != Numbers::Plain || function.instances[0].forms.get(at).map(is_row) != Some(is_row(form))) {
+                return Err(unsuited());
+            }
+            let mut track = |tensor: Option<u8>, form: &Form| {
+                let Some((tensor, Some(cores))) = tensor.and_then(|at| Some((at, tensors.get(usize::from(at))?))) else {
+                    return Ok(NO_TRACK);
+                };
+                let is_first = !form.is_written || written >> tensor & 1 == 0;
+                written |= u64::from(form.is_written) << tensor;
+                let has_even_steps = !parameters.is_dense || self.len == 1 || cores.step == form.dtype.itemsize() as isize;
+                let is_as_long = std::ptr::eq(cores.shape, shape) || cores.shape == shape;
+                cores.track(form).filter(|_| is_first && has_even_steps && is_as_long).ok_or_else(unsuited)
+            };
+            let mut tracks = Tracks { is_present: true, len, shape, ..NO_TRACKS };
+            if !(is_reverse && form.is_active && form.is_written) {
+                tracks.planes[0] = track(wire.planes[0], form)?;
+            }
+            if parameters.numbers != Numbers::Plain && form.is_active {
+                if !form.is_written {
+                    tracks.planes[1] = track(wire.planes[1], form)?;
+                    tracks.planes[2] = track(wire.planes[2], form)?;
+                }
+                if is_reverse {
+                    tracks.gradient = track(wire.gradient, &form.of_gradient(parameters.numbers == Numbers::Taped))?;
                 }
             }
+            if parameters.are_buffered[at] {
+                tracks.buffer = block.workspace.room(len, parameters.outlines[at].size)?;
+            }
+            let is_packed = form.is_active && parameters.numbers != Numbers::Plain;
+            let may_be_absent = is_packed || matches!(form.container, Container::Row | Container::Accumulator);
+            if !(tracks.planes[0].first.is_present() || form.is_written && may_be_absent) {
+                let count = if parameters.is_dense { self.len } else { values };
+                tracks.planes[0] = stand_in(block.workspace, form, count, parameters.is_dense)?;
+            }
+            self.tracks.push(tracks);
         }
-    )*};
-}
-
-const MISSHAPEN: &str = "a view's elements take the rest of its core's axes";
-
-parameters! {
-    [E: Item] Copied<E> => E: Container::One, false, |it, at| it.read(at, 1)[0];
-    [E: Item] &E => &'a E: Container::One, false, |it, at| &it.read(at, 1)[0];
-    [E: Item] &mut E => &'a mut E: Container::One, true, |it, at| &mut it.write(at, 1)[0];
-    [E: Item] &[E] => &'a [E]: Container::Slice, false, |it, at| it.read(at, it.len);
-    [E: Item] &mut [E] => &'a mut [E]: Container::Slice, true, |it, at| it.write(at, it.len);
-    [E: Element, const N: usize] View<'_, E, Fixed<N>> => View<'a, E, Fixed<N>>:
-        Container::View { rank: N }, false,
-        |it, at| View::from_slice(it.shape(), it.read(at, it.len)).expect(MISSHAPEN);
-    [E: Element, const N: usize] ViewMut<'_, E, Fixed<N>> => ViewMut<'a, E, Fixed<N>>:
-        Container::View { rank: N }, true,
-        |it, at| ViewMut::from_slice(it.shape(), it.write(at, it.len)).expect(MISSHAPEN);
-}
-
-// SAFETY: a core that is there goes to `P`, whose form is the same.
-unsafe impl<P: Parameter> Parameter for Option<P> {
-    const FORM: Form = Form { is_optional: true, ..P::FORM };
-    type Lent<'a> = Option<P::Lent<'a>>;
-
-    #[inline(always)]
-    unsafe fn lend<'a>(source: Option<Source<'_>>, index: usize) -> Self::Lent<'a> {
-        // SAFETY: the source was made for this form, which differs from that of `P` only in being
-        // optional.
-        source.is_some().then(|| unsafe { P::lend(source, index) })
+        let is_written = |(at, cores): (usize, &Option<Cores<'_>>)| {
+            cores.as_ref().is_none_or(|it| it.role == Role::Read || written >> at & 1 == 1)
+        };
+        if tensors.iter().enumerate().all(is_written) { Ok(()) } else { Err(unsuited()) }
     }
-}
 
-/// The types of a function's tensor parameters.
-///
-/// # Safety
-/// `lend` must lend every parameter that `prepare` was shown.
-pub unsafe trait List {
-    /// Whether each is one value. The steps are then constants, so the loop can use vectors.
-    const IS_DENSE: bool;
-    type Sources<'a>;
-    type Lent<'a>;
-
-    fn prepare<'a>(block: &Block<'a>, first: usize, is_dense: bool) -> Self::Sources<'a>;
-
+    /// Where a parameter's core is in one call.
+    ///
     /// # Safety
-    /// The sources must come from `prepare` with the same `is_dense`, and their block must have that
-    /// call. The result must be gone before the next is made.
-    unsafe fn lend<'a>(from: &Self::Sources<'_>, index: usize, is_dense: bool) -> Self::Lent<'a>;
+    /// `prepare` must have succeeded for these parameters, and they must have one at `at`. The block
+    /// must have that call.
+    #[inline(always)]
+    pub unsafe fn source(&self, parameters: &Parameters, at: usize, call: usize) -> Source<'a> {
+        // SAFETY: `prepare` has listed each parameter.
+        let (tracks, form) = unsafe { (self.tracks.get_unchecked(at), parameters.forms.get_unchecked(at)) };
+        let has_formats = matches!(form.container, Container::Row | Container::Accumulator);
+        // All that is known while compiling is restated, so that the loop need not ask.
+        let plane = {
+            #[inline(always)]
+            |Track { first, step }: Track, has_formats: bool, is_certain: bool| {
+                let step = if parameters.is_dense { form.dtype.itemsize() as isize } else { step };
+                let format = if is_certain || first.is_present() { Format::Native } else { Format::Absent };
+                let start = first.start.wrapping_offset(step.wrapping_mul(call as isize));
+                Plane { start, format: if has_formats { first.format } else { format } }
+            }
+        };
+        let [value, first, second] = tracks.planes;
+        let is_taped_input = parameters.numbers == Numbers::Taped && !form.is_written;
+        Source {
+            is_present: tracks.is_present || !form.is_optional,
+            planes: [
+                plane(value, has_formats, !form.is_written),
+                plane(first, has_formats, false),
+                plane(second, has_formats, false),
+            ],
+            gradient: plane(tracks.gradient, has_formats || is_taped_input, false),
+            buffer: tracks.buffer,
+            is_buffer_filled: call > 0 && value.step | first.step | second.step == 0,
+            len: if form.container == Container::One { 1 } else { tracks.len },
+            shape: tracks.shape,
+        }
+    }
 }
 
-// SAFETY: `prepare` panics unless no parameter is left, so there is nothing to lend.
-unsafe impl List for () {
-    const IS_DENSE: bool = true;
-    type Sources<'a> = ();
-    type Lent<'a> = ();
-
-    #[inline(always)]
-    fn prepare(block: &Block<'_>, first: usize, _: bool) {
-        assert!(first == block.tensors.len(), "a tensor has no parameter");
+impl Form {
+    /// The form of the tensor that has a parameter's gradient.
+    pub(super) fn of_gradient(&self, is_taped: bool) -> Self {
+        let container = match self.container {
+            _ if is_taped && !self.is_written => Container::Accumulator,
+            Container::Accumulator => Container::Slice,
+            container => container,
+        };
+        Self { container, is_written: !self.is_written, ..*self }
     }
-
-    #[inline(always)]
-    unsafe fn lend<'a>((): &(), _: usize, _: bool) -> Self::Lent<'a> {}
 }
 
-// SAFETY: `lend` lends the first parameter itself, and `Rest` lends all the others.
-unsafe impl<P: Parameter, Rest: List> List for (P, Rest) {
-    const IS_DENSE: bool =
-        matches!(P::FORM.container, Container::One) && P::FORM.lanes == 1 && Rest::IS_DENSE;
-    type Sources<'a> = (Option<Source<'a>>, Rest::Sources<'a>);
-    type Lent<'a> = (P::Lent<'a>, Rest::Lent<'a>);
-
+impl Cores<'_> {
+    /// `None` unless the cores suit a tensor of that form.
     #[inline(always)]
-    fn prepare<'a>(block: &Block<'a>, first: usize, is_dense: bool) -> Self::Sources<'a> {
-        (Source::new(block, first, P::FORM, is_dense), Rest::prepare(block, first + 1, is_dense))
+    fn track(&self, form: &Form) -> Option<Track> {
+        let format = match (self.role, self.dtype) {
+            (role, _) if (role == Role::Read) == form.is_written => return None,
+            (Role::Discard, _) if form.can_add() => return Some(NO_TRACK),
+            (Role::Sum, DType::FLOAT64) if form.can_add() => Format::Totals,
+            (_, dtype) if dtype != form.lent_as(dtype) => return None,
+            (_, DType::FLOAT16) if form.dtype == DType::FLOAT32 => Format::Half,
+            (_, DType::BFLOAT16) if form.dtype == DType::FLOAT32 => Format::Bfloat,
+            _ => Format::Native,
+        };
+        Some(Track { first: Plane { start: self.start, format }, step: self.step })
     }
+}
 
-    #[inline(always)]
-    unsafe fn lend<'a>(from: &Self::Sources<'_>, index: usize, is_dense: bool) -> Self::Lent<'a> {
-        let step = const { P::FORM.dtype.itemsize() as isize };
-        let source = from.0.map(|source| if is_dense { Source { step, ..source } } else { source });
-        // SAFETY: `prepare` made each source for its parameter's form, and checked that a dense step
-        // is the size of one value. The caller promises that the block has this call.
-        unsafe { (P::lend(source, index), Rest::lend(&from.1, index, is_dense)) }
+/// Room for `count` values of a parameter that no tensor stands behind.
+///
+/// An input of this kind is a result's gradient, which a backward function is differentiated by. The
+/// function is linear in it, so any value would do. It is 1, as the function may skip a gradient of 0.
+#[cold]
+fn stand_in(workspace: &mut Workspace, form: &Form, count: usize, is_dense: bool) -> Result<Track> {
+    let size = form.dtype.itemsize();
+    let start = workspace.room(count, size)?;
+    for index in (0..count).take_while(|_| !form.is_written) {
+        // SAFETY: there is aligned room for `count` values of the form's dtype.
+        unsafe {
+            match form.dtype {
+                DType::FLOAT32 => start.cast::<f32>().add(index).write(1.0),
+                DType::FLOAT64 => start.cast::<f64>().add(index).write(1.0),
+                _ => return Err(unsuited()),
+            }
+        }
     }
+    Ok(Track { first: Plane::of(start), step: if is_dense { size as isize } else { 0 } })
+}
+
+#[cold]
+fn unsuited() -> Error {
+    error!(Shape, "the tensors do not suit the function's parameters")
 }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use arrayvec::ArrayVec;
 
-use super::definition::{Definition, Function, Instance, Number};
+use super::definition::{Definition, Function, Instance, ScalarValue};
 use super::host::{self, Launcher, Operand, PerTensor};
 use super::shapes::{Plain, Shapes};
 use crate::borrow::Access;
@@ -30,8 +30,7 @@ pub(crate) enum Destination<'a> {
 /// A result that has not been written yet.
 pub(crate) struct Fresh(Tensor);
 
-/// What is asked of one result of a backward function.
-#[cfg(feature = "pyo3")]
+/// What is asked of one result of a derivative function.
 pub(crate) struct Outline {
     pub shape: Vec<usize>,
     pub is_wanted: bool,
@@ -43,7 +42,7 @@ pub(crate) struct Call<'a> {
     pub definition: &'a Definition,
     pub function: &'a Function,
     pub inputs: &'a [Option<&'a Tensor>],
-    pub scalars: &'a [Number],
+    pub scalars: &'a [ScalarValue],
     pub launcher: Launcher<'a>,
 }
 
@@ -51,16 +50,10 @@ pub(crate) struct Call<'a> {
 pub fn call<const RESULTS: usize>(
     definition: &Definition,
     inputs: &[Option<&Tensor>],
-    scalars: &[Number],
+    scalars: &[ScalarValue],
 ) -> Result<[Tensor; RESULTS]> {
     let function = &definition.forward;
-    let call = Call {
-        definition,
-        function,
-        inputs,
-        scalars,
-        launcher: &|work| work(Threads::own(), &|| Ok(())),
-    };
+    let call = Call::on_own_threads(definition, function, inputs, scalars);
     let mut results = ArrayVec::new();
     let mut make = || {
         for (parameter, &number) in function.scalars.iter().zip(scalars) {
@@ -110,7 +103,17 @@ impl<'a> Operand<'a> {
     }
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
+    #[inline(always)]
+    pub fn on_own_threads(
+        definition: &'a Definition,
+        function: &'a Function,
+        inputs: &'a [Option<&'a Tensor>],
+        scalars: &'a [ScalarValue],
+    ) -> Self {
+        Self { definition, function, inputs, scalars, launcher: &|work| work(Threads::own(), &|| Ok(())) }
+    }
+
     /// The instance of the function that takes the inputs' dtypes.
     #[inline(always)]
     pub fn instance(self) -> Result<&'static Instance> {
@@ -250,8 +253,7 @@ impl Call<'_> {
         self.run_outlined(self.instance()?, out)
     }
 
-    /// Runs a backward function, and gives `keep` each gradient that is wanted, in new host memory.
-    #[cfg(feature = "pyo3")]
+    /// Runs a derivative function, and gives `keep` each gradient that is wanted, in new host memory.
     pub fn make_gradients<E: From<Error>>(
         self,
         outlines: &[Outline],
@@ -286,7 +288,7 @@ impl Call<'_> {
     /// Unless it fails, every destination has been written.
     #[inline(always)]
     fn run(self, instance: &Instance, out: &[Destination<'_>]) -> Result<()> {
-        let Self { function, inputs, scalars, launcher, .. } = self;
+        let Self { definition, function, inputs, scalars, launcher } = self;
         assert!((inputs.len(), out.len()) == (function.reads, function.outputs().len()));
         let mut operands = PerTensor::new();
         let mut borrows = PerTensor::new();
@@ -339,7 +341,7 @@ impl Call<'_> {
         }
         // SAFETY: each tensor is fresh, or is borrowed in host memory. The borrows prove that a
         // result shares memory with nothing but the inputs that it replaces.
-        unsafe { host::run(function, instance, &operands, scalars, launcher) }
+        unsafe { host::run((definition, function), instance, &operands, scalars, launcher) }
     }
 }
 
@@ -354,5 +356,5 @@ fn replaces(
         && (input.shape(), input.strides()) == (out.shape(), out.strides())
         && function.tensors[at].core.len() == result.core.len()
         // A sum is stored while other calls still read.
-        && !result.is_gradient
+        && !result.is_gradient()
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::block::panicked;
-use super::definition::{Definition, Function, Number};
+use super::definition::{Definition, Function, ScalarValue};
 use super::host::{Operand, PerTensor};
 use super::shapes::{Lengths, Plain, Shapes};
 use crate::Element;
@@ -20,7 +20,7 @@ use crate::error::{Error, Result, bail, error};
 pub struct DeviceCall<'a> {
     arrays: &'a [Option<Operand<'a>>],
     reads: usize,
-    scalars: &'a [Number],
+    scalars: &'a [ScalarValue],
     stream: &'a Arc<CudaStream>,
 }
 
@@ -31,10 +31,10 @@ impl<'a> DeviceCall<'a> {
         self.stream
     }
 
-    /// One of the function's scalars.
+    /// The function's scalars.
     #[inline]
-    pub fn scalar(&self, index: usize) -> Number {
-        self.scalars[index]
+    pub fn scalars(&self) -> &'a [ScalarValue] {
+        self.scalars
     }
 
     /// `None` if the array is absent, has another dtype, or differs in whether it is written.
@@ -119,7 +119,7 @@ pub(crate) unsafe fn run(
     definition: &Definition,
     function: &Function,
     arrays: &[Option<Operand<'_>>],
-    scalars: &[Number],
+    scalars: &[ScalarValue],
     stream: &Arc<CudaStream>,
 ) -> Result<()> {
     check(definition, function, arrays, scalars)?;
@@ -144,7 +144,7 @@ fn check(
     definition: &Definition,
     function: &Function,
     arrays: &[Option<Operand<'_>>],
-    scalars: &[Number],
+    scalars: &[ScalarValue],
 ) -> Result<()> {
     let given: PerTensor<_> = arrays.iter().map(|array| array.map(|it| it.shape)).collect();
     let scalar = &|index: usize| Ok(scalars[index].integer() as usize);
@@ -172,6 +172,13 @@ fn check(
 
 #[cold]
 fn no_body(function: &Function, arrays: &[Option<Operand<'_>>]) -> Error {
+    if !function.wires.is_empty() {
+        return error!(
+            Unsupported,
+            "a derivative that dlferry derives runs only on the CPU; move the tensors there, or for a \
+             gradient write a backward function with #[backward(cuda = ...)]"
+        );
+    }
     if function.cuda.is_empty() {
         return error!(
             Unsupported,

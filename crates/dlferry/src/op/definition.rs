@@ -5,7 +5,10 @@
 
 #![expect(missing_docs, reason = "only generated code sees these")]
 
+use std::sync::OnceLock;
+
 use super::block::Block;
+use super::forms::Form;
 use crate::DType;
 use crate::error::{Result, bail};
 
@@ -23,6 +26,34 @@ pub struct Definition {
     pub conditions: &'static [Condition],
     pub forward: Function,
     pub gradient: Gradient,
+    /// How the function and its backward function run on numbers with derivatives, where that is used.
+    pub passes: [Option<Passes>; 2],
+    /// Where the functions that are made from those are kept.
+    pub derivatives: fn() -> &'static OnceLock<Vec<Option<Function>>>,
+}
+
+/// Makes the calls of a block.
+pub type Run = fn(&mut Block<'_>) -> Result<()>;
+
+/// A way to run a function on numbers with derivatives.
+#[derive(Clone, Copy)]
+pub enum Pass {
+    /// It writes the tangents of the results.
+    Tangent,
+    /// It writes their second derivatives along two directions.
+    SecondTangent,
+    /// It writes the gradients of the inputs.
+    Reverse,
+    /// It writes the tangents of those gradients.
+    ReverseTangent,
+}
+
+#[derive(Clone, Copy)]
+pub struct Passes {
+    /// For `f32` and for `f64`, the run of each [`Pass`], unless it is never used.
+    pub runs: [[Option<Run>; 4]; 2],
+    /// Whether the reverse passes record a tape.
+    pub is_taped: bool,
 }
 
 pub enum Gradient {
@@ -31,15 +62,24 @@ pub enum Gradient {
     /// The results are constants to autograd.
     NotDifferentiable,
     Backward(Function),
+    /// `backward = auto`.
+    Derived,
 }
 
-/// An operator's function, or its backward one.
+/// An operator's function, its backward function, or a derivative that is made from one of them.
+#[derive(Clone, Copy)]
 pub struct Function {
     pub name: &'static str,
     /// The tensors that it reads, and then the tensors that it writes.
     pub tensors: &'static [TensorParameter],
     /// How many of the tensors it reads.
     pub reads: usize,
+    /// The cores that the user's function takes and that no tensor has. They are its scratch, and in a
+    /// derivative also the results that are not needed.
+    pub scratch: &'static [TensorParameter],
+    /// For a derivative, how each parameter of the user's function is made. Otherwise it is empty, and
+    /// the parameters are the tensors and then the scratch.
+    pub wires: &'static [Wire],
     pub scalars: &'static [ScalarParameter],
     /// One for each dtype that `T` stands for, or just one.
     pub instances: &'static [Instance],
@@ -62,7 +102,28 @@ pub struct TensorParameter {
     pub is_generic: bool,
     /// Which of the forward function's tensors it is, or is the gradient of.
     pub origin: usize,
-    pub is_gradient: bool,
+    /// `None` unless it is a gradient or a tangent.
+    pub slot: Option<Slot>,
+}
+
+/// One group of a derivative's tensors. [`family`](super::family) explains them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Slot {
+    Results,
+    Inputs,
+    Saved,
+}
+
+/// The tensors that make one parameter, each by its place among a function's tensors and its scratch.
+#[derive(Clone, Copy)]
+pub struct Wire {
+    /// The one that has the parameter's shape. If it is absent, then so is the parameter.
+    pub(super) model: u8,
+    /// Those that are read or written as the parameter is: an input's value and then its tangents, or
+    /// where a result goes.
+    pub(super) planes: [Option<u8>; 3],
+    /// The one that goes the other way.
+    pub(super) gradient: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -70,13 +131,13 @@ pub struct ScalarParameter {
     pub name: &'static str,
     /// Its place among the arguments.
     pub position: usize,
-    pub kind: NumberKind,
+    pub kind: ScalarKind,
     pub is_optional: bool,
-    pub default: Option<Number>,
+    pub default: Option<ScalarValue>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum NumberKind {
+pub enum ScalarKind {
     Float,
     Integer {
         least: i64,
@@ -90,7 +151,7 @@ pub enum NumberKind {
 // With a tag of one byte, the compiler would copy the rest in pieces that stall the processor.
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Number {
+pub enum ScalarValue {
     Float(f64),
     Integer(i128),
     Bool(bool),
@@ -103,47 +164,9 @@ pub enum Number {
 pub struct Instance {
     /// What generic tensors hold. The function may see them widened.
     pub dtype: Option<DType>,
-    /// One for each tensor.
+    /// One for each tensor, and then for each core of scratch.
     pub forms: &'static [Form],
-    pub run: fn(&mut Block<'_>) -> Result<()>,
-}
-
-/// The user's function, for the element type `T`.
-#[diagnostic::on_unimplemented(message = "`{Self}` cannot be called for `{T}`")]
-pub trait Body<T> {
-    const FORMS: &'static [Form];
-
-    fn run(block: &mut Block<'_>) -> Result<()>;
-}
-
-impl Instance {
-    pub const fn of<B: Body<T>, T>(dtype: Option<DType>) -> Self {
-        Self { dtype, forms: B::FORMS, run: B::run }
-    }
-}
-
-/// What a parameter's Rust type says about its tensor.
-#[derive(Clone, Copy)]
-pub struct Form {
-    /// Of one value, as the function sees it.
-    pub dtype: DType,
-    /// The values in one element, which is more than 1 for an array such as `[T; 4]`.
-    pub lanes: usize,
-    pub container: Container,
-    pub is_written: bool,
-    pub is_optional: bool,
-    /// Whether the values are indices, which a tensor holds as int64 or as int32.
-    pub holds_indices: bool,
-    /// Whether they are indices that must not be negative.
-    pub is_unsigned_index: bool,
-}
-
-/// How a core's elements come.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Container {
-    One,
-    Slice,
-    View { rank: usize },
+    pub run: Run,
 }
 
 /// The length of a core's axis.
@@ -153,6 +176,8 @@ pub enum Length {
     Axis(usize),
     /// The value of that scalar parameter.
     Scalar(usize),
+    /// The axis or the scalar of that name. Scratch needs it, as a backward function has no signature.
+    Named(&'static str),
     Computed(&'static Length, Operation, &'static Length),
 }
 
@@ -179,17 +204,6 @@ pub enum Comparison {
     Greater,
 }
 
-impl Definition {
-    #[inline]
-    pub(crate) fn function(&self, is_backward: bool) -> Result<&Function> {
-        match &self.gradient {
-            _ if !is_backward => Ok(&self.forward),
-            Gradient::Backward(function) => Ok(function),
-            _ => bail!(Unsupported, "the operator has no backward function"),
-        }
-    }
-}
-
 impl Function {
     #[inline(always)]
     pub(crate) fn inputs(&self) -> &'static [TensorParameter] {
@@ -214,6 +228,11 @@ impl Function {
 }
 
 impl TensorParameter {
+    #[inline(always)]
+    pub(crate) const fn is_gradient(&self) -> bool {
+        self.slot.is_some()
+    }
+
     /// The axes of `shape` that are in front of the core.
     #[inline(always)]
     pub(crate) fn leading<'a, L>(&self, shape: &'a [L]) -> &'a [L] {
@@ -241,17 +260,17 @@ impl Length {
 impl ScalarParameter {
     /// Gives the number back, unless the parameter's type cannot hold it.
     #[inline(always)]
-    pub(crate) fn check(&self, number: Number) -> Result<Number> {
+    pub(crate) fn check(&self, number: ScalarValue) -> Result<ScalarValue> {
         let (least, most) = match self.kind {
-            NumberKind::Integer { least, most } => (least.into(), most.into()),
-            NumberKind::Choice(names) => (0, names.len() as i128 - 1),
+            ScalarKind::Integer { least, most } => (least.into(), most.into()),
+            ScalarKind::Choice(names) => (0, names.len() as i128 - 1),
             _ => (i128::MIN, i128::MAX),
         };
         match number {
-            Number::Integer(value) if !(least..=most).contains(&value) => {
+            ScalarValue::Integer(value) if !(least..=most).contains(&value) => {
                 bail!(Argument, "argument '{}': expected {least} to {most}, got {value}", self.name)
             }
-            Number::Absent if !self.is_optional => {
+            ScalarValue::Absent if !self.is_optional => {
                 bail!(Argument, "argument '{}' is required", self.name)
             }
             _ => Ok(number),
@@ -259,7 +278,7 @@ impl ScalarParameter {
     }
 }
 
-impl Number {
+impl ScalarValue {
     #[inline]
     pub fn float(self) -> f64 {
         match self {

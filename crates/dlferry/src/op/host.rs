@@ -6,8 +6,9 @@ use std::mem::MaybeUninit;
 
 use arrayvec::ArrayVec;
 
-use super::block::{self, Cores};
-use super::definition::{Function, Instance, Length, MAX_AXES, Number};
+use super::block::{Block, Cores};
+use super::workspace::Workspace;
+use super::definition::{Definition, Function, Instance, Length, MAX_AXES, ScalarValue};
 use crate::DType;
 use crate::engine::threads::Threads;
 use crate::engine::walk::{MAX_OPERANDS, Role, is_large};
@@ -48,39 +49,48 @@ pub(crate) struct Operand<'a> {
 /// allows. No other code may write any of the tensors, or read one that is written.
 #[inline(always)]
 pub(super) unsafe fn run(
-    function: &Function,
+    (definition, function): (&Definition, &Function),
     instance: &Instance,
     operands: &[Option<Operand<'_>>],
-    scalars: &[Number],
+    scalars: &[ScalarValue],
     launcher: Launcher<'_>,
 ) -> Result<()> {
     let mut cores = PerTensor::new();
     let Some(len) = as_one_block(function, instance, operands, &mut cores) else {
         // SAFETY: the walk needs of the memory just what this function does.
-        return unsafe { super::job::run(function, instance, operands, scalars, launcher) };
+        return unsafe { super::job::run((definition, function), instance, operands, scalars, launcher) };
     };
     let level = Level::current()?;
     let _mode = DefaultFloatMode::enter();
+    let run = {
+        #[inline(always)]
+        |tensors: &[Option<Cores<'_>>]| {
+            let workspace = &mut Workspace::default();
+            let block = Block { function, len, tensors, scratch: &[], scalars, level, team: None, workspace, is_done: false };
+            // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. The caller
+            // promises that the inputs are initialised, and that nothing else touches the results.
+            // Cores that have been widened do not overlap, and the inputs among them have been filled.
+            unsafe { block.run(instance) }
+        }
+    };
     if instance.dtype.and_then(SmallFloat::of_half).is_some() {
         // SAFETY: the caller vouches for the operands, and `cores` describes them.
-        return unsafe { run_widened(instance, operands, (len, &mut cores), scalars, level) };
+        return unsafe { run_widened(operands, &mut cores, level, run) };
     }
-    // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. The caller
-    // promises that the inputs are initialised, and that nothing else touches the results.
-    unsafe { block::run(instance, (len, &cores), scalars, level) }
+    run(&cores)
 }
 
 /// Runs one block, whose tensors of 16-bit floats pass through a buffer of `f32` on the stack.
 ///
 /// # Safety
-/// The operands must be as [`run`] needs them, and `len` and `cores` come from [`as_one_block`].
+/// The operands must be as [`run`] needs them, and `cores` come from [`as_one_block`]. Unless it
+/// fails, `run` must set every core that is written.
 #[inline(always)]
 unsafe fn run_widened(
-    instance: &Instance,
     operands: &[Option<Operand<'_>>],
-    (len, cores): (usize, &mut [Option<Cores<'_>>]),
-    scalars: &[Number],
+    cores: &mut [Option<Cores<'_>>],
     level: Level,
+    run: impl FnOnce(&[Option<Cores<'_>>]) -> Result<()>,
 ) -> Result<()> {
     let mut buffer = [MaybeUninit::<f32>::uninit(); MOST_WIDENED];
     let mut free = buffer.as_mut_ptr().cast::<u8>();
@@ -95,16 +105,14 @@ unsafe fn run_widened(
         let count = operand.len;
         cores.start = free;
         free = free.wrapping_add(count * size_of::<f32>());
-        if cores.is_written {
+        if cores.role != Role::Read {
             results.push((float, cores.start, operand.data, count));
         } else {
             // SAFETY: the input has `count` values, and `as_one_block` saw that the buffer has room.
             unsafe { float.widen(operand.data, cores.start, count, level) };
         }
     }
-    // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. Those in the
-    // buffer do not overlap, and the inputs among them have just been filled.
-    unsafe { block::run(instance, (len, cores), scalars, level) }?;
+    run(cores)?;
     for &(float, wide, data, count) in &results {
         // SAFETY: the block has written all `count` values, and the result has room for them.
         unsafe { float.narrow(wide, data, count, level) };
@@ -122,7 +130,7 @@ fn as_one_block<'a>(
     operands: &[Option<Operand<'a>>],
     cores: &mut PerTensor<Option<Cores<'a>>>,
 ) -> Option<usize> {
-    let operands = operands.get(..function.tensors.len())?;
+    let operands = operands.get(..function.tensors.len()).filter(|_| function.scratch.is_empty())?;
     // A gradient that is not wanted may be absent.
     let mut results = function.outputs().iter().zip(&operands[function.reads..]);
     let (result, first) =
@@ -147,14 +155,15 @@ fn as_one_block<'a>(
             let is_written = at >= function.reads;
             let size = dtype.itemsize();
             let mut seen_size = size;
-            if dtype != form.dtype {
-                (Some(dtype) == widened && form.dtype == DType::FLOAT32).then_some(())?;
+            let seen = form.lent_as(dtype);
+            if dtype != seen {
+                (Some(dtype) == widened && seen == DType::FLOAT32).then_some(())?;
                 room = room.checked_sub(len)?;
                 seen_size = size_of::<f32>();
             }
             // A forward result has all the leading axes, so an input with as many cores has them too.
             let is_whole =
-                core_len.checked_mul(calls)? == len && (!result.is_gradient || own == leading);
+                core_len.checked_mul(calls)? == len && (!result.is_gradient() || own == leading);
             let step = match is_whole {
                 true => core_len * seen_size,
                 // One core that is read serves every call.
@@ -163,7 +172,6 @@ fn as_one_block<'a>(
             };
             let is_usable = strides.is_none()
                 && matches!(role, Role::Read | Role::Write)
-                && !form.is_unsigned_index
                 && size.is_power_of_two()
                 && data.addr() & (size - 1) == 0;
             (is_usable && len > 0).then_some(())?;
@@ -171,8 +179,9 @@ fn as_one_block<'a>(
                 start: data,
                 step: step as isize,
                 shape: core,
-                dtype: form.dtype,
-                is_written,
+                dtype: seen,
+                held: dtype,
+                role,
             }));
             Some(())
         },

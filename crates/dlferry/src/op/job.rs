@@ -3,14 +3,21 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
-use super::block::{self, Cores};
-use super::definition::{Function, Instance, Number};
+use dlferry_kernel::row::Team;
+
+use super::block::{Block, Cores};
+use super::definition::{Definition, Function, Instance, ScalarValue};
 use super::host::{self, Launcher, Operand, PerTensor, Poll};
-use super::shapes::{Lengths, Plain, broadcast};
+use super::shapes::{Lengths, Plain, Shapes, broadcast};
+use super::team;
+use super::workspace::Workspace;
 use crate::engine::threads::{OwnPool, Threads};
-use crate::engine::walk::{self, Block, MAX_OPERANDS, Order, Role, Walk, is_large};
-use crate::engine::{Conversion, Level, Mode, Side, pieces};
+use crate::engine::walk::{self, MAX_OPERANDS, Order, Role, Walk, is_large};
+use crate::engine::{Conversion, Level, Mode, Side};
 use crate::error::{Result, bail};
 use crate::layout::is_broadcast;
 use crate::{DType, Packing};
@@ -20,6 +27,10 @@ const SUMMED: [DType; 4] = [DType::FLOAT16, DType::BFLOAT16, DType::FLOAT32, DTy
 
 /// How many values the calls handle between two polls.
 const POLLED_WORK: usize = 64 << 10;
+/// A run of calls that takes less time was thought to be more work than it is.
+const BRIEF_RUN: Duration = Duration::from_micros(4);
+/// Most functions have so few tensors, and a walk is cheaper the fewer it has room for.
+const FEW_OPERANDS: usize = 8;
 
 /// Counts work that this thread is about to do, and says whether to poll first. A tile is often so
 /// small that a poll for each one would show.
@@ -38,10 +49,10 @@ fn is_poll_due(work: usize) -> bool {
 /// The operands must be as [`host::run`](super::host::run) needs them.
 #[inline(never)]
 pub(super) unsafe fn run(
-    function: &Function,
+    (definition, function): (&Definition, &Function),
     instance: &Instance,
     given: &[Option<Operand<'_>>],
-    scalars: &[Number],
+    scalars: &[ScalarValue],
     launcher: Launcher<'_>,
 ) -> Result<()> {
     let mut row_major_strides = PerTensor::new();
@@ -72,57 +83,47 @@ pub(super) unsafe fn run(
     else {
         bail!(Shape, "the element count of the broadcast shape {leading:?} overflows");
     };
+    let mut has_sums = false;
     for (tensor, place) in function.tensors.iter().zip(&places) {
-        if let Some(operand) = place.map(|at| &operands[at])
-            && is_summed(operand, &leading)
-            && !(SUMMED.contains(&operand.seen) && SUMMED.contains(&operand.side.dtype))
-        {
-            let dtype = operand.side.dtype;
+        let Some(operand) = place.map(|at| &operands[at]).filter(|it| is_summed(it, &leading)) else { continue };
+        let dtype = operand.side.dtype;
+        if !(SUMMED.contains(&operand.seen) && SUMMED.contains(&dtype)) {
             bail!(DType, "'{}' is broadcast, and {dtype} cannot be summed", tensor.name);
         }
+        has_sums = true;
     }
     let cores = places.iter().map(|place| place.map(|at| operands[at].core()));
-    let work_of_a_call = host::work_of_a_call(function, cores);
+    let work_of_a_call = host::work_of_a_call(function, cores.clone()).max(1);
     let work = calls.saturating_mul(work_of_a_call);
     let level = Level::current()?;
-    let longest_run = POLLED_WORK.div_ceil(work_of_a_call.max(1));
-
-    let kernel = |block: &Block<MAX_OPERANDS>, poll: Poll<'_>| {
-        let [rows, len] = block.shape();
-        for row in 0..rows {
-            for (first, calls) in pieces(len, longest_run) {
-                if is_poll_due(calls.saturating_mul(work_of_a_call.max(1))) {
-                    poll()?;
-                }
-                let mut tensors = PerTensor::new();
-                for place in &places {
-                    tensors.push(place.map(|at| {
-                        let operand = &operands[at];
-                        let (start, step) = block.cores(at, row);
-                        let start = start.wrapping_offset(step * first as isize);
-                        let is_written = operand.role != Role::Read;
-                        Cores {
-                            start,
-                            step,
-                            shape: operand.core(),
-                            dtype: operand.seen,
-                            is_written,
-                        }
-                    }));
-                }
-                // SAFETY: a walk gives its kernel `len` aligned cores in each row, of which the
-                // written ones are the kernel's alone, and every operand has one place.
-                unsafe { block::run(instance, (calls, &tensors), scalars, level) }?;
-            }
-        }
-        Ok(())
+    let job = Job {
+        function,
+        instance,
+        places: &places,
+        scratch: scratch_shapes(definition, function, given, scalars)?,
+        scalars,
+        level,
+        work_of_a_call,
+        longest_run: AtomicUsize::new(POLLED_WORK.div_ceil(work_of_a_call)),
+        workspaces: Mutex::default(),
     };
+    let lens = cores.map(|core| core.map_or(0, |core| core.iter().product()));
+    let is_plain = function.wires.is_empty() && function.scratch.is_empty();
+    let suits_a_team = is_plain && !has_sums && team::is_worthwhile(function.instances[0].forms.iter().zip(lens));
+
     let walk = Walk { shape: &leading, operands: &operands, order: Order::Runs, level };
     let mut outcome = None;
     let mut run = |threads: Threads<'_>, poll: Poll<'_>| {
+        let team = Crew((suits_a_team && calls < threads.most).then_some(threads));
+        let threads = if team.0.is_some() { Threads { most: 1, ..threads } } else { threads };
         // SAFETY: the caller vouches for the memory, `describe` checked the shapes and the casts,
-        // and `block::run` keeps to the roles.
-        outcome = Some(unsafe { walk.run_operator(work, threads, &|block| kernel(block, poll)) });
+        // and a job keeps to the roles.
+        outcome = Some(unsafe {
+            match operands.len() {
+                ..=FEW_OPERANDS => walk.run_operator::<FEW_OPERANDS>(work, threads, &|block, operands| job.run(block, operands, &team, poll)),
+                _ => walk.run_operator::<MAX_OPERANDS>(work, threads, &|block, operands| job.run(block, operands, &team, poll)),
+            }
+        });
     };
     if is_large(work) {
         launcher(&mut run)
@@ -130,6 +131,114 @@ pub(super) unsafe fn run(
         run(Threads { pool: &OwnPool, most: 1 }, &|| Ok(()))
     }
     outcome.expect("a launcher calls its work")
+}
+
+/// The threads that share each call, if there are fewer calls than threads.
+struct Crew<'a>(Option<Threads<'a>>);
+
+// SAFETY: it has threads only where the walk is given one, and so runs its kernel on the caller's.
+unsafe impl Sync for Crew<'_> {}
+
+/// What all the blocks of one run have in common.
+struct Job<'a> {
+    function: &'a Function,
+    instance: &'a Instance,
+    /// The place of each of the function's tensors among the operands, unless it is absent.
+    places: &'a [Option<usize>],
+    scratch: Vec<Vec<usize>>,
+    scalars: &'a [ScalarValue],
+    level: Level,
+    work_of_a_call: usize,
+    /// The most calls between two polls.
+    longest_run: AtomicUsize,
+    /// Those that no thread is using.
+    workspaces: Mutex<Vec<Workspace>>,
+}
+
+impl Job<'_> {
+    /// Makes the calls of one of a walk's blocks.
+    ///
+    /// # Safety
+    /// The block and the operands must be what the walk of this job gives its kernel.
+    unsafe fn run<const N: usize>(
+        &self,
+        block: &walk::Block<N>,
+        operands: &[walk::Operand<'_>],
+        crew: &Crew<'_>,
+        poll: Poll<'_>,
+    ) -> Result<()> {
+        let Self { function, instance, scalars, level, .. } = *self;
+        let workspaces = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
+        let needs_workspace = !(function.scratch.is_empty() && function.wires.is_empty());
+        let mut workspace = needs_workspace.then(|| workspaces().pop()).flatten().unwrap_or_default();
+        let run = |len, tensors: &[Option<Cores<'_>>], team: Option<&dyn Team>, workspace: &mut Workspace| {
+            let scratch = &self.scratch;
+            let block = Block { function, len, tensors, scratch, scalars, level, team, workspace, is_done: false };
+            // SAFETY: a walk gives its kernel aligned cores in each row, of which the written ones are
+            // the kernel's alone, and every operand has one place. In a team, each thread has its own
+            // results apart from the rows.
+            unsafe { block.run(instance) }
+        };
+        let [rows, len] = block.shape();
+        for row in 0..rows {
+            let mut first = 0;
+            while first < len {
+                let longest = self.longest_run.load(Ordering::Relaxed);
+                let calls = if crew.0.is_some() { 1 } else { longest.min(len - first) };
+                if is_poll_due(calls.saturating_mul(POLLED_WORK.div_ceil(longest).min(self.work_of_a_call))) {
+                    poll()?;
+                }
+                let mut tensors = PerTensor::new();
+                for place in self.places {
+                    tensors.push(place.map(|at| cores(&operands[at], block.cores(at, row), first)));
+                }
+                first += calls;
+                // A call may touch only a little of a large core, as a lookup in a table does.
+                let start = (first < len).then(Instant::now);
+                match crew.0 {
+                    None => run(calls, &tensors, None, &mut workspace)?,
+                    Some(threads) => team::share(threads, function.instances[0].forms, &tensors, &|tensors, team| {
+                        run(1, tensors, Some(team), &mut Workspace::default())
+                    })?,
+                }
+                if start.is_some_and(|start| start.elapsed() < BRIEF_RUN) {
+                    self.longest_run.store(POLLED_WORK.min(2 * longest), Ordering::Relaxed);
+                }
+            }
+        }
+        if needs_workspace {
+            workspaces().push(workspace);
+        }
+        Ok(())
+    }
+}
+
+/// An operand's cores from the call `first` on, given where those of a row start and their step.
+#[inline(always)]
+fn cores<'a>(operand: &walk::Operand<'a>, (start, step): (*mut u8, isize), first: usize) -> Cores<'a> {
+    let role = match operand.role {
+        Role::Sum | Role::Discard if !operand.can_add => Role::Write,
+        role => role,
+    };
+    let start = start.wrapping_offset(step * first as isize);
+    Cores { start, step, shape: operand.core(), dtype: operand.seen, held: operand.side.dtype, role }
+}
+
+/// The shape of each core of a function's scratch.
+fn scratch_shapes(
+    definition: &Definition,
+    function: &Function,
+    operands: &[Option<Operand<'_>>],
+    scalars: &[ScalarValue],
+) -> Result<Vec<Vec<usize>>> {
+    let given: &PerTensor<_> = &operands.iter().map(|it| it.map(|it| it.shape)).collect();
+    let scalar = &|index: usize| Ok(scalars[index].integer() as usize);
+    let shapes = Shapes { definition, function, arithmetic: &Plain, given, scalar };
+    let shape_of = |parameter| {
+        let mut shape = Lengths::new();
+        shapes.append_core(parameter, &mut shape).map(|()| shape.to_vec())
+    };
+    function.scratch.iter().map(shape_of).collect()
 }
 
 /// Describes the function's tensor `at` to the engine, if the engine can take it, and broadcasts
@@ -164,16 +273,13 @@ fn describe<'a>(
         Some(rank) if suits && broadcast(&Plain, leading, &shape[..rank])? => {}
         _ => bail!(Shape, "'{name}' cannot be {dtype}{shape:?} in this call"),
     }
-    if dtype != form.dtype {
-        Conversion::new(dtype, form.dtype, Mode::Cast)?;
-        Conversion::new(form.dtype, dtype, Mode::Cast)?;
+    let seen = form.lent_as(dtype);
+    if dtype != seen {
+        Conversion::new(dtype, seen, Mode::Cast)?;
+        Conversion::new(seen, dtype, Mode::Cast)?;
     }
     let side = Side { data, offset: 0, dtype, packing: Packing::Packed, shape, strides };
-    // A signed index needs a check only where it is narrowed.
-    let is_checked =
-        form.is_unsigned_index || form.holds_indices && role != Role::Read && dtype != form.dtype;
-    let indices = is_checked.then_some((name, !form.is_unsigned_index));
-    Ok(walk::Operand { side, role, seen: form.dtype, core_rank, indices, widened: None })
+    Ok(walk::Operand { side, role, seen, core_rank, can_add: form.can_add(), widened: None })
 }
 
 /// Whether an operand is written, and some of its elements get the sum of several calls or of none.

@@ -1,9 +1,12 @@
 //! Checks that run while the user's crate compiles, and that join a backward function's parameters
 //! to the operator's by name. An attribute sees only the function that it is on, so it cannot.
 
+use dlferry_kernel::lend::Container;
+
 use super::definition::{
-    Container, Form, Function, Length, NumberKind, ScalarParameter, TensorParameter,
+    Function, Gradient, Length, Pass, Passes, ScalarKind, ScalarParameter, Slot, TensorParameter,
 };
+use super::forms::Form;
 use crate::DType;
 use crate::dtype::Kind;
 
@@ -84,7 +87,9 @@ pub const fn link_tensors<const N: usize>(
         }
         has_result_gradient |= is_gradient && !is_written;
         let core = forward.tensors[origin].core;
-        linked[at] = TensorParameter { core, origin, is_gradient, ..declared };
+        let slot = if is_written { Slot::Inputs } else { Slot::Results };
+        let slot = if is_gradient { Some(slot) } else { None };
+        linked[at] = TensorParameter { core, origin, slot, ..declared };
         at += 1;
     }
     if N == backward.reads {
@@ -118,7 +123,7 @@ pub const fn link_scalars(forward: &Function, backward: &Function) -> &'static [
 }
 
 const fn is_same_type(a: &ScalarParameter, b: &ScalarParameter) -> bool {
-    use NumberKind::{Bool, Choice, Float, Integer};
+    use ScalarKind::{Bool, Choice, Float, Integer};
     a.is_optional == b.is_optional
         && match (a.kind, b.kind) {
             (Integer { least, most }, Integer { least: low, most: high }) => {
@@ -150,16 +155,65 @@ const fn fits(form: &Form, core: &[Length]) -> bool {
     lanes == form.lanes
         && match form.container {
             Container::One => outer == 0,
-            Container::Slice => outer > 0,
+            Container::Slice | Container::Accumulator => outer > 0,
+            Container::Row => outer == 1,
             Container::View { rank } => outer == rank,
         }
 }
 
-/// The function, if each parameter's type suits its core.
-pub const fn check(function: Function) -> Function {
+/// Stops the build unless every call of the function has a value for each name in a length. `axes` are
+/// the names of the signature's axes.
+const fn check_names(function: &Function, axes: &[&str], length: &Length) {
+    let name = match *length {
+        Length::Named(name) => name,
+        Length::Computed(a, _, b) => {
+            check_names(function, axes, a);
+            return check_names(function, axes, b);
+        }
+        _ => return,
+    };
+    let mut is_known = false;
     let mut at = 0;
+    while at < function.scalars.len() {
+        let ScalarParameter { name: own, kind, is_optional, .. } = function.scalars[at];
+        is_known |= is_spelled(name, "", own) && matches!(kind, ScalarKind::Integer { .. }) && !is_optional;
+        at += 1;
+    }
+    at = 0;
     while at < function.tensors.len() {
-        let tensor = &function.tensors[at];
+        let mut core = function.tensors[at].core;
+        while let [length, rest @ ..] = core {
+            let is_named = matches!(*length, Length::Axis(axis) if is_spelled(name, "", axes[axis]));
+            is_known |= is_named && !function.instances[0].forms[at].is_optional;
+            core = rest;
+        }
+        at += 1;
+    }
+    if !is_known {
+        refuse(&[
+            "in the scratch of `",
+            function.name,
+            "`, nothing gives `",
+            name,
+            "`: it must be an axis of a tensor that the function takes, or an integer parameter, and \
+             no `Option`",
+        ]);
+    }
+}
+
+/// The function, if each parameter's type suits its core and its scratch has a size.
+pub const fn check(function: Function, axes: &[&str]) -> Function {
+    let mut at = 0;
+    while at < function.tensors.len() + function.scratch.len() {
+        let tensor = match at.checked_sub(function.tensors.len()) {
+            Some(at) => &function.scratch[at],
+            None => &function.tensors[at],
+        };
+        let mut core = tensor.core;
+        while let [length, rest @ ..] = core {
+            check_names(&function, axes, length);
+            core = rest;
+        }
         let form = &function.instances[0].forms[at];
         if !fits(form, tensor.core) {
             refuse(&[
@@ -167,7 +221,7 @@ pub const fn check(function: Function) -> Function {
                 function.name,
                 "`, the type of `",
                 tensor.name,
-                "` does not suit its core: `()` is `T` or `&T`, `(n)` is `&[T]`, `(4)` can be \
+                "` does not suit its core: `()` is `T` or `&T`, `(n)` is `Row<T>` or `&[T]`, `(4)` can be \
                  `&[T; 4]`, and `(n, m)` is `View2<'_, T>` or a flat `&[T]`",
             ]);
         }
@@ -178,10 +232,11 @@ pub const fn check(function: Function) -> Function {
 
 /// [`check`] for a backward function, whose elements must also be the operator's. At run time it
 /// goes by the operator's name, so its own comes apart.
-pub const fn check_backward(
+pub const fn link_backward(
     forward: &Function,
     backward: Function,
     name: &'static str,
+    axes: &[&str],
 ) -> Function {
     let mut at = 0;
     let mut tells_dtype = forward.instances[0].dtype.is_none();
@@ -196,9 +251,9 @@ pub const fn check_backward(
         let is_complex = matches!(form.dtype.kind(), Some(Kind::Complex(_)));
         let fault = if !is_alike {
             "` must have the element type that it has in the operator"
-        } else if tensor.is_gradient && form.holds_indices {
+        } else if tensor.is_gradient() && form.holds_indices {
             "` is the gradient of indices, which have none"
-        } else if tensor.is_gradient && is_complex {
+        } else if tensor.is_gradient() && is_complex {
             "` is a complex gradient, which PyTorch and JAX define differently; use pairs of floats"
         } else if model.is_optional && !form.is_optional {
             "` must be an `Option`, since the operator's tensor is one"
@@ -214,8 +269,68 @@ pub const fn check_backward(
     if !tells_dtype {
         refuse(&["`", name, "` must read a tensor of `T` that is no `Option`"]);
     }
-    check(Function { name, ..backward });
+    check(Function { name, ..backward }, axes);
     backward
+}
+
+/// Whether a backward function reads or writes the gradient of the operator's tensor at `origin`.
+pub(super) const fn has_gradient(backward: &Function, origin: usize) -> bool {
+    let mut at = 0;
+    while at < backward.tensors.len() && !(backward.tensors[at].is_gradient() && backward.tensors[at].origin == origin) {
+        at += 1;
+    }
+    at < backward.tensors.len()
+}
+
+/// Leaves out the passes of an operator's function and of its backward function that no derivative
+/// needs, so that they are not compiled.
+pub const fn needed_passes(forward: &Function, gradient: &Gradient, passes: [Option<Passes>; 2]) -> [Option<Passes>; 2] {
+    let [of_forward, of_backward] = passes;
+    let forms = forward.instances[0].forms;
+    let mut at = 0;
+    let backward = match gradient {
+        Gradient::Missing | Gradient::NotDifferentiable => return [None, None],
+        Gradient::Backward(backward) => backward,
+        Gradient::Derived => {
+            let mut has_result = false;
+            while at < forward.tensors.len() {
+                has_result |= forms[at].is_active && forms[at].is_written;
+                at += 1;
+            }
+            if !has_result {
+                refuse(&["`", forward.name, "` has no result of `T` to differentiate; declare it `not_differentiable`"]);
+            }
+            return [for_instances(of_forward, forward), None];
+        }
+    };
+    let Some(mut of_backward) = for_instances(of_backward, forward) else { return [None, None] };
+    while at < backward.tensors.len() {
+        if backward.tensors[at].is_gradient() && !backward.instances[0].forms[at].is_active {
+            return [None, None];
+        }
+        at += 1;
+    }
+    of_backward.runs[0][Pass::SecondTangent as usize] = None;
+    of_backward.runs[1][Pass::SecondTangent as usize] = None;
+    at = forward.reads;
+    while at < forward.tensors.len() && (has_gradient(backward, at) || !forms[at].is_active) {
+        at += 1;
+    }
+    let lacks_a_result = at < forward.tensors.len();
+    [if lacks_a_result { for_instances(of_forward, forward) } else { None }, Some(of_backward)]
+}
+
+/// The passes for just the floats that a function's instances compute in.
+const fn for_instances(passes: Option<Passes>, function: &Function) -> Option<Passes> {
+    let Some(all) = passes else { return None };
+    let mut needed = Passes { runs: [[None; _]; 2], ..all };
+    let mut instances = function.instances;
+    while let [instance, rest @ ..] = instances {
+        let float = matches!(instance.dtype, Some(DType::FLOAT64)) as usize;
+        needed.runs[float] = all.runs[float];
+        instances = rest;
+    }
+    Some(needed)
 }
 
 const fn is_same_dtype(a: DType, b: DType) -> bool {

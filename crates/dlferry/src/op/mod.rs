@@ -3,13 +3,18 @@
 //! | Part | Job |
 //! |---|---|
 //! | `definition` | the constants that `#[op]` writes |
-//! | `scalar` | the Rust types of scalar parameters |
+//! | `forms`, `scalar` | the Rust types of tensor parameters and of scalar ones |
 //! | `link` | check those while compiling, and join a backward function to its operator |
+//! | `family` | the functions that give its first and second derivatives |
+//! | `compare` | test a backward function against the derived one |
 //! | `shapes`, `dtypes` | the rules that follow from a definition |
 //! | `plan` | apply those rules to one call, for any device |
 //! | `call` | call a function on tensors: make the results, and borrow all the memory |
 //! | `host`, `job` | run a function over host memory that is given: as one block, or on the engine |
-//! | `block` | lend cores to the user's function, as the types that it takes |
+//! | `team` | let threads share one call |
+//! | `block`, `indices`, `workspace` | check that some cores suit the user's function, and find room for the rest |
+//! | `passes` | the loops that call the function, on plain numbers or on numbers with derivatives |
+//! | `tape` | the gradient of a function with any loops |
 //! | `cuda` | run a function's CUDA body over device memory that is given |
 //! | `xla` | run either kind of body on XLA's buffers |
 
@@ -22,6 +27,14 @@ pub(crate) mod call;
 pub(crate) mod cuda;
 pub(crate) mod definition;
 mod dtypes;
+pub(crate) mod family;
+mod forms;
+mod compare;
+mod indices;
+mod passes;
+mod tape;
+mod team;
+mod workspace;
 pub(crate) mod host;
 mod job;
 mod link;
@@ -51,12 +64,16 @@ macro_rules! __export_operator {
 
 /// What the attributes' code refers to.
 pub mod generated {
+    pub use dlferry_kernel::derive::Seeds;
+    pub use dlferry_kernel::lend::{Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline};
     pub use half::{bf16, f16};
 
-    pub use super::block::{Block, Copied, Outcome, Parameter};
     pub use super::call::call;
+    pub use super::compare::check_backward;
     pub use super::definition::*;
-    pub use super::link::{Backward, check, check_backward, link_scalars, link_tensors};
+    pub use super::forms::{Body, Form, FormList, Outcome, callable, forms_of};
+    pub use super::link::{Backward, check, link_backward, link_scalars, link_tensors, needed_passes};
+    pub use super::passes::Differentiable;
     pub use super::scalar::ScalarType;
 
     /// Named for the compiler's message when it is missing.

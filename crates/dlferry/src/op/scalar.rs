@@ -1,6 +1,6 @@
 //! The Rust types of an operator's scalar parameters.
 
-use super::definition::{Number, NumberKind};
+use super::definition::{ScalarValue, ScalarKind};
 
 /// The type of a scalar parameter.
 #[diagnostic::on_unimplemented(
@@ -11,61 +11,61 @@ use super::definition::{Number, NumberKind};
 )]
 pub trait ScalarType: Sized {
     /// Which values it takes.
-    const KIND: NumberKind;
-    /// Whether it takes [`Number::Absent`] too.
+    const KIND: ScalarKind;
+    /// Whether it takes [`ScalarValue::Absent`] too.
     const IS_OPTIONAL: bool = false;
 
     /// The value of a number that has been checked against [`KIND`](Self::KIND).
-    fn from_number(number: Number) -> Self;
+    fn from_number(number: ScalarValue) -> Self;
 
     /// The number that stands for the value.
-    fn into_number(self) -> Number;
+    fn into_number(self) -> ScalarValue;
 }
 
 macro_rules! scalar_types {
     ($($own:ty: $kind:expr, $variant:ident, $read:ident;)*) => {$(
         impl ScalarType for $own {
-            const KIND: NumberKind = $kind;
+            const KIND: ScalarKind = $kind;
 
             #[inline(always)]
-            fn from_number(number: Number) -> Self {
+            fn from_number(number: ScalarValue) -> Self {
                 number.$read() as Self
             }
 
             #[inline(always)]
-            fn into_number(self) -> Number {
-                Number::$variant(self as _)
+            fn into_number(self) -> ScalarValue {
+                ScalarValue::$variant(self as _)
             }
         }
     )*};
 }
 
-const fn integers(least: i64, most: i64) -> NumberKind {
-    NumberKind::Integer { least, most }
+const fn integers(least: i64, most: i64) -> ScalarKind {
+    ScalarKind::Integer { least, most }
 }
 
 scalar_types! {
-    f64: NumberKind::Float, Float, float;
-    f32: NumberKind::Float, Float, float;
+    f64: ScalarKind::Float, Float, float;
+    f32: ScalarKind::Float, Float, float;
     i64: integers(i64::MIN, i64::MAX), Integer, integer;
     isize: integers(i64::MIN, i64::MAX), Integer, integer;
     usize: integers(0, i64::MAX), Integer, integer;
     i32: integers(i32::MIN as i64, i32::MAX as i64), Integer, integer;
     u32: integers(0, u32::MAX as i64), Integer, integer;
-    bool: NumberKind::Bool, Bool, bool;
+    bool: ScalarKind::Bool, Bool, bool;
 }
 
 impl<S: ScalarType> ScalarType for Option<S> {
-    const KIND: NumberKind = S::KIND;
+    const KIND: ScalarKind = S::KIND;
     const IS_OPTIONAL: bool = true;
 
     #[inline(always)]
-    fn from_number(number: Number) -> Self {
-        (number != Number::Absent).then(|| S::from_number(number))
+    fn from_number(number: ScalarValue) -> Self {
+        (number != ScalarValue::Absent).then(|| S::from_number(number))
     }
 
     #[inline(always)]
-    fn into_number(self) -> Number {
-        self.map_or(Number::Absent, S::into_number)
+    fn into_number(self) -> ScalarValue {
+        self.map_or(ScalarValue::Absent, S::into_number)
     }
 }

@@ -206,13 +206,19 @@ impl<'a, A: Arithmetic> Shapes<'a, A> {
         match *length {
             Length::Literal(value) => Ok(Some(self.arithmetic.literal(value))),
             Length::Axis(name) => Ok(self.axis(name).map(|(_, length)| length.clone())),
-            Length::Scalar(index) => {
-                let name = self.definition.forward.scalars[index].name;
-                let own = self.function.scalars.iter().position(|scalar| scalar.name == name);
-                own.map(self.scalar).transpose()
-            }
+            Length::Scalar(index) => self.scalar_named(self.definition.forward.scalars[index].name),
+            Length::Named(name) => match self.definition.axes.iter().position(|it| *it == name) {
+                Some(axis) => Ok(self.axis(axis).map(|(_, length)| length.clone())),
+                None => self.scalar_named(name),
+            },
             Length::Computed(a, operation, b) => self.compute(a, operation, b),
         }
+    }
+
+    #[inline(always)]
+    fn scalar_named(self, name: &str) -> Result<Option<A::Length>, A::Error> {
+        let own = self.function.scalars.iter().position(|scalar| scalar.name == name);
+        own.map(self.scalar).transpose()
     }
 
     fn compute(
@@ -281,6 +287,7 @@ impl<A: Arithmetic> Shapes<'_, A> {
             Length::Literal(value) => value.to_string(),
             Length::Axis(name) => self.definition.axes[name].to_owned(),
             Length::Scalar(index) => self.definition.forward.scalars[index].name.to_owned(),
+            Length::Named(name) => name.to_owned(),
             Length::Computed(a, operation, b) => match operation {
                 Operation::Add => format!("{} + {}", self.text(a), self.text(b)),
                 Operation::Subtract => format!("{} - {}", self.text(a), operand(b)),

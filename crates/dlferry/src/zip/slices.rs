@@ -7,7 +7,7 @@ use crate::error::{Result, bail, error};
 /// Runs a closure that is compiled for each vector level, at the best that the processor has.
 ///
 /// A wheel is built for the oldest processors of its kind, so on x86-64 a plain loop gets SSE2 at
-/// most. In here it gets AVX2. The values are the same at every level.
+/// most. In here it gets AVX2 or AVX-512. The values are the same at every level.
 ///
 /// Only inlined code gains, so mark long functions that the closure calls `#[inline(always)]`.
 ///

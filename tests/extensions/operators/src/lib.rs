@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod cuda;
+mod derivatives;
 mod parameters;
 mod rebuilt;
 
@@ -196,6 +197,7 @@ fn set_num_threads(count: usize) {
 fn dlferry_probe_operators(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
     cuda::add_to(module)?;
+    derivatives::add_to(module)?;
     parameters::add_to(module)?;
     rebuilt::add_to(module)?;
     add_operator::<axpy>(module)?;

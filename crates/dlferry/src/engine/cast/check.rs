@@ -48,7 +48,7 @@ impl Check {
     pub fn inspect(&self, items: &[u8], level: Level) {
         let size = real_part(self.from).itemsize();
         let is_caught = |screen: Screen| {
-            level.call(
+            level.call_without_avx512(
                 #[inline(always)]
                 || screen.catches(items, size),
             )
@@ -60,7 +60,7 @@ impl Check {
         // 24-bit samples in 32 bits are. They get a quicker way than the general one below.
         if let (Some(format), DType::INT32) = (float_format(self.to), self.from)
             && format.max() > f64::from(u32::MAX)
-            && level.call(
+            && level.call_without_avx512(
                 #[inline(always)]
                 || have_precision(items, format.mantissa + 1),
             )

@@ -13,6 +13,7 @@ mod x86;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use blocks::BlockKernels;
+use dlferry_kernel::memory::Vectors;
 use elementwise::{
     Body, DecodeByte, DecodeHalf, EncodeBfloat16, EncodeByte, EncodeHalf, Loop, PackSixes,
     ScreenedLoop, UnpackSixes,
@@ -42,6 +43,10 @@ pub(crate) enum Level {
     Neon,
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     Avx2,
+    /// For the loops that users write. Copies and casts are bound by memory, and use the kernels of
+    /// AVX2 here too.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    Avx512,
 }
 
 /// A loop, and its twin with a screen in it if it has one.
@@ -91,6 +96,8 @@ static LEVELS: &[Kernels] = &[
     neon::KERNELS,
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     x86::loops::KERNELS,
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    Kernels { level: Level::Avx512, name: "avx512", is_available: x86::has_avx512, ..x86::loops::KERNELS },
 ];
 
 /// An index into [`LEVELS`], once a level is chosen.
@@ -127,15 +134,35 @@ impl Level {
     /// arguments, and the optimiser knows that nothing aliases them.
     #[inline(always)]
     pub fn call<T>(self, work: impl FnOnce() -> T) -> T {
+        self.call_with_vectors::<true, T>(
+            #[inline(always)]
+            move |_| work(),
+        )
+    }
+
+    /// [`call`](Self::call) for work that gains too little from AVX-512 to be compiled for it as well.
+    #[inline(always)]
+    pub fn call_without_avx512<T>(self, work: impl FnOnce() -> T) -> T {
+        self.call_with_vectors::<false, T>(
+            #[inline(always)]
+            move |_| work(),
+        )
+    }
+
+    /// [`call`](Self::call) for work that needs to know which instructions it may use.
+    #[inline(always)]
+    pub fn call_with_vectors<const HAS_AVX512: bool, T>(self, work: impl FnOnce(Vectors) -> T) -> T {
         #[inline(never)]
-        fn plainly<T>(work: impl FnOnce() -> T) -> T {
-            work()
+        fn plainly<T>(work: impl FnOnce(Vectors) -> T) -> T {
+            work(Vectors::Portable)
         }
-        match self {
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 => x86::loops::call_with_avx2(work),
-            _ => plainly(work),
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if HAS_AVX512 && self == Self::Avx512 {
+            return x86::levels::call_with_avx512(work);
+        } else if matches!(self, Self::Avx2 | Self::Avx512) {
+            return x86::levels::call_with_avx2(work);
         }
+        plainly(work)
     }
 
     /// The level that `setting` names, or the fastest if it is empty.
@@ -165,7 +192,7 @@ impl Level {
     pub(super) fn compile<B: Body>(self) -> Loop {
         match self {
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 => x86::loops::with_avx2::<B>,
+            Self::Avx2 | Self::Avx512 => x86::loops::with_avx2::<B>,
             _ => B::RUN,
         }
     }
@@ -175,7 +202,7 @@ impl Level {
     pub(super) fn compile_screened<B: Body, const FLOATS: bool>(self) -> Option<ScreenedLoop> {
         match self {
             #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Self::Avx2 => Some(x86::loops::screened_with_avx2::<B, FLOATS>),
+            Self::Avx2 | Self::Avx512 => Some(x86::loops::screened_with_avx2::<B, FLOATS>),
             _ => None,
         }
     }

@@ -35,8 +35,8 @@ use crate::element::Element;
 
 /// The most operands of a loop. Axes with few strides make small loops cheap to plan.
 pub(crate) const LOOP_OPERANDS: usize = 7;
-/// The most tensors of an operator.
-pub(crate) const MAX_OPERANDS: usize = 16;
+/// The most tensors of an operator's function. A derivative has several for each of the operator's.
+pub(crate) const MAX_OPERANDS: usize = 32;
 
 /// A share that handles fewer values is not worth waking a thread for.
 const SHARE_WORK: usize = if MINIATURE { 64 } else { 64 << 10 };
@@ -66,9 +66,9 @@ pub struct Operand<'a> {
     pub(crate) seen: DType,
     /// How many of the last axes are the core.
     pub(crate) core_rank: usize,
-    /// Set if the values are indices, so that a value out of range is an error. It has the operand's
-    /// name, and whether the indices may be negative.
-    pub(crate) indices: Option<(&'a str, bool)>,
+    /// Whether the kernel can add its cores to totals itself. If the operand is summed, the kernel then
+    /// sees the `f64` totals, and if it is discarded, the kernel does not touch it.
+    pub(crate) can_add: bool,
     /// The side's dtype if a loop sees it as `f32`. A short loop has no time to look it up.
     pub(crate) widened: Option<&'static SmallFloat>,
 }
@@ -114,7 +114,7 @@ impl<'a> Operand<'a> {
     /// An operand of a loop, which the kernel sees in its own dtype.
     #[inline]
     pub(crate) fn new(side: Side<'a>, role: Role) -> Self {
-        Self { side, role, seen: side.dtype, core_rank: 0, indices: None, widened: None }
+        Self { side, role, seen: side.dtype, core_rank: 0, can_add: false, widened: None }
     }
 
     /// Shows a loop this operand, which holds `T`, as `f32` if `T` is a narrower float.
@@ -146,6 +146,12 @@ impl<'a> Operand<'a> {
             step = step.saturating_mul(len);
             axis
         })
+    }
+
+    /// Whether calls that follow each other can be given the very same core.
+    #[inline]
+    fn can_repeat(&self) -> bool {
+        self.can_add && matches!(self.role, Role::Sum | Role::Discard)
     }
 
     #[inline]

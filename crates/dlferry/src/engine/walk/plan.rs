@@ -46,7 +46,6 @@ impl Operand<'_> {
         let alignment = 1 << self.seen.lane().itemsize().trailing_zeros();
         !matches!(self.role, Role::Read | Role::Update | Role::Write)
             || self.seen != self.side.dtype
-            || self.indices.is_some()
             || !self.side.data.addr().is_multiple_of(alignment)
             || self.core_axes(self.seen).any(|axis| axis.src() != axis.dst())
     }
@@ -188,10 +187,19 @@ impl Walk<'_> {
         }
     }
 
-    /// The bytes of cache that each core takes. Its gaps count, since they share its cache lines.
+    /// The bytes of cache that each core takes. Its gaps count, since they share its cache lines. A core
+    /// that serves many calls in a row is shared out between them.
     fn footprint<const N: usize>(&self, axes: &[Axis<N>], at: usize) -> usize {
         let operand = &self.operands[at];
-        closest_axis(axes, at).1.min(LINE).max(operand.core_bytes(operand.seen))
+        let bytes = closest_axis(axes, at).1.min(LINE).max(operand.core_bytes(operand.seen));
+        let repeats = axes.iter().take_while(|axis| axis.strides[at] == 0).map(|axis| axis.len);
+        if self.keeps_repeats(at) { bytes.div_ceil(repeats.product()) } else { bytes }
+    }
+
+    /// Whether a buffer holds a core that repeats only once. Single elements are spread into runs.
+    pub(super) fn keeps_repeats(&self, at: usize) -> bool {
+        let operand = &self.operands[at];
+        operand.can_repeat() || operand.role == Role::Read && !self.is_elementwise()
     }
 
     /// The axes of a tile, which has about `most` positions or fewer. `crossed` is a staged operand

@@ -10,19 +10,22 @@ use std::sync::OnceLock;
 
 use super::block::{Block, Kernel, Position};
 use super::tiles::{Stage, Tile, TilePlan, Tiles};
-use super::{LOOP_OPERANDS, MAX_OPERANDS, Operand, Role, SHARE_WORK, Share, Walk, sums};
+use super::{LOOP_OPERANDS, Operand, Role, SHARE_WORK, Share, Walk, sums};
 use crate::element::Element;
 use crate::engine::axes::{Axes, Axis, Offset, for_each_offset, pieces, split_inner};
 use crate::engine::bounds::{Buffer, Cursor, Ends};
 use crate::engine::copy::{cast_row, item_loop};
 use crate::engine::threads::Threads;
 use crate::engine::{DefaultFloatMode, MINIATURE};
-use crate::error::{Result, bail};
+use crate::error::{Result, error};
 
 /// The bytes of each operand's buffer for part of a row. Several fit in L1.
 const ROW_BUFFER: usize = if MINIATURE { 192 } else { 4096 };
 /// More shares than threads even out threads that start late.
 const SHARES_PER_THREAD: usize = 8;
+/// So many tiles are enough for any number of threads, and so many calls hide the cost of a tile.
+const MANY_TILES: usize = 256;
+const LONG_TILE: usize = 4096;
 
 // SAFETY: only this file uses an operand's pointer, and it gives each thread its own tiles.
 unsafe impl Sync for Operand<'_> {}
@@ -114,18 +117,19 @@ impl Walk<'_> {
     /// and stops at the first error. The calls handle about `work` values in all.
     ///
     /// An operand that is written and broadcast gets the sum, and must hold floats. Where operands
-    /// are summed over different axes, the kernel gets each index once for each set of axes.
+    /// are summed over different axes, the kernel gets each index once for each set of axes. So it is
+    /// also given the operands, with the roles that they have in the present pass.
     ///
     /// # Safety
     /// Each operand that is not discarded must lie in one allocation, and be initialised if it is
     /// read. An operand that is written must be writable, and share no byte with itself or another,
     /// except as `Overwrite` allows. The casts to and from the dtypes that the kernel sees must
     /// exist, and the kernel must keep to the roles.
-    pub unsafe fn run_operator(
+    pub unsafe fn run_operator<const N: usize>(
         &self,
         work: usize,
         threads: Threads<'_>,
-        kernel: &(dyn Fn(&Block<MAX_OPERANDS>) -> Result<()> + Sync),
+        kernel: &(dyn Fn(&Block<N>, &[Operand<'_>]) -> Result<()> + Sync),
     ) -> Result<()> {
         let written = self.operands.iter().filter(|operand| operand.is_written());
         let mut written = written.filter(|operand| !operand.side.shape.contains(&0)).peekable();
@@ -135,12 +139,14 @@ impl Walk<'_> {
                 let operands = &[Operand::new(sum.side, Role::Overwrite)];
                 let walk = Walk { shape: sum.side.shape, operands, ..*self };
                 // SAFETY: the sum is writable. Its role puts it in a buffer, which starts as zeros.
-                unsafe { walk.run_operator(0, threads, &|_| Ok(())) }
+                unsafe { walk.run_operator::<N>(0, threads, &|_, _| Ok(())) }
             });
         }
         let threads = Threads { most: threads.most.min(work / SHARE_WORK).max(1), ..threads };
         // Slow calls on small cores must still make enough tiles for the threads.
-        let most = SHARE_WORK / (work / self.shape.iter().product::<usize>()).max(1);
+        // But many calls on one large core may each touch little of it, and need long tiles.
+        let calls = self.shape.iter().product::<usize>();
+        let most = (SHARE_WORK / (work / calls).max(1)).max(LONG_TILE.min(calls / MANY_TILES));
         for operands in self.passes() {
             let walk = Walk { operands: &operands, ..*self };
             let mut axes = Axes::new();
@@ -161,7 +167,7 @@ impl Walk<'_> {
                 let mut worker = Worker::new(&tiles)?;
                 for index in indices.take_while(|_| failure.get().is_none()) {
                     // SAFETY: the caller vouches for the operands, and each share is taken once.
-                    unsafe { worker.run(Share { index, count }, &mut |block| kernel(block)) }?;
+                    unsafe { worker.run(Share { index, count }, &mut |block| kernel(block, &operands)) }?;
                     if is_split {
                         partial_totals[index].get_or_init(|| worker.totals.clone());
                         worker.totals.iter_mut().for_each(|totals| totals.fill(0.0));
@@ -321,7 +327,14 @@ impl<'a, const N: usize> Worker<'a, N> {
         for stage in &tiles.stages {
             buffers.push((Buffer::new(stage.buffer_bytes)?, None));
         }
-        let totals = tiles.stages.iter().map(|stage| vec![0.0; stage.totals]).collect();
+        let zeros = |&Stage { totals: count, .. }: &Stage| {
+            let mut totals = Vec::new();
+            let refusal = |_| error!(OutOfMemory, "cannot allocate {count} totals of a gradient");
+            totals.try_reserve_exact(count).map_err(refusal)?;
+            totals.resize(count, 0.0);
+            Ok(totals)
+        };
+        let totals = tiles.stages.iter().map(zeros).collect::<Result<_>>()?;
         Ok(Self { tiles, buffers, totals, plans: [None, None] })
     }
 
@@ -355,20 +368,19 @@ impl<'a, const N: usize> Worker<'a, N> {
         let TilePlan { block, outer, copies, .. } = plan_for(&mut self.plans, self.tiles, &tile);
         let held = |at: usize| walk.operands[at].side.cursor().offset(tile.offset.0[at]);
         let mut seen = walk.cursors(&tile.offset);
-        for ((&Stage { at, .. }, copies), (buffer, holds)) in
-            zip(stages, &*copies).zip(&mut self.buffers)
-        {
-            seen[at] = buffer.start();
+        for (index, (&Stage { at, totals, .. }, copies)) in zip(stages, &*copies).enumerate() {
+            let (buffer, holds) = &mut self.buffers[index];
+            seen[at] = match totals > 0 && walk.operands[at].can_add {
+                true => Cursor::of_buffer(self.totals[index].as_mut_ptr(), totals),
+                false => buffer.start(),
+            };
             // A broadcast operand's tile is often the same as the last.
             let wanted = Some((tile.offset.0[at], tile.edges));
             if let Some(load) = copies.load.as_ref().filter(|_| *holds != wanted) {
                 *holds = wanted;
                 let next = || walk.cursors(&self.tiles.locate(number + 1).offset)[at];
                 // SAFETY: the tile is inside the operand, and the buffer is made for it.
-                unsafe {
-                    load.run(Ends { src: held(at), dst: seen[at] }, next);
-                    check_indices(&walk.operands[at], buffer.values())?;
-                }
+                unsafe { load.run(Ends { src: held(at), dst: seen[at] }, next) };
             }
         }
 
@@ -382,17 +394,18 @@ impl<'a, const N: usize> Worker<'a, N> {
 
         for (index, (&Stage { at, .. }, copies)) in zip(stages, copies).enumerate() {
             let operand = &walk.operands[at];
-            let buffer = &self.buffers[index].0;
             // SAFETY: the kernel has finished with the buffer, which is made for the tile. The tile
             // is inside the operand, and no other thread has it.
             unsafe {
                 if operand.role == Role::Sum {
                     #[cfg(feature = "op")]
-                    crate::dispatch!(operand.seen, T in Float => {
-                        sums::add::<T>(buffer.values(), &mut self.totals[index], &copies.adding, walk.level)
-                    })?;
+                    if !operand.can_add {
+                        let (buffer, totals) = (&self.buffers[index].0, &mut self.totals[index]);
+                        crate::dispatch!(operand.seen, T in Float => {
+                            sums::add::<T>(buffer.values(), totals, &copies.adding, walk.level)
+                        })?;
+                    }
                 } else if let Some(store) = &copies.store {
-                    check_indices(operand, buffer.values())?;
                     store.run(Ends { src: seen[at], dst: held(at) }, || seen[at]);
                 }
             }
@@ -444,27 +457,4 @@ impl Buffer {
             std::slice::from_raw_parts(self.start().address().cast(), self.bytes() / size_of::<T>())
         }
     }
-}
-
-/// Fails if an operand holds indices, and one of `values` is out of their range.
-#[inline]
-fn check_indices(operand: &Operand<'_>, values: &[u64]) -> Result<()> {
-    let Some((name, is_signed)) = operand.indices else { return Ok(()) };
-    let dtype = operand.side.dtype;
-    let bits = if operand.is_written() { dtype.bits() } else { 64 };
-    // Flipping a negative index gives one that fits just when the negative one does.
-    let flipped = |index: u64| if is_signed { index ^ (index as i64 >> 63) as u64 } else { index };
-    if values.iter().fold(0, |all, &index| all | flipped(index)) >> (bits - 1) == 0 {
-        return Ok(());
-    }
-    let index = values.iter().copied().max_by_key(|&index| flipped(index)).unwrap_or(0);
-    if !operand.is_written() {
-        bail!(Index, "argument '{name}': expected indices from 0 up, got {}", index as i64);
-    }
-    let index = if is_signed { i128::from(index as i64) } else { index.into() };
-    bail!(
-        Index,
-        "result '{name}': the index {index} does not fit in {dtype}; use int64, which in JAX needs \
-         jax_enable_x64"
-    )
 }

@@ -7,6 +7,7 @@ use arrayvec::ArrayVec;
 
 use super::tiles::Tiles;
 use super::{MAX_OPERANDS, Operand, Role, SHARE_WORK, Walk};
+use crate::dtype::DType;
 use crate::element::Real;
 use crate::engine::Level;
 use crate::engine::axes::{Axis, Offset, for_each_offset, split_inner};
@@ -40,7 +41,11 @@ impl<'a> Walk<'a> {
                 set if sets.get(pass) == Some(&set) => Role::Sum,
                 _ => Role::Discard,
             };
-            self.operands.iter().map(|it| Operand { role: role(it), ..*it }).collect()
+            let in_pass = |it: &Operand<'a>| match role(it) {
+                Role::Sum if it.can_add => Operand { role: Role::Sum, seen: DType::FLOAT64, ..*it },
+                role => Operand { role, ..*it },
+            };
+            self.operands.iter().map(in_pass).collect()
         })
     }
 }

@@ -94,9 +94,11 @@ impl<'a, const N: usize> Tiles<'a, N> {
         };
         let stage = |&at: &usize| {
             let operand = &walk.operands[at];
-            // A core that repeats is loaded once, but single elements are spread into runs.
-            let keeps_repeats = operand.role == Role::Read && !is_elementwise;
-            let buffer_bytes = lay_out(&mut seen, at, operand.seen, keeps_repeats);
+            let mut buffer_bytes = lay_out(&mut seen, at, operand.seen, walk.keeps_repeats(at));
+            if operand.can_repeat() && operand.role == Role::Sum {
+                // The kernel is given the totals, which are laid out in the same way.
+                buffer_bytes = 0;
+            }
             let totals = match operand.role {
                 Role::Sum => lay_out(&mut totals, at, DType::FLOAT64, true) / size_of::<f64>(),
                 _ => 0,

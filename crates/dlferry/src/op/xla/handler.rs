@@ -5,6 +5,9 @@
 //! tensors that are absent or unwanted, a mask of the traced scalars, and each scalar's bits. From
 //! bit 32 on, the first mask has the optional scalars that are absent.
 //!
+//! One handler serves all of an operator's derivative functions. From bit 32 on, the second mask has
+//! the number of the function.
+//!
 //! A traced scalar can have axes, which every buffer then starts with, and the function runs on the
 //! block at each index of those. One more bit in the scalars' mask adds a last operand with such axes.
 //! It is positive for the live blocks. The others are XLA's padding, and are skipped.
@@ -29,7 +32,7 @@ use crate::op::Operator;
 use crate::op::block::panicked;
 use crate::op::call::about;
 use crate::op::definition::{
-    Definition, Function, MAX_SCALARS, Number, NumberKind, ScalarParameter,
+    Definition, Function, MAX_SCALARS, ScalarValue, ScalarKind, ScalarParameter,
 };
 use crate::op::host::{self, Operand, PerTensor};
 use crate::op::shapes::{Lengths, Plain, broadcast};
@@ -58,7 +61,7 @@ pub(crate) unsafe extern "C" fn handler<
     let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]
         // SAFETY: XLA calls a handler only for the platform that it was registered for.
-        || unsafe { execute(O::DEFINITION, O::DEFINITION.function(IS_BACKWARD)?, IS_CUDA, frame) },
+        || unsafe { execute(O::DEFINITION, IS_BACKWARD, IS_CUDA, frame) },
     ));
     match outcome.unwrap_or_else(|payload| Err(panicked(payload))) {
         Ok(()) => null_mut(),
@@ -72,15 +75,20 @@ pub(crate) unsafe extern "C" fn handler<
 #[cfg_attr(not(feature = "cudarc"), expect(unused_variables))]
 unsafe fn execute(
     definition: &Definition,
-    function: &Function,
+    is_backward: bool,
     is_cuda: bool,
     frame: Frame<'_>,
 ) -> Result<()> {
     frame.expect_execution()?;
+    let words = frame.words()?;
+    let function = match is_backward {
+        true => definition.derivative(words.get(1).map_or(0, |mask| (mask >> 32) as usize))?,
+        false => &definition.forward,
+    };
     let mut operands = frame.operands();
     let results = frame.results();
     let count = |mask: i64, len: usize| (mask & ((1 << len) - 1)).count_ones() as usize;
-    let (left_out, is_traced, words) = match *frame.words()? {
+    let (left_out, is_traced, words) = match *words {
         [left_out, is_traced, ref words @ ..]
             if words.len() == function.scalars.len()
                 && results.len() == function.outputs().len()
@@ -107,9 +115,9 @@ unsafe fn execute(
     let mut traced = ArrayVec::<_, MAX_SCALARS>::new();
     for (at, (parameter, &word)) in function.scalars.iter().zip(words).enumerate() {
         scalars.push(parameter.check(match parameter.kind {
-            _ if left_out >> (32 + at) & 1 == 1 => Number::Absent,
-            NumberKind::Float => Number::Float(f64::from_bits(word as u64)),
-            _ => Number::Integer(word.into()),
+            _ if left_out >> (32 + at) & 1 == 1 => ScalarValue::Absent,
+            ScalarKind::Float => ScalarValue::Float(f64::from_bits(word as u64)),
+            _ => ScalarValue::Integer(word.into()),
         })?);
         if is_traced >> at & 1 == 0 {
             continue;
@@ -137,8 +145,8 @@ unsafe fn execute(
     // SAFETY: the call is not for a GPU, so the buffers are in host memory, and none is aliased.
     unsafe {
         match traced.is_empty() && liveness.is_none() {
-            true => run(frame, function, &tensors, &scalars),
-            false => run_traced(frame, function, &tensors, &mut scalars, &traced, liveness),
+            true => run(frame, (definition, function), &tensors, &scalars),
+            false => run_traced(frame, (definition, function), &tensors, &mut scalars, &traced, liveness),
         }
     }
 }
@@ -150,16 +158,16 @@ unsafe fn execute(
 #[inline(never)]
 unsafe fn run_traced(
     frame: Frame<'_>,
-    function: &Function,
+    (definition, function): (&Definition, &Function),
     tensors: &[Option<Operand<'_>>],
-    scalars: &mut [Number],
+    scalars: &mut [ScalarValue],
     traced: &[(usize, Operand<'_>)],
     liveness: Option<Operand<'_>>,
 ) -> Result<()> {
     const LIVENESS: ScalarParameter = ScalarParameter {
         name: "liveness",
         position: 0,
-        kind: NumberKind::Float,
+        kind: ScalarKind::Float,
         is_optional: false,
         default: None,
     };
@@ -188,7 +196,7 @@ unsafe fn run_traced(
         let mut parts = PerTensor::new();
         parts.extend(tensors.iter().map(|it| it.map(|buffer| buffer.part(&mapped, index))));
         // SAFETY: each part lies in its own buffer, so it is in host memory and is not aliased.
-        unsafe { run(frame, function, &parts, scalars) }?;
+        unsafe { run(frame, (definition, function), &parts, scalars) }?;
     }
     Ok(())
 }
@@ -217,7 +225,7 @@ impl Operand<'_> {
 ///
 /// # Safety
 /// The buffer must be in host memory.
-unsafe fn number(parameter: &ScalarParameter, buffer: Operand<'_>) -> Result<Number> {
+unsafe fn number(parameter: &ScalarParameter, buffer: Operand<'_>) -> Result<ScalarValue> {
     let Operand { data, dtype, shape, .. } = buffer;
     if shape.contains(&0) {
         bail!(Shape, "argument '{}' is empty", parameter.name);
@@ -225,10 +233,10 @@ unsafe fn number(parameter: &ScalarParameter, buffer: Operand<'_>) -> Result<Num
     // SAFETY: the buffer is not empty, so it starts with one initialised element of its dtype.
     let bytes = unsafe { slice::from_raw_parts(data, dtype.itemsize()) };
     parameter.check(match Scalar::decode_bytes(bytes, dtype) {
-        Some(Scalar::Float(value)) => Number::Float(value),
-        Some(Scalar::Int(value)) => Number::Integer(value),
-        Some(Scalar::UInt(value)) => Number::Integer(value as i128),
-        Some(Scalar::Bool(value)) => Number::Bool(value),
+        Some(Scalar::Float(value)) => ScalarValue::Float(value),
+        Some(Scalar::Int(value)) => ScalarValue::Integer(value),
+        Some(Scalar::UInt(value)) => ScalarValue::Integer(value as i128),
+        Some(Scalar::Bool(value)) => ScalarValue::Bool(value),
         _ => bail!(DType, "argument '{}' cannot be {dtype}", parameter.name),
     })
 }
@@ -238,13 +246,13 @@ unsafe fn number(parameter: &ScalarParameter, buffer: Operand<'_>) -> Result<Num
 #[inline(always)]
 unsafe fn run(
     frame: Frame<'_>,
-    function: &Function,
+    (definition, function): (&Definition, &Function),
     buffers: &[Option<Operand<'_>>],
-    scalars: &[Number],
+    scalars: &[ScalarValue],
 ) -> Result<()> {
     let instance = function.instance(|at| Some(buffers[at]?.dtype))?;
     // SAFETY: XLA lends the operands, and gives each result memory of its own, until we return.
     unsafe {
-        host::run(function, instance, buffers, scalars, &|work| work(frame.threads(), &|| Ok(())))
+        host::run((definition, function), instance, buffers, scalars, &|work| work(frame.threads(), &|| Ok(())))
     }
 }

@@ -6,7 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 
 use crate::error::bail;
-use crate::op::definition::{Function, Number, NumberKind, ScalarParameter};
+use crate::op::definition::{Function, ScalarValue, ScalarKind, ScalarParameter};
 use crate::op::host::PerTensor;
 use crate::python::direct::Argument;
 use crate::python::frameworks::numpy;
@@ -181,22 +181,22 @@ fn is_plain_number(value: &Object<'_>) -> bool {
 
 /// A scalar argument, checked against its parameter's type.
 #[inline(always)]
-pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<Number> {
-    if let (NumberKind::Float, Ok(value)) = (parameter.kind, value.cast_exact::<PyFloat>()) {
-        return Ok(Number::Float(value.value()));
+pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResult<ScalarValue> {
+    if let (ScalarKind::Float, Ok(value)) = (parameter.kind, value.cast_exact::<PyFloat>()) {
+        return Ok(ScalarValue::Float(value.value()));
     }
     let extract = |value: &Object<'_>| {
         Ok(match parameter.kind {
-            NumberKind::Float => Number::Float(value.extract()?),
-            NumberKind::Integer { .. } => Number::Integer(value.extract::<i64>()?.into()),
-            NumberKind::Bool => Number::Bool(value.extract()?),
-            NumberKind::Choice(names) => choice(names, value)?,
+            ScalarKind::Float => ScalarValue::Float(value.extract()?),
+            ScalarKind::Integer { .. } => ScalarValue::Integer(value.extract::<i64>()?.into()),
+            ScalarKind::Bool => ScalarValue::Bool(value.extract()?),
+            ScalarKind::Choice(names) => choice(names, value)?,
         })
     };
     if parameter.is_optional && value.is_none() {
-        return Ok(Number::Absent);
+        return Ok(ScalarValue::Absent);
     }
-    let number = if is_plain_number(value) || matches!(parameter.kind, NumberKind::Choice(_)) {
+    let number = if is_plain_number(value) || matches!(parameter.kind, ScalarKind::Choice(_)) {
         extract(value)
     } else {
         lossless(value, parameter.kind).and_then(|it| extract(&it))
@@ -206,18 +206,18 @@ pub(super) fn number(parameter: &ScalarParameter, value: &Object<'_>) -> PyResul
 }
 
 /// The place of a string among `names`.
-fn choice(names: &[&str], value: &Object<'_>) -> PyResult<Number> {
+fn choice(names: &[&str], value: &Object<'_>) -> PyResult<ScalarValue> {
     let Ok(text) = value.cast::<PyString>() else {
         bail!(DType, "expected one of {names:?}, got {}", qualified_name(&value.get_type()))
     };
     match names.iter().position(|name| text == *name) {
-        Some(index) => Ok(Number::Integer(index as i128)),
+        Some(index) => Ok(ScalarValue::Integer(index as i128)),
         None => bail!(Argument, "expected one of {names:?}, got {:?}", text.to_string_lossy()),
     }
 }
 
 /// What to read a number from. Refuses what would lose something on becoming a plain number.
-fn lossless<'py>(value: &Object<'py>, kind: NumberKind) -> PyResult<Object<'py>> {
+fn lossless<'py>(value: &Object<'py>, kind: ScalarKind) -> PyResult<Object<'py>> {
     static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     static COMPLEX: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = value.py();
@@ -231,7 +231,7 @@ fn lossless<'py>(value: &Object<'py>, kind: NumberKind) -> PyResult<Object<'py>>
         // Python takes no array for a bool, and only some for an integer, yet a traced call does.
         // A float must not come this way, since a tracer's `item` would drop its gradient.
         let rank = value.getattr_opt(intern!(py, "ndim"))?;
-        if kind != NumberKind::Float && rank.map_or(Ok(false), |rank| rank.eq(0))? {
+        if kind != ScalarKind::Float && rank.map_or(Ok(false), |rank| rank.eq(0))? {
             return value.call_method0(intern!(py, "item"));
         }
     }

@@ -139,7 +139,7 @@ pub(super) fn run<'py>(
 }
 
 /// Each gradient of `shapes` that is `wanted`, and `None` for each of the others.
-pub(super) fn run_backward<'py>(
+pub(super) fn run_derivative<'py>(
     definition: &'static Definition,
     arguments: Arguments<'_, 'py>,
     shapes: &Object<'py>,

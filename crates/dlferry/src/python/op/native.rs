@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 use super::arguments::{Arguments, about_argument, number};
 use super::{eager, traced};
 use crate::error::error;
-use crate::op::definition::{Definition, Gradient, Number};
+use crate::op::definition::{Definition, Gradient, ScalarValue};
 use crate::op::host::PerTensor;
 use crate::op::xla::{Handler, handler};
 use crate::python::frameworks::spec::{Dispatch, Object, Spec};
@@ -39,7 +39,7 @@ enum Stage {
 pub(super) struct Native {
     pub definition: &'static Definition,
     call: Call,
-    /// XLA's handlers for the CPU and for CUDA: each for the forward and the backward function.
+    /// XLA's handlers for the CPU and for CUDA: each for the forward function and for the derivatives.
     handlers: [[Handler; 2]; 2],
     /// What each framework's glue has made of the operator, by the name of the framework's module.
     /// The dict makes a missing entry itself.
@@ -128,8 +128,8 @@ impl Native {
         })
     }
 
-    fn backward<'a, 'py>(&self, values: &'a Bound<'py, PyTuple>) -> PyResult<Arguments<'a, 'py>> {
-        Ok(Arguments { function: self.definition.function(true)?, values })
+    fn derivative<'a, 'py>(&self, number: usize, values: &'a Bound<'py, PyTuple>) -> PyResult<Arguments<'a, 'py>> {
+        Ok(Arguments { function: self.definition.derivative(number)?, values })
     }
 }
 
@@ -163,22 +163,23 @@ impl Native {
         (self.call)(self, values, out, Stage::Dispatched)
     }
 
-    /// Runs the backward function, unseen by the framework. It is given the shape of each gradient and
+    /// Runs a derivative function, unseen by the framework. It is given the shape of each gradient and
     /// whether that is wanted, and gives each gradient or else `None`.
-    fn run_backward<'py>(
+    fn run_derivative<'py>(
         &self,
+        number: usize,
         values: &Bound<'py, PyTuple>,
         shapes: &Object<'py>,
         wanted: &Object<'py>,
     ) -> PyResult<Bound<'py, PyTuple>> {
         let gradients =
-            eager::run_backward(self.definition, self.backward(values)?, shapes, wanted);
+            eager::run_derivative(self.definition, self.derivative(number, values)?, shapes, wanted);
         self.named(values.py(), gradients)
     }
 
-    /// Whether nothing in the framework needs to see a call of the backward function.
-    fn is_backward_direct(&self, values: &Bound<'_, PyTuple>) -> PyResult<bool> {
-        let arguments = self.backward(values)?;
+    /// Whether nothing in the framework needs to see a call of a derivative function.
+    fn is_derivative_direct(&self, number: usize, values: &Bound<'_, PyTuple>) -> PyResult<bool> {
+        let arguments = self.derivative(number, values)?;
         let (Some(spec), _) = arguments.framework()? else { return Ok(true) };
         Ok(self.glue_method(arguments, spec, None, false)?.is_none())
     }
@@ -208,8 +209,8 @@ impl Native {
         let parameter = self.definition.forward.scalars.get(index);
         let parameter = parameter.ok_or_else(|| error!(Index, "there is no scalar {index}"))?;
         Ok(match self.named(value.py(), number(parameter, value))? {
-            Number::Absent => None,
-            Number::Float(value) => Some(value.to_bits() as i64),
+            ScalarValue::Absent => None,
+            ScalarValue::Float(value) => Some(value.to_bits() as i64),
             other => Some(other.integer() as i64),
         })
     }

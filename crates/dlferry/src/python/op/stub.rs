@@ -1,6 +1,6 @@
 //! An operator's declaration for PyO3's stub generator, written in constant evaluation.
 
-use crate::op::definition::{Definition, Function, NumberKind};
+use crate::op::definition::{Definition, Function, ScalarKind};
 use crate::python::typing::records::{Json, name};
 
 /// In quotes, or the generator would take it for a built-in name that the module hides.
@@ -84,10 +84,10 @@ const fn argument<const N: usize>(json: &mut Json<N>, function: &Function, posit
     while let [scalar, rest @ ..] = scalars {
         if scalar.position == position {
             let hint = match scalar.kind {
-                NumberKind::Float => name!("typing", "SupportsFloat"),
-                NumberKind::Integer { .. } => name!("typing", "SupportsIndex"),
-                NumberKind::Bool => name!("bool"),
-                NumberKind::Choice(_) => name!("str"),
+                ScalarKind::Float => name!("typing", "SupportsFloat"),
+                ScalarKind::Integer { .. } => name!("typing", "SupportsIndex"),
+                ScalarKind::Bool => name!("bool"),
+                ScalarKind::Choice(_) => name!("str"),
             };
             let default = if scalar.default.is_some() { UNSTATED } else { "" };
             json.push(&[r#"{"name":""#, scalar.name, r#"","annotation":"#]);

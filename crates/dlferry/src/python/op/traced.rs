@@ -9,9 +9,10 @@ use super::arguments::{about_argument, number};
 use crate::DType;
 use crate::error::bail;
 use crate::op::definition::{
-    Comparison, Definition, Function, Gradient, Instance, Length, Number, NumberKind, Operation,
-    ScalarParameter, TensorParameter,
+    Comparison, Definition, Function, Gradient, Instance, Length, ScalarValue, ScalarKind, Operation,
+    ScalarParameter, Slot, TensorParameter,
 };
+use crate::op::family::MEMBERS;
 use crate::op::shapes::{Arithmetic, Shapes};
 use crate::python::frameworks::spec::Object;
 
@@ -21,7 +22,15 @@ pub(super) fn describe<'py>(
     definition: &Definition,
 ) -> PyResult<Bound<'py, PyDict>> {
     let forward = &definition.forward;
-    let backward = definition.function(true).ok().map(|it| describe_function(py, definition, it));
+    let mut families = Vec::new();
+    for (number, function) in definition.derivatives().iter().enumerate() {
+        let (family, member) = (number / MEMBERS.len(), number % MEMBERS.len());
+        let Some(function) = function else { continue };
+        let name = format!("{}{}", "derived_".repeat(family), MEMBERS[member].name);
+        let [inputs, outputs, scalars] = describe_function(py, definition, function)?;
+        families.resize(family + 1, Vec::new());
+        families[family].push((number, name, inputs, outputs, scalars));
+    }
     // For each dtype of `T`, the dtype that the function sees in each tensor.
     let seen =
         |instance: &Instance| instance.forms.iter().map(|form| form.dtype).collect::<Vec<_>>();
@@ -37,7 +46,9 @@ pub(super) fn describe<'py>(
         !matches!(definition.gradient, Gradient::NotDifferentiable),
     )?;
     fields.set_item("forward", describe_function(py, definition, forward)?)?;
-    fields.set_item("backward", backward.transpose()?)?;
+    fields.set_item("families", families)?;
+    fields.set_item("is_derived", matches!(definition.gradient, Gradient::Derived))?;
+    fields.set_item("remedy", definition.remedy())?;
     // The glue does not read this, but a traced graph depends on it.
     fields.set_item("dlferry_version", env!("CARGO_PKG_VERSION"))?;
     Ok(fields)
@@ -51,7 +62,12 @@ fn describe_function<'py>(
 ) -> PyResult<[Bound<'py, PyList>; 3]> {
     let [inputs, outputs, scalars] = [(); 3].map(|()| PyList::empty(py));
     for (tensor, form) in function.tensors.iter().zip(function.instances[0].forms) {
-        let TensorParameter { name, position, core, is_generic, origin, is_gradient } = *tensor;
+        let TensorParameter { name, position, core, is_generic, origin, slot } = *tensor;
+        let slot = slot.map(|slot| match slot {
+            Slot::Results => "g",
+            Slot::Inputs => "u",
+            Slot::Saved => "v",
+        });
         let dtype = Some(form.dtype).filter(|_| !is_generic);
         let axis = |length: &Length| match *length {
             Length::Axis(axis) => Some(definition.axes[axis]),
@@ -64,7 +80,7 @@ fn describe_function<'py>(
             form.is_optional,
             dtype,
             origin,
-            is_gradient,
+            slot,
             form.holds_indices,
             PyTuple::new(py, core.iter().map(axis))?,
         );
@@ -77,19 +93,19 @@ fn describe_function<'py>(
     for ScalarParameter { name, position, kind, is_optional, default } in function.scalars {
         let origin = forward.scalars.iter().position(|own| own.name == *name).unwrap_or(0);
         let default = default.map(|number| match (number, kind) {
-            (Number::Float(value), _) => value.into_bound_py_any(py),
-            (Number::Bool(value), _) => value.into_bound_py_any(py),
-            (_, NumberKind::Choice(names)) => {
+            (ScalarValue::Float(value), _) => value.into_bound_py_any(py),
+            (ScalarValue::Bool(value), _) => value.into_bound_py_any(py),
+            (_, ScalarKind::Choice(names)) => {
                 names.get(number.integer() as usize).into_bound_py_any(py)
             }
             _ => (number.integer() as i64).into_bound_py_any(py),
         });
-        let choices = if let NumberKind::Choice(names) = kind { *names } else { &[] };
+        let choices = if let ScalarKind::Choice(names) = kind { *names } else { &[] };
         let kind = match kind {
-            NumberKind::Choice(_) => "str",
-            NumberKind::Float => "float",
-            NumberKind::Integer { .. } => "int",
-            NumberKind::Bool => "bool",
+            ScalarKind::Choice(_) => "str",
+            ScalarKind::Float => "float",
+            ScalarKind::Integer { .. } => "int",
+            ScalarKind::Bool => "bool",
         };
         let is_length = names.iter().any(|it| matches!(*it, Length::Scalar(own) if own == origin));
         scalars.append((
@@ -180,7 +196,7 @@ pub(super) fn results<'py>(
     let instance = function.instance(|at| dtypes[at])?;
     for parameter in function.scalars {
         let value = values.get_item(parameter.position)?;
-        if value.is_instance_of::<PyInt>() && matches!(parameter.kind, NumberKind::Integer { .. }) {
+        if value.is_instance_of::<PyInt>() && matches!(parameter.kind, ScalarKind::Integer { .. }) {
             number(parameter, &value)?;
         }
     }

@@ -6,7 +6,6 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering;
 
 use crate::dtype::DType;
 use crate::engine::simd::blocks::Pair;
@@ -15,7 +14,7 @@ use crate::engine::simd::elementwise::{
     ScreenedLoop, UnpackSixes, define_body, run, run_screened,
 };
 use crate::engine::simd::screen::Screen;
-use crate::engine::simd::{CHOSEN, Kernels, Level, Twins};
+use crate::engine::simd::{Kernels, Level, Twins};
 
 /// The `Loop` that a `ScreenedLoop` is when its last parameter turns the screen off.
 macro_rules! unscreened {
@@ -453,21 +452,6 @@ pub unsafe fn screened_with_avx2<B: Body, const FLOATS: bool>(
 ) -> bool {
     // SAFETY: both functions have the contract of a `ScreenedLoop`.
     unsafe { run_screened::<B, FLOATS>(params, screen, src, dst, count) }
-}
-
-/// Calls `work` from a function that may use AVX2, F16C and FMA.
-#[inline(always)]
-pub fn call_with_avx2<T>(work: impl FnOnce() -> T) -> T {
-    #[inline(never)]
-    #[target_feature(enable = "avx2,f16c,fma")]
-    fn call<T>(work: impl FnOnce() -> T) -> T {
-        work()
-    }
-    // Only an available level is ever chosen, and asking about that is the quicker test.
-    let is_chosen = CHOSEN.load(Ordering::Relaxed) == Level::Avx2 as u8;
-    assert!(is_chosen || super::has_avx2(), "only an available level is handed out");
-    // SAFETY: the processor has those features.
-    unsafe { call(work) }
 }
 
 /// Spreads groups of four 6-bit values over four bytes.

@@ -142,8 +142,8 @@ def first_derivative(operator: Forward, other: Backward | None) -> Any:
         numbers, shapes = ctx.kept
         arguments = pick_arguments(ctx.saved_tensors + numbers + gradients)
         wanted = pick_wanted(ctx.needs_input_grad)
-        if native.is_backward_direct(arguments):
-            return spread((*native.run_backward(arguments, shapes, wanted), None))
+        if native.is_derivative_direct(0, arguments):
+            return spread((*native.run_derivative(0, arguments, shapes, wanted), None))
         return spread((*other.gradients(arguments, shapes, wanted), None))
 
     apply = autograd_function(definition, save, backward, operator.batched)

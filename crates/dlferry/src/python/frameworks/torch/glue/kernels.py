@@ -213,7 +213,7 @@ class Backward(CustomOperator):
         own = self.split(arguments)[0]
         dtypes, shapes = zip(*self.outlines(arguments), strict=True)
         wanted = [dtype is not None for dtype in dtypes]
-        gradients = self.definition.native.run_backward(lent(own), shapes, wanted)
+        gradients = self.definition.native.run_derivative(0, lent(own), shapes, wanted)
         if all(wanted) and are_row_major(self.function, own):
             return as_returned(gradients)
         results = list(as_tuple(self.fake(*arguments)))
