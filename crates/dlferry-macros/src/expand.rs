@@ -46,7 +46,9 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
         }
     };
     let (backward_passes, is_checkable) = match &options.gradient {
-        Gradient::Backward(backward) => (quote!(<#backward as __op::Differentiable>::PASSES), function.is_over_numbers),
+        Gradient::Backward(backward) => {
+            (quote!(<#backward as __op::Differentiable>::PASSES), function.is_over_numbers)
+        }
         _ => (quote!(::core::option::Option::None), false),
     };
     let methods = methods(function, is_checkable);
@@ -166,10 +168,12 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
             false => quote_spanned!(lender.span()=> __op::Constant<#lender>),
         }
     });
-    let list = marked.collect::<Vec<_>>().iter().rfold(quote!(()), |rest, first| quote!((#first, #rest)));
+    let list =
+        marked.collect::<Vec<_>>().iter().rfold(quote!(()), |rest, first| quote!((#first, #rest)));
     let locals: Vec<_> = function.cores().map(|(name, _)| local(name)).collect();
     let pattern = locals.iter().rfold(quote!(()), |rest, local| quote!((#local, #rest)));
-    let (scalars, arguments) = arguments(function, quote!(__scalars), function.parameters.iter(), local);
+    let (scalars, arguments) =
+        arguments(function, quote!(__scalars), function.parameters.iter(), local);
     let (element, header, turbofish) = match &function.element {
         Some(element) => (quote!(#element), quote!(#generics), quote!(::<#element>)),
         None => (quote!(__T), quote!(<__T>), quote!()),
@@ -177,7 +181,9 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
     let mut bounds = generics.clone().make_where_clause().clone();
     let mut passes = quote!();
     if function.is_over_numbers {
-        bounds.predicates.push(parse_quote!(#element: ::dlferry::Number<Wide = #element> + 'static));
+        bounds
+            .predicates
+            .push(parse_quote!(#element: ::dlferry::Number<Wide = #element> + 'static));
         passes = quote! {
             const PASSES: ::core::option::Option<__op::Passes> = {
                 const SEEDS: __op::Seeds = __op::Seeds::of(&<#name as __op::Body<f32>>::OUTLINES);
@@ -333,9 +339,10 @@ fn instances(function: &Function, types: Option<&[Type]>, body: TokenStream) -> 
     };
     let all = match (&function.element, types) {
         (None, _) => vec![quote!(__op::Instance::of::<#body, ()>(::core::option::Option::None))],
-        (_, Some(types)) if function.is_over_numbers => {
-            types.iter().map(|it| instance(quote!(#it), quote!(<#it as ::dlferry::Number>::Wide))).collect()
-        }
+        (_, Some(types)) if function.is_over_numbers => types
+            .iter()
+            .map(|it| instance(quote!(#it), quote!(<#it as ::dlferry::Number>::Wide)))
+            .collect(),
         (_, Some(types)) => types.iter().map(|it| instance(quote!(#it), quote!(#it))).collect(),
         (_, None) => vec![
             instance(quote!(f32), quote!(f32)),

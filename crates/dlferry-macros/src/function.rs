@@ -6,9 +6,9 @@ use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{
-    Attribute, ExprMethodCall, Stmt, TypeParamBound, WherePredicate, Error, Expr, FnArg, GenericArgument, GenericParam, Generics, Ident, ItemFn, Meta,
-    Pat, PatType, PathArguments, PathSegment, Result, Type, TypeArray, TypeReference, TypeSlice,
-    Visibility, parse_quote,
+    Attribute, Error, Expr, ExprMethodCall, FnArg, GenericArgument, GenericParam, Generics, Ident,
+    ItemFn, Meta, Pat, PatType, PathArguments, PathSegment, Result, Stmt, Type, TypeArray,
+    TypeParamBound, TypeReference, TypeSlice, Visibility, WherePredicate, parse_quote,
 };
 
 /// The most tensors, and the most scalars.
@@ -64,7 +64,8 @@ impl VisitMut for InlineClosures {
         visit_mut::visit_stmt_mut(self, statement);
         // The last expression of a block is another such place.
         if let Stmt::Local(local) = statement
-            && let Some(init) = local.init.as_mut().filter(|it| matches!(*it.expr, Expr::Closure(_)))
+            && let Some(init) =
+                local.init.as_mut().filter(|it| matches!(*it.expr, Expr::Closure(_)))
         {
             let closure = &mut *init.expr;
             mark(closure);
@@ -85,7 +86,11 @@ fn mark(expression: &mut Expr) {
 fn is_bound_by(generics: &Generics, name: &str) -> bool {
     let predicates = generics.where_clause.iter().flat_map(|clause| &clause.predicates);
     let later = predicates.filter_map(|predicate| match predicate {
-        WherePredicate::Type(it) if generics.type_params().any(|own| own.ident == type_name(&it.bounded_ty)) => Some(&it.bounds),
+        WherePredicate::Type(it)
+            if generics.type_params().any(|own| own.ident == type_name(&it.bounded_ty)) =>
+        {
+            Some(&it.bounds)
+        }
         _ => None,
     });
     let mut bounds = generics.type_params().map(|it| &it.bounds).chain(later).flatten();
@@ -134,10 +139,13 @@ impl Function {
             generics: item.sig.generics.clone(),
             parameters: parameters.collect::<Result<_>>()?,
             element,
-            is_over_numbers: is_bound_by(&item.sig.generics, "Number") && !is_bound_by(&item.sig.generics, "Float"),
+            is_over_numbers: is_bound_by(&item.sig.generics, "Number")
+                && !is_bound_by(&item.sig.generics, "Float"),
         };
         if function.cores().count() > MOST || function.scalars().count() > MOST {
-            let message = format!("an operator can have {MOST} tensors, scratch included, and {MOST} scalars");
+            let message = format!(
+                "an operator can have {MOST} tensors, scratch included, and {MOST} scalars"
+            );
             return Err(Error::new_spanned(&function.name, message));
         }
         Ok(function)
@@ -267,9 +275,10 @@ fn holds(ty: &Type, element: &Ident) -> bool {
         | Type::Slice(TypeSlice { elem, .. })
         | Type::Array(TypeArray { elem, .. }) => holds(elem, element),
         Type::Path(path) if path.qself.is_none() && path.path.is_ident(element) => true,
-        view => (last_segment(view).filter(|it| is_container_written(&it.ident.to_string()).is_some()))
-            .and_then(first_type_argument)
-            .is_some_and(|inner| holds(inner, element)),
+        view => (last_segment(view)
+            .filter(|it| is_container_written(&it.ident.to_string()).is_some()))
+        .and_then(first_type_argument)
+        .is_some_and(|inner| holds(inner, element)),
     }
 }
 

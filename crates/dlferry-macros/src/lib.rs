@@ -126,8 +126,7 @@ pub fn op(options: TokenStream, item: TokenStream) -> TokenStream {
 pub fn backward(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item = parse_macro_input!(item as ItemFn);
     let function = function::Function::take_from(&mut item);
-    let added =
-        function.and_then(|function| expand::backward(&function, &syn::parse(options)?));
+    let added = function.and_then(|function| expand::backward(&function, &syn::parse(options)?));
     beside(&item, added)
 }
 

@@ -50,7 +50,11 @@ impl Parse for Options {
                 "backward" => {
                     input.parse::<Token![=]>()?;
                     let path: Path = input.parse()?;
-                    options.gradient = if path.is_ident("auto") { Gradient::Derived(path) } else { Gradient::Backward(path) };
+                    options.gradient = if path.is_ident("auto") {
+                        Gradient::Derived(path)
+                    } else {
+                        Gradient::Backward(path)
+                    };
                 }
                 "not_differentiable" => options.gradient = Gradient::NotDifferentiable,
                 "types" if options.types.is_none() => {
@@ -77,7 +81,8 @@ impl Parse for BackwardOptions {
                 "scratch" if options.scratch.is_none() => options.scratch = Some(text(input)?),
                 "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
                 _ => {
-                    let message = "the only options here are `scratch = \"...\"` and `cuda = ...`, each once";
+                    let message =
+                        "the only options here are `scratch = \"...\"` and `cuda = ...`, each once";
                     return Err(Error::new(name.span(), message));
                 }
             }

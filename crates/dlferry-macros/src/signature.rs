@@ -97,7 +97,9 @@ pub fn scratch_cores(text: Option<&LitStr>, function: &Function) -> syn::Result<
     let fail = |message: String| Error::new(span, message);
     let example = "`scratch = \"(n), (n, m + 1)\"`";
     let parsed = text.map(|text| text.parse_with(cores)).transpose();
-    let parsed = parsed.map_err(|error| fail(format!("{error}; the option reads like {example}")))?.unwrap_or_default();
+    let parsed = parsed
+        .map_err(|error| fail(format!("{error}; the option reads like {example}")))?
+        .unwrap_or_default();
     let count = function.scratch().count();
     if parsed.len() != count {
         return Err(fail(format!(
@@ -123,7 +125,11 @@ struct Names<'a> {
 
 impl Names<'_> {
     fn add(&mut self, name: &Ident) {
-        let is_scalar = self.function.into_iter().flat_map(Function::scalars).any(|(scalar, ..)| scalar == name);
+        let is_scalar = self
+            .function
+            .into_iter()
+            .flat_map(Function::scalars)
+            .any(|(scalar, ..)| scalar == name);
         if !is_scalar && !self.axes.iter().any(|known| name == known) {
             self.axes.push(name.to_string());
         }

@@ -105,11 +105,11 @@ pub use adapters::OrtInput;
 #[cfg(feature = "image")]
 pub use adapters::SharedPixels;
 pub use device::{Device, DeviceType};
-#[cfg(feature = "op")]
-pub use dlferry_macros::{Choice, backward, op};
 pub use dlferry_kernel::Number;
 #[cfg(feature = "op")]
 pub use dlferry_kernel::{Accumulator, Elements, Row, RowMut, Scratch};
+#[cfg(feature = "op")]
+pub use dlferry_macros::{Choice, backward, op};
 pub use dlferry_sys as sys;
 pub use dlpack::{CopyMode, LegacyManagedTensor, ManagedTensor};
 pub use dtype::{DType, Packing};

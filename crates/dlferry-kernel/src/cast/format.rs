@@ -106,13 +106,7 @@ impl FloatFormat {
 
     /// The code nearest to ±`significand` × 2^`exponent`, ties to even.
     #[inline]
-    pub fn round(
-        self,
-        negative: bool,
-        significand: u128,
-        exponent: i32,
-        saturate: bool,
-    ) -> u64 {
+    pub fn round(self, negative: bool, significand: u128, exponent: i32, saturate: bool) -> u64 {
         if self.is_scale() && (negative || significand == 0) {
             return if saturate { 0 } else { self.nan_code() };
         }

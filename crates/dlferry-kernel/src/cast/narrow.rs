@@ -92,8 +92,10 @@ pub const fn decode_scale(code: u8) -> f32 {
 }
 
 /// The constants for float16.
-pub const HALF: Narrow =
-    Narrow::new(FloatFormat { exponent: 5, mantissa: 10, bias: 15, specials: Specials::Ieee }, false);
+pub const HALF: Narrow = Narrow::new(
+    FloatFormat { exponent: 5, mantissa: 10, bias: 15, specials: Specials::Ieee },
+    false,
+);
 
 #[inline(always)]
 pub const fn decode_bfloat16(code: u16) -> f32 {

@@ -46,7 +46,8 @@ pub struct Seeds {
 
 impl Seeds {
     pub const fn of(outlines: &[Outline; MOST]) -> Self {
-        let none = Self { is_possible: false, slots: 0, rows: 0, has_rows: false, first: [None; _] };
+        let none =
+            Self { is_possible: false, slots: 0, rows: 0, has_rows: false, first: [None; _] };
         let mut seeds = Self { is_possible: true, ..none };
         let mut at = 0;
         while at < MOST {
@@ -133,14 +134,20 @@ where
             #[inline(always)]
             |at, index, result| {
                 let gradient = N::read_at(sources(at).gradient.alone(), index);
-                add_slopes(result.slopes.scaled(gradient), #[inline(always)] |slot| journal.adjoint(slot));
+                add_slopes(
+                    result.slopes.scaled(gradient),
+                    #[inline(always)]
+                    |slot| journal.adjoint(slot),
+                );
             },
         )
     }
     .map_err(Failure::Function)?;
 
     if const { Seeds::of(&First::List::OUTLINES).has_rows } {
-        if journal.reductions_seen.get() > MOST_REDUCTIONS || journal.constants_seen.get() > MOST_CONSTANTS {
+        if journal.reductions_seen.get() > MOST_REDUCTIONS
+            || journal.constants_seen.get() > MOST_CONSTANTS
+        {
             return Err(Failure::TooManyReductions);
         }
         unrolled!(STEP in 0..MOST_REDUCTIONS => {

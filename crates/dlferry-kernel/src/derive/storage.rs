@@ -40,7 +40,11 @@ impl Replay<'_> {
     #[inline(always)]
     fn add<N: Number, D: Slopes<N>>(self, slopes: D) {
         let gradients: &[Cell<N>; MOST] = self.gradients.get();
-        add_slopes(slopes, #[inline(always)] |slot| &gradients[slot]);
+        add_slopes(
+            slopes,
+            #[inline(always)]
+            |slot| &gradients[slot],
+        );
     }
 }
 
@@ -141,7 +145,10 @@ impl<N: Number, D: Slopes<N>> Assignable for Tracked<N, D> {
             // these terms, whose slopes are all that matters.
             let terms = row.zip(result.whole).map(
                 #[inline(always)]
-                |(it, gradient): (Self, Self)| Self { value: N::ABSENT, slopes: it.slopes.scaled(gradient.value) },
+                |(it, gradient): (Self, Self)| Self {
+                    value: N::ABSENT,
+                    slopes: it.slopes.scaled(gradient.value),
+                },
             );
             if is!(Elements) {
                 if let Some(replay) = context.replay
@@ -150,7 +157,11 @@ impl<N: Number, D: Slopes<N>> Assignable for Tracked<N, D> {
                     replay.add(term.slopes);
                 }
             } else if let Some(journal) = context.journal {
-                add_slopes(terms.fold::<Sum>().slopes, #[inline(always)] |slot| journal.adjoint(slot));
+                add_slopes(
+                    terms.fold::<Sum>().slopes,
+                    #[inline(always)]
+                    |slot| journal.adjoint(slot),
+                );
             }
         }
     }
@@ -225,7 +236,11 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
             let Self { value, slopes } = compute();
             let Some(reduction) = journal.next_reduction() else { return Self::fixed(value) };
             journal.value(reduction).set(value);
-            add_slopes(slopes, #[inline(always)] |slot| journal.slope(reduction, slot));
+            add_slopes(
+                slopes,
+                #[inline(always)]
+                |slot| journal.slope(reduction, slot),
+            );
             Self { value, slopes: D::only(reduction, N::ONE) }
         }
     }

@@ -53,8 +53,13 @@ pub struct Outline {
 
 impl Outline {
     /// What stands in a list after the last parameter.
-    pub const NONE: Self =
-        Self { container: Container::One, is_written: false, is_optional: false, size: 0, numbers: 0 };
+    pub const NONE: Self = Self {
+        container: Container::One,
+        is_written: false,
+        is_optional: false,
+        size: 0,
+        numbers: 0,
+    };
 
     pub const fn is_active(&self) -> bool {
         self.numbers > 0
@@ -162,7 +167,12 @@ pub unsafe trait List<T> {
 
     /// # Safety
     /// The arguments must be those of a call of `lend`, whose result is gone.
-    unsafe fn finish<'a>(sources: &impl Sources<'a>, first: usize, flags: &Self::Flags, context: Context<'_>);
+    unsafe fn finish<'a>(
+        sources: &impl Sources<'a>,
+        first: usize,
+        flags: &Self::Flags,
+        context: Context<'_>,
+    );
 }
 
 // SAFETY: there is nothing to describe or to set.
@@ -224,7 +234,9 @@ unsafe impl<T, M: Marked<T>, Rest: List<T>> List<T> for (M, Rest) {
     ) {
         // SAFETY: each parameter gets the source that it was lent from.
         unsafe {
-            if const { M::Parameter::OUTLINE.is_row() && M::Parameter::OUTLINE.is_written } && !flag.get() {
+            if const { M::Parameter::OUTLINE.is_row() && M::Parameter::OUTLINE.is_written }
+                && !flag.get()
+            {
                 M::Parameter::leave_unassigned(sources(first), context);
             }
             Rest::finish(sources, first + 1, flags, context);

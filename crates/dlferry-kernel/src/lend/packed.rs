@@ -18,7 +18,9 @@ use crate::unrolled::unrolled;
 pub const MOST_LOCALS: usize = 32;
 
 /// Where the numbers of each parameter start on the stack, if they lie there.
-pub const fn local_places(outlines: &[Outline; MOST_PARAMETERS]) -> [Option<usize>; MOST_PARAMETERS] {
+pub const fn local_places(
+    outlines: &[Outline; MOST_PARAMETERS],
+) -> [Option<usize>; MOST_PARAMETERS] {
     let mut places = [None; _];
     let mut used = 0;
     let mut at = 0;

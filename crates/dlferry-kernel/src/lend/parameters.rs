@@ -29,7 +29,11 @@ pub unsafe trait Parameter {
     /// # Safety
     /// The source must suit the parameter for as long as `'a`, and zeros must be a valid element. The
     /// processor must have the context's vectors.
-    unsafe fn lend<'a>(source: Source<'a>, flag: &'a Cell<bool>, context: Context<'a>) -> Self::Lent<'a>;
+    unsafe fn lend<'a>(
+        source: Source<'a>,
+        flag: &'a Cell<bool>,
+        context: Context<'a>,
+    ) -> Self::Lent<'a>;
 
     /// # Safety
     /// The source must still suit the parameter.
@@ -74,7 +78,8 @@ impl<'a> Source<'a> {
     unsafe fn row<E: Stored>(self, context: Context<'a>) -> Row<'a, E> {
         // SAFETY: during a replay the buffer has the current element, and the planes hold the row.
         unsafe {
-            let current = if context.replay.is_some() { Some(self.buffer.cast::<E>().read()) } else { None };
+            let current =
+                if context.replay.is_some() { Some(self.buffer.cast::<E>().read()) } else { None };
             Row::new(Memory { planes: self.planes, current }, self.len, context)
         }
     }
@@ -125,7 +130,11 @@ unsafe impl<E: Assignable> Parameter for RowMut<'_, E> {
     type Lent<'a> = RowMut<'a, E>;
 
     #[inline(always)]
-    unsafe fn lend<'a>(source: Source<'a>, flag: &'a Cell<bool>, context: Context<'a>) -> RowMut<'a, E> {
+    unsafe fn lend<'a>(
+        source: Source<'a>,
+        flag: &'a Cell<bool>,
+        context: Context<'a>,
+    ) -> RowMut<'a, E> {
         // SAFETY: the source suits a row, which is read only if it holds a gradient.
         RowMut { whole: unsafe { source.row(context) }, is_assigned: flag }
     }
@@ -147,7 +156,11 @@ unsafe impl<P: Parameter> Parameter for Option<P> {
     type Lent<'a> = Option<P::Lent<'a>>;
 
     #[inline(always)]
-    unsafe fn lend<'a>(source: Source<'a>, flag: &'a Cell<bool>, context: Context<'a>) -> Self::Lent<'a> {
+    unsafe fn lend<'a>(
+        source: Source<'a>,
+        flag: &'a Cell<bool>,
+        context: Context<'a>,
+    ) -> Self::Lent<'a> {
         // SAFETY: a source that is present suits `P` too.
         if source.is_present { Some(unsafe { P::lend(source, flag, context) }) } else { None }
     }

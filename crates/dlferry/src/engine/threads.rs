@@ -147,13 +147,18 @@ pub(crate) struct Dealer {
 impl Dealer {
     pub fn new(count: usize, threads: usize) -> Self {
         let start = |run: usize| run * count / threads;
-        Self { runs: (0..threads).map(|run| (AtomicUsize::new(start(run)), start(run + 1))).collect() }
+        Self {
+            runs: (0..threads).map(|run| (AtomicUsize::new(start(run)), start(run + 1))).collect(),
+        }
     }
 
     pub fn next(&self, thread: usize) -> Option<usize> {
         let (earlier, later) = self.runs.split_at(thread % self.runs.len());
-        let mut left = later.iter().chain(earlier).filter(|(next, end)| next.load(Ordering::Relaxed) < *end);
-        left.find_map(|(next, end)| Some(next.fetch_add(1, Ordering::Relaxed)).filter(|it| it < end))
+        let mut left =
+            later.iter().chain(earlier).filter(|(next, end)| next.load(Ordering::Relaxed) < *end);
+        left.find_map(|(next, end)| {
+            Some(next.fetch_add(1, Ordering::Relaxed)).filter(|it| it < end)
+        })
     }
 
     fn has_more(&self) -> bool {

@@ -171,7 +171,8 @@ impl<'a> Calls<'a> {
         let is_reverse = matches!(parameters.numbers, Numbers::Slots | Numbers::Taped);
         let mut written = 0_u64;
         for (at, form) in parameters.forms.iter().enumerate() {
-            let own = Wire { model: at as u8, planes: [Some(at as u8), None, None], gradient: None };
+            let own =
+                Wire { model: at as u8, planes: [Some(at as u8), None, None], gradient: None };
             let wire = function.wires.get(at).unwrap_or(&own);
             let shape = match tensors.get(usize::from(wire.model)) {
                 Some(cores) => cores.as_ref().map(|cores| cores.shape),
@@ -191,18 +192,28 @@ impl<'a> Calls<'a> {
             }
             // The threads of a team share just the results that the definition says are rows.
             let is_row = |form: &Form| form.container == Container::Row;
-            if self.team.is_some() && (parameters.numbers != Numbers::Plain || function.instances[0].forms.get(at).map(is_row) != Some(is_row(form))) {
+            if self.team.is_some()
+                && (parameters.numbers != Numbers::Plain
+                    || function.instances[0].forms.get(at).map(is_row) != Some(is_row(form)))
+            {
                 return Err(unsuited());
             }
             let mut track = |tensor: Option<u8>, form: &Form| {
-                let Some((tensor, Some(cores))) = tensor.and_then(|at| Some((at, tensors.get(usize::from(at))?))) else {
+                let Some((tensor, Some(cores))) =
+                    tensor.and_then(|at| Some((at, tensors.get(usize::from(at))?)))
+                else {
                     return Ok(NO_TRACK);
                 };
                 let is_first = !form.is_written || written >> tensor & 1 == 0;
                 written |= u64::from(form.is_written) << tensor;
-                let has_even_steps = !parameters.is_dense || self.len == 1 || cores.step == form.dtype.itemsize() as isize;
+                let has_even_steps = !parameters.is_dense
+                    || self.len == 1
+                    || cores.step == form.dtype.itemsize() as isize;
                 let is_as_long = std::ptr::eq(cores.shape, shape) || cores.shape == shape;
-                cores.track(form).filter(|_| is_first && has_even_steps && is_as_long).ok_or_else(unsuited)
+                cores
+                    .track(form)
+                    .filter(|_| is_first && has_even_steps && is_as_long)
+                    .ok_or_else(unsuited)
             };
             let mut tracks = Tracks { is_present: true, len, shape, ..NO_TRACKS };
             if !(is_reverse && form.is_active && form.is_written) {
@@ -214,14 +225,18 @@ impl<'a> Calls<'a> {
                     tracks.planes[2] = track(wire.planes[2], form)?;
                 }
                 if is_reverse {
-                    tracks.gradient = track(wire.gradient, &form.of_gradient(parameters.numbers == Numbers::Taped))?;
+                    tracks.gradient = track(
+                        wire.gradient,
+                        &form.of_gradient(parameters.numbers == Numbers::Taped),
+                    )?;
                 }
             }
             if parameters.are_buffered[at] {
                 tracks.buffer = block.workspace.room(len, parameters.outlines[at].size)?;
             }
             let is_packed = form.is_active && parameters.numbers != Numbers::Plain;
-            let may_be_absent = is_packed || matches!(form.container, Container::Row | Container::Accumulator);
+            let may_be_absent =
+                is_packed || matches!(form.container, Container::Row | Container::Accumulator);
             if !(tracks.planes[0].first.is_present() || form.is_written && may_be_absent) {
                 let count = if parameters.is_dense { self.len } else { values };
                 tracks.planes[0] = stand_in(block.workspace, form, count, parameters.is_dense)?;
@@ -242,14 +257,16 @@ impl<'a> Calls<'a> {
     #[inline(always)]
     pub unsafe fn source(&self, parameters: &Parameters, at: usize, call: usize) -> Source<'a> {
         // SAFETY: `prepare` has listed each parameter.
-        let (tracks, form) = unsafe { (self.tracks.get_unchecked(at), parameters.forms.get_unchecked(at)) };
+        let (tracks, form) =
+            unsafe { (self.tracks.get_unchecked(at), parameters.forms.get_unchecked(at)) };
         let has_formats = matches!(form.container, Container::Row | Container::Accumulator);
         // All that is known while compiling is restated, so that the loop need not ask.
         let plane = {
             #[inline(always)]
             |Track { first, step }: Track, has_formats: bool, is_certain: bool| {
                 let step = if parameters.is_dense { form.dtype.itemsize() as isize } else { step };
-                let format = if is_certain || first.is_present() { Format::Native } else { Format::Absent };
+                let format =
+                    if is_certain || first.is_present() { Format::Native } else { Format::Absent };
                 let start = first.start.wrapping_offset(step.wrapping_mul(call as isize));
                 Plane { start, format: if has_formats { first.format } else { format } }
             }

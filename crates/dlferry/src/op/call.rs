@@ -111,7 +111,13 @@ impl<'a> Call<'a> {
         inputs: &'a [Option<&'a Tensor>],
         scalars: &'a [ScalarValue],
     ) -> Self {
-        Self { definition, function, inputs, scalars, launcher: &|work| work(Threads::own(), &|| Ok(())) }
+        Self {
+            definition,
+            function,
+            inputs,
+            scalars,
+            launcher: &|work| work(Threads::own(), &|| Ok(())),
+        }
     }
 
     /// The instance of the function that takes the inputs' dtypes.

@@ -13,16 +13,23 @@ pub fn check_backward<const RESULTS: usize>(
     passes: Option<Passes>,
     inputs: &[Option<&Tensor>],
     scalars: &[ScalarValue],
-    ) -> Result<()> {
+) -> Result<()> {
     let results = &call::<RESULTS>(definition, inputs, scalars)?;
     let forward = &definition.forward;
     let compare = || {
         let written = definition.derivative(0)?;
-        let Some(derived) = passes.and_then(|it| MEMBERS[0].make(forward, forward, &it, &|at| has_gradient(written, at))) else {
+        let Some(derived) = passes
+            .and_then(|it| MEMBERS[0].make(forward, forward, &it, &|at| has_gradient(written, at)))
+        else {
             bail!(Unsupported, "no gradient can be derived for what its backward function takes");
         };
-        let weights = results.iter().zip(1..).map(|(result, seed)| weights(result, seed)).collect::<Result<Vec<_>>>()?;
-        let gradients = |function| gradients(definition, function, (inputs, scalars), results, &weights);
+        let weights = results
+            .iter()
+            .zip(1..)
+            .map(|(result, seed)| weights(result, seed))
+            .collect::<Result<Vec<_>>>()?;
+        let gradients =
+            |function| gradients(definition, function, (inputs, scalars), results, &weights);
         let derived = gradients(&derived)?;
         for (origin, own) in gradients(written)? {
             if let Some((_, derived)) = derived.iter().find(|(it, _)| *it == origin) {
@@ -38,7 +45,9 @@ pub fn check_backward<const RESULTS: usize>(
 /// mistake could share.
 fn weights(result: &Tensor, seed: u32) -> Result<Tensor> {
     const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
-    let weight = |at: usize| 2.0 * ((at as f64 + f64::from(seed).sqrt()).powi(2) * GOLDEN_RATIO).fract() - 1.0;
+    let weight = |at: usize| {
+        2.0 * ((at as f64 + f64::from(seed).sqrt()).powi(2) * GOLDEN_RATIO).fract() - 1.0
+    };
     let weights = Tensor::from_vec(result.shape(), (0..result.len()).map(weight).collect())?;
     if result.dtype().is_float() { weights.cast(result.dtype()) } else { Ok(weights) }
 }
@@ -57,7 +66,10 @@ fn gradients(
         Some(result) if it.slot == Some(Slot::Results) => Some(&weights[result]),
         Some(result) => Some(&results[result]),
     });
-    let own = function.scalars.iter().flat_map(|it| forward.scalars.iter().position(|own| own.name == it.name));
+    let own = function
+        .scalars
+        .iter()
+        .flat_map(|it| forward.scalars.iter().position(|own| own.name == it.name));
     let origins = function.outputs().iter().map(|it| it.origin);
     let outline = |origin: usize| Outline {
         shape: inputs[origin].map_or(Vec::new(), |input| input.shape().to_vec()),
@@ -65,21 +77,27 @@ fn gradients(
     };
     let mut made = Vec::new();
     let (read, own): (Vec<_>, Vec<_>) = (read.collect(), own.map(|at| scalars[at]).collect());
-    Call::on_own_threads(definition, function, &read, &own).make_gradients(&origins.clone().map(outline).collect::<Vec<_>>(), |gradient| {
-        made.push(gradient);
-        Result::<()>::Ok(())
-    })?;
+    Call::on_own_threads(definition, function, &read, &own).make_gradients(
+        &origins.clone().map(outline).collect::<Vec<_>>(),
+        |gradient| {
+            made.push(gradient);
+            Result::<()>::Ok(())
+        },
+    )?;
     Ok(origins.filter(|&origin| inputs[origin].is_some()).zip(made).collect())
 }
 
 /// Fails unless two gradients agree in the first half of their digits, at the scale of a typical value.
 fn expect_close(name: &str, written: &Tensor, derived: &Tensor) -> Result<()> {
-    let tolerance = crate::dispatch!(written.dtype(), T in Float => crate::Real::to_f64(T::EPSILON).sqrt())?;
+    let tolerance =
+        crate::dispatch!(written.dtype(), T in Float => crate::Real::to_f64(T::EPSILON).sqrt())?;
     let written = written.cast(DType::FLOAT64)?.to_vec::<f64>()?;
     let derived = derived.cast(DType::FLOAT64)?.to_vec::<f64>()?;
-    let typical = derived.iter().filter(|it| it.is_finite()).map(|it| it.abs()).sum::<f64>() / derived.len() as f64;
+    let typical = derived.iter().filter(|it| it.is_finite()).map(|it| it.abs()).sum::<f64>()
+        / derived.len() as f64;
     for (at, (&written, &derived)) in written.iter().zip(&derived).enumerate() {
-        let is_close = (written - derived).abs() <= tolerance * (written.abs().min(derived.abs()) + typical);
+        let is_close =
+            (written - derived).abs() <= tolerance * (written.abs().min(derived.abs()) + typical);
         if !(is_close || written == derived || written.is_nan() && derived.is_nan()) {
             bail!(
                 Argument,

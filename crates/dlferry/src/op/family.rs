@@ -19,7 +19,8 @@
 //! gradient for some results, such as saved statistics, a second family is derived for just those.
 
 use super::definition::{
-    Definition, Function, Gradient, Instance, Pass, Passes, ScalarParameter, Slot, TensorParameter, Wire,
+    Definition, Function, Gradient, Instance, Pass, Passes, ScalarParameter, Slot, TensorParameter,
+    Wire,
 };
 use super::forms::Form;
 use super::link::has_gradient;
@@ -39,7 +40,12 @@ pub(crate) struct Member {
 pub(crate) const MEMBERS: [Member; 5] = {
     use Pass::{Reverse, ReverseTangent, SecondTangent, Tangent};
     use Slot::{Inputs, Results, Saved};
-    const fn member(name: &'static str, writes: Slot, is_second: bool, passes: [Pass; 2]) -> Member {
+    const fn member(
+        name: &'static str,
+        writes: Slot,
+        is_second: bool,
+        passes: [Pass; 2],
+    ) -> Member {
         Member { name, writes, is_second, passes }
     }
     [
@@ -56,9 +62,12 @@ impl Definition {
     pub(crate) fn derivatives(&self) -> &'static [Option<Function>] {
         (self.derivatives)().get_or_init(|| {
             let [of_forward, of_backward] = &self.passes;
-            let family = |base: &Function, passes: &Option<Passes>, is_needed: &dyn Fn(usize) -> bool| {
-                MEMBERS.each_ref().map(|member| member.make(&self.forward, base, passes.as_ref()?, is_needed))
-            };
+            let family =
+                |base: &Function, passes: &Option<Passes>, is_needed: &dyn Fn(usize) -> bool| {
+                    MEMBERS
+                        .each_ref()
+                        .map(|member| member.make(&self.forward, base, passes.as_ref()?, is_needed))
+                };
             match &self.gradient {
                 Gradient::Missing | Gradient::NotDifferentiable => Vec::new(),
                 Gradient::Derived => family(&self.forward, of_forward, &|_| true).into(),
@@ -66,7 +75,9 @@ impl Definition {
                     let mut functions = Vec::from(family(backward, of_backward, &|_| true));
                     functions[0] = Some(*backward);
                     if of_forward.is_some() {
-                        functions.extend(family(&self.forward, of_forward, &|at| !has_gradient(backward, at)));
+                        functions.extend(family(&self.forward, of_forward, &|at| {
+                            !has_gradient(backward, at)
+                        }));
                     }
                     functions
                 }
@@ -126,9 +137,12 @@ impl Member {
             }
         };
         // Each tensor is known by the parameter of `base` that it belongs to, and by its slot.
-        let in_slot = |slot| (0..base.tensors.len()).filter(move |&at| has(at, slot)).map(move |at| (at, slot));
+        let in_slot = |slot| {
+            (0..base.tensors.len()).filter(move |&at| has(at, slot)).map(move |at| (at, slot))
+        };
         let slots = [None, Some(Slot::Results), Some(Slot::Inputs), Some(Slot::Saved)];
-        let mut entries: Vec<_> = slots.into_iter().filter(|&slot| slot != Some(self.writes)).flat_map(in_slot).collect();
+        let mut entries: Vec<_> =
+            slots.into_iter().filter(|&slot| slot != Some(self.writes)).flat_map(in_slot).collect();
         let reads = entries.len();
         entries.extend(in_slot(Some(self.writes)));
         let is_void = self.is_second && in_slot(Some(Slot::Saved)).next().is_none();
@@ -154,16 +168,27 @@ impl Member {
         let instance = |own: &Instance| {
             let form = |(tensor, &(at, slot)): (usize, &(usize, Option<Slot>))| {
                 let form = &own.forms[at];
-                let form = if (tensor >= reads) == form.is_written { *form } else { form.of_gradient(passes.is_taped) };
+                let form = if (tensor >= reads) == form.is_written {
+                    *form
+                } else {
+                    form.of_gradient(passes.is_taped)
+                };
                 // A tangent that is left out is zero, and a gradient that is left out is not computed.
                 let is_beside_a_value = slot.is_some() && has(at, None);
                 Form { is_optional: form.is_optional || is_beside_a_value, ..form }
             };
             let runs = passes.runs[usize::from(own.dtype == Some(DType::FLOAT64))];
             let run = runs[self.passes[usize::from(is_backward)] as usize]?;
-            Some(Instance { forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(), run, ..*own })
+            Some(Instance {
+                forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(),
+                run,
+                ..*own
+            })
         };
-        let scalar = |(at, scalar): (usize, &ScalarParameter)| ScalarParameter { position: reads + at, ..*scalar };
+        let scalar = |(at, scalar): (usize, &ScalarParameter)| ScalarParameter {
+            position: reads + at,
+            ..*scalar
+        };
         Some(Function {
             name: forward.name,
             instances: base.instances.iter().map(instance).collect::<Option<Vec<_>>>()?.leak(),
@@ -178,13 +203,23 @@ impl Member {
 }
 
 /// The tensors of a derivative, each with a name that no other argument has.
-fn tensors(forward: &Function, base: &Function, entries: &[(usize, Option<Slot>)], reads: usize) -> Vec<TensorParameter> {
+fn tensors(
+    forward: &Function,
+    base: &Function,
+    entries: &[(usize, Option<Slot>)],
+    reads: usize,
+) -> Vec<TensorParameter> {
     let mut tensors = Vec::<TensorParameter>::new();
     for &(at, slot) in entries {
         let own = base.tensors[at];
         let prefix = slot.map_or("", |slot| if slot == Slot::Saved { "tangent_" } else { "grad_" });
         let mut name = format!("{prefix}{}", forward.tensors[own.origin].name);
-        while tensors.iter().map(|it| it.name).chain(base.scalars.iter().map(|it| it.name)).any(|it| it == name) {
+        while tensors
+            .iter()
+            .map(|it| it.name)
+            .chain(base.scalars.iter().map(|it| it.name))
+            .any(|it| it == name)
+        {
             name.push('_');
         }
         let position = tensors.len().checked_sub(reads).unwrap_or(tensors.len());

@@ -6,8 +6,8 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 
 use dlferry_kernel::lend::{
-    Active, Callable, Constant, Container, List, MOST_PARAMETERS, MadeOf, Marked, Outline, Parameter,
-    Source, prepended,
+    Active, Callable, Constant, Container, List, MOST_PARAMETERS, MadeOf, Marked, Outline,
+    Parameter, Source, prepended,
 };
 use dlferry_kernel::row::Context;
 
@@ -38,8 +38,14 @@ pub struct Form {
 impl Form {
     const fn of<E: Item>(outline: Outline) -> Self {
         let size = E::DTYPE.itemsize();
-        assert!(E::DTYPE.bits() as usize == 8 * size, "an operator's elements must fill whole bytes");
-        assert!(size.is_multiple_of(align_of::<E>()), "an element must be aligned as its lanes are");
+        assert!(
+            E::DTYPE.bits() as usize == 8 * size,
+            "an operator's elements must fill whole bytes"
+        );
+        assert!(
+            size.is_multiple_of(align_of::<E>()),
+            "an element must be aligned as its lanes are"
+        );
         Self {
             dtype: E::DTYPE,
             lanes: E::LANES,

@@ -7,8 +7,8 @@ use std::mem::MaybeUninit;
 use arrayvec::ArrayVec;
 
 use super::block::{Block, Cores};
-use super::workspace::Workspace;
 use super::definition::{Definition, Function, Instance, Length, MAX_AXES, ScalarValue};
+use super::workspace::Workspace;
 use crate::DType;
 use crate::engine::threads::Threads;
 use crate::engine::walk::{MAX_OPERANDS, Role, is_large};
@@ -58,7 +58,9 @@ pub(super) unsafe fn run(
     let mut cores = PerTensor::new();
     let Some(len) = as_one_block(function, instance, operands, &mut cores) else {
         // SAFETY: the walk needs of the memory just what this function does.
-        return unsafe { super::job::run((definition, function), instance, operands, scalars, launcher) };
+        return unsafe {
+            super::job::run((definition, function), instance, operands, scalars, launcher)
+        };
     };
     let level = Level::current()?;
     let _mode = DefaultFloatMode::enter();
@@ -66,7 +68,17 @@ pub(super) unsafe fn run(
         #[inline(always)]
         |tensors: &[Option<Cores<'_>>]| {
             let workspace = &mut Workspace::default();
-            let block = Block { function, len, tensors, scratch: &[], scalars, level, team: None, workspace, is_done: false };
+            let block = Block {
+                function,
+                len,
+                tensors,
+                scratch: &[],
+                scalars,
+                level,
+                team: None,
+                workspace,
+                is_done: false,
+            };
             // SAFETY: each tensor has `len` aligned cores, or one that is read and repeats. The caller
             // promises that the inputs are initialised, and that nothing else touches the results.
             // Cores that have been widened do not overlap, and the inputs among them have been filled.
@@ -130,7 +142,8 @@ fn as_one_block<'a>(
     operands: &[Option<Operand<'a>>],
     cores: &mut PerTensor<Option<Cores<'a>>>,
 ) -> Option<usize> {
-    let operands = operands.get(..function.tensors.len()).filter(|_| function.scratch.is_empty())?;
+    let operands =
+        operands.get(..function.tensors.len()).filter(|_| function.scratch.is_empty())?;
     // A gradient that is not wanted may be absent.
     let mut results = function.outputs().iter().zip(&operands[function.reads..]);
     let (result, first) =

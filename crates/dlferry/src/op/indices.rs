@@ -14,7 +14,13 @@ use crate::error::{Result, bail};
 /// # Safety
 /// There must be that many aligned cores, whose values have been set.
 #[inline(never)]
-pub(super) unsafe fn check(name: &str, form: &Form, cores: &Cores<'_>, calls: usize, level: Level) -> Result<()> {
+pub(super) unsafe fn check(
+    name: &str,
+    form: &Form,
+    cores: &Cores<'_>,
+    calls: usize,
+    level: Level,
+) -> Result<()> {
     let Cores { start, step, held, .. } = *cores;
     let bits = if form.is_written { held.bits() } else { 64 };
     let is_signed = !form.is_unsigned_index;
@@ -28,9 +34,12 @@ pub(super) unsafe fn check(name: &str, form: &Form, cores: &Cores<'_>, calls: us
         _ => (calls, len),
     };
     // SAFETY: each run is one core, or cores that follow each other with no gaps.
-    let run = |at: usize| unsafe { std::slice::from_raw_parts(start.offset(step * at as isize).cast::<u64>(), len) };
+    let run = |at: usize| unsafe {
+        std::slice::from_raw_parts(start.offset(step * at as isize).cast::<u64>(), len)
+    };
     // Flipping a negative index gives one that fits just when the negative one does.
-    let flipped = move |&index: &u64| if is_signed { index ^ (index as i64 >> 63) as u64 } else { index };
+    let flipped =
+        move |&index: &u64| if is_signed { index ^ (index as i64 >> 63) as u64 } else { index };
     let all = level.call(
         #[inline(always)]
         || {

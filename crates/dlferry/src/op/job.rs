@@ -85,7 +85,10 @@ pub(super) unsafe fn run(
     };
     let mut has_sums = false;
     for (tensor, place) in function.tensors.iter().zip(&places) {
-        let Some(operand) = place.map(|at| &operands[at]).filter(|it| is_summed(it, &leading)) else { continue };
+        let Some(operand) = place.map(|at| &operands[at]).filter(|it| is_summed(it, &leading))
+        else {
+            continue;
+        };
         let dtype = operand.side.dtype;
         if !(SUMMED.contains(&operand.seen) && SUMMED.contains(&dtype)) {
             bail!(DType, "'{}' is broadcast, and {dtype} cannot be summed", tensor.name);
@@ -109,7 +112,8 @@ pub(super) unsafe fn run(
     };
     let lens = cores.map(|core| core.map_or(0, |core| core.iter().product()));
     let is_plain = function.wires.is_empty() && function.scratch.is_empty();
-    let suits_a_team = is_plain && !has_sums && team::is_worthwhile(function.instances[0].forms.iter().zip(lens));
+    let suits_a_team =
+        is_plain && !has_sums && team::is_worthwhile(function.instances[0].forms.iter().zip(lens));
 
     let walk = Walk { shape: &leading, operands: &operands, order: Order::Runs, level };
     let mut outcome = None;
@@ -120,8 +124,14 @@ pub(super) unsafe fn run(
         // and a job keeps to the roles.
         outcome = Some(unsafe {
             match operands.len() {
-                ..=FEW_OPERANDS => walk.run_operator::<FEW_OPERANDS>(work, threads, &|block, operands| job.run(block, operands, &team, poll)),
-                _ => walk.run_operator::<MAX_OPERANDS>(work, threads, &|block, operands| job.run(block, operands, &team, poll)),
+                ..=FEW_OPERANDS => {
+                    walk.run_operator::<FEW_OPERANDS>(work, threads, &|block, operands| {
+                        job.run(block, operands, &team, poll)
+                    })
+                }
+                _ => walk.run_operator::<MAX_OPERANDS>(work, threads, &|block, operands| {
+                    job.run(block, operands, &team, poll)
+                }),
             }
         });
     };
@@ -170,10 +180,24 @@ impl Job<'_> {
         let Self { function, instance, scalars, level, .. } = *self;
         let workspaces = || self.workspaces.lock().unwrap_or_else(PoisonError::into_inner);
         let needs_workspace = !(function.scratch.is_empty() && function.wires.is_empty());
-        let mut workspace = needs_workspace.then(|| workspaces().pop()).flatten().unwrap_or_default();
-        let run = |len, tensors: &[Option<Cores<'_>>], team: Option<&dyn Team>, workspace: &mut Workspace| {
+        let mut workspace =
+            needs_workspace.then(|| workspaces().pop()).flatten().unwrap_or_default();
+        let run = |len,
+                   tensors: &[Option<Cores<'_>>],
+                   team: Option<&dyn Team>,
+                   workspace: &mut Workspace| {
             let scratch = &self.scratch;
-            let block = Block { function, len, tensors, scratch, scalars, level, team, workspace, is_done: false };
+            let block = Block {
+                function,
+                len,
+                tensors,
+                scratch,
+                scalars,
+                level,
+                team,
+                workspace,
+                is_done: false,
+            };
             // SAFETY: a walk gives its kernel aligned cores in each row, of which the written ones are
             // the kernel's alone, and every operand has one place. In a team, each thread has its own
             // results apart from the rows.
@@ -185,7 +209,9 @@ impl Job<'_> {
             while first < len {
                 let longest = self.longest_run.load(Ordering::Relaxed);
                 let calls = if crew.0.is_some() { 1 } else { longest.min(len - first) };
-                if is_poll_due(calls.saturating_mul(POLLED_WORK.div_ceil(longest).min(self.work_of_a_call))) {
+                if is_poll_due(
+                    calls.saturating_mul(POLLED_WORK.div_ceil(longest).min(self.work_of_a_call)),
+                ) {
                     poll()?;
                 }
                 let mut tensors = PerTensor::new();
@@ -197,9 +223,12 @@ impl Job<'_> {
                 let start = (first < len).then(Instant::now);
                 match crew.0 {
                     None => run(calls, &tensors, None, &mut workspace)?,
-                    Some(threads) => team::share(threads, function.instances[0].forms, &tensors, &|tensors, team| {
-                        run(1, tensors, Some(team), &mut Workspace::default())
-                    })?,
+                    Some(threads) => team::share(
+                        threads,
+                        function.instances[0].forms,
+                        &tensors,
+                        &|tensors, team| run(1, tensors, Some(team), &mut Workspace::default()),
+                    )?,
                 }
                 if start.is_some_and(|start| start.elapsed() < BRIEF_RUN) {
                     self.longest_run.store(POLLED_WORK.min(2 * longest), Ordering::Relaxed);
@@ -215,13 +244,24 @@ impl Job<'_> {
 
 /// An operand's cores from the call `first` on, given where those of a row start and their step.
 #[inline(always)]
-fn cores<'a>(operand: &walk::Operand<'a>, (start, step): (*mut u8, isize), first: usize) -> Cores<'a> {
+fn cores<'a>(
+    operand: &walk::Operand<'a>,
+    (start, step): (*mut u8, isize),
+    first: usize,
+) -> Cores<'a> {
     let role = match operand.role {
         Role::Sum | Role::Discard if !operand.can_add => Role::Write,
         role => role,
     };
     let start = start.wrapping_offset(step * first as isize);
-    Cores { start, step, shape: operand.core(), dtype: operand.seen, held: operand.side.dtype, role }
+    Cores {
+        start,
+        step,
+        shape: operand.core(),
+        dtype: operand.seen,
+        held: operand.side.dtype,
+        role,
+    }
 }
 
 /// The shape of each core of a function's scratch.

@@ -176,14 +176,16 @@ const fn check_names(function: &Function, axes: &[&str], length: &Length) {
     let mut at = 0;
     while at < function.scalars.len() {
         let ScalarParameter { name: own, kind, is_optional, .. } = function.scalars[at];
-        is_known |= is_spelled(name, "", own) && matches!(kind, ScalarKind::Integer { .. }) && !is_optional;
+        is_known |=
+            is_spelled(name, "", own) && matches!(kind, ScalarKind::Integer { .. }) && !is_optional;
         at += 1;
     }
     at = 0;
     while at < function.tensors.len() {
         let mut core = function.tensors[at].core;
         while let [length, rest @ ..] = core {
-            let is_named = matches!(*length, Length::Axis(axis) if is_spelled(name, "", axes[axis]));
+            let is_named =
+                matches!(*length, Length::Axis(axis) if is_spelled(name, "", axes[axis]));
             is_known |= is_named && !function.instances[0].forms[at].is_optional;
             core = rest;
         }
@@ -276,7 +278,9 @@ pub const fn link_backward(
 /// Whether a backward function reads or writes the gradient of the operator's tensor at `origin`.
 pub(super) const fn has_gradient(backward: &Function, origin: usize) -> bool {
     let mut at = 0;
-    while at < backward.tensors.len() && !(backward.tensors[at].is_gradient() && backward.tensors[at].origin == origin) {
+    while at < backward.tensors.len()
+        && !(backward.tensors[at].is_gradient() && backward.tensors[at].origin == origin)
+    {
         at += 1;
     }
     at < backward.tensors.len()
@@ -284,7 +288,11 @@ pub(super) const fn has_gradient(backward: &Function, origin: usize) -> bool {
 
 /// Leaves out the passes of an operator's function and of its backward function that no derivative
 /// needs, so that they are not compiled.
-pub const fn needed_passes(forward: &Function, gradient: &Gradient, passes: [Option<Passes>; 2]) -> [Option<Passes>; 2] {
+pub const fn needed_passes(
+    forward: &Function,
+    gradient: &Gradient,
+    passes: [Option<Passes>; 2],
+) -> [Option<Passes>; 2] {
     let [of_forward, of_backward] = passes;
     let forms = forward.instances[0].forms;
     let mut at = 0;
@@ -298,7 +306,11 @@ pub const fn needed_passes(forward: &Function, gradient: &Gradient, passes: [Opt
                 at += 1;
             }
             if !has_result {
-                refuse(&["`", forward.name, "` has no result of `T` to differentiate; declare it `not_differentiable`"]);
+                refuse(&[
+                    "`",
+                    forward.name,
+                    "` has no result of `T` to differentiate; declare it `not_differentiable`",
+                ]);
             }
             return [for_instances(of_forward, forward), None];
         }

@@ -23,26 +23,26 @@
 
 mod block;
 pub(crate) mod call;
+mod compare;
 #[cfg(all(feature = "cudarc", feature = "pyo3"))]
 pub(crate) mod cuda;
 pub(crate) mod definition;
 mod dtypes;
 pub(crate) mod family;
 mod forms;
-mod compare;
-mod indices;
-mod passes;
-mod tape;
-mod team;
-mod workspace;
 pub(crate) mod host;
+mod indices;
 mod job;
 mod link;
+mod passes;
 mod plan;
 mod scalar;
 pub(crate) mod shapes;
+mod tape;
+mod team;
 #[cfg(test)]
 mod tests;
+mod workspace;
 #[cfg(feature = "pyo3")]
 pub(crate) mod xla;
 
@@ -65,14 +65,18 @@ macro_rules! __export_operator {
 /// What the attributes' code refers to.
 pub mod generated {
     pub use dlferry_kernel::derive::Seeds;
-    pub use dlferry_kernel::lend::{Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline};
+    pub use dlferry_kernel::lend::{
+        Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline,
+    };
     pub use half::{bf16, f16};
 
     pub use super::call::call;
     pub use super::compare::check_backward;
     pub use super::definition::*;
     pub use super::forms::{Body, Form, FormList, Outcome, callable, forms_of};
-    pub use super::link::{Backward, check, link_backward, link_scalars, link_tensors, needed_passes};
+    pub use super::link::{
+        Backward, check, link_backward, link_scalars, link_tensors, needed_passes,
+    };
     pub use super::passes::Differentiable;
     pub use super::scalar::ScalarType;
 

@@ -30,7 +30,11 @@ pub trait Differentiable {
 impl Instance {
     /// The function `B`, for generic tensors of `dtype` that it sees as `T`.
     pub const fn of<B: Body<T>, T>(dtype: Option<DType>) -> Self {
-        Self { dtype, forms: B::FORMS, run: |block| plainly(block, &B::with_scalars(block.scalars)) }
+        Self {
+            dtype,
+            forms: B::FORMS,
+            run: |block| plainly(block, &B::with_scalars(block.scalars)),
+        }
     }
 }
 
@@ -66,7 +70,10 @@ impl Passes {
         B: Body<f32> + OverNumbers<f32, SLOTS, ROWS> + OverNumbers<f64, SLOTS, ROWS>,
     {
         Self {
-            runs: [<B as OverNumbers<f32, SLOTS, ROWS>>::RUNS, <B as OverNumbers<f64, SLOTS, ROWS>>::RUNS],
+            runs: [
+                <B as OverNumbers<f32, SLOTS, ROWS>>::RUNS,
+                <B as OverNumbers<f64, SLOTS, ROWS>>::RUNS,
+            ],
             is_taped: !Seeds::of(&B::OUTLINES).is_possible,
         }
     }
@@ -101,7 +108,13 @@ impl Parameters {
             is_dense &= matches!(forms[at].container, Container::One) && forms[at].lanes == 1;
             at += 1;
         }
-        Self { forms, outlines: const { &L::OUTLINES }, are_buffered: [false; _], numbers: Numbers::Plain, is_dense }
+        Self {
+            forms,
+            outlines: const { &L::OUTLINES },
+            are_buffered: [false; _],
+            numbers: Numbers::Plain,
+            is_dense,
+        }
     }
 
     const fn with_derivatives<T: Number, L: FormList<T>>(numbers: Numbers) -> Self {
@@ -119,7 +132,9 @@ impl Parameters {
     /// Whether each element is just its values, with no derivatives.
     const fn are_plain(&self) -> bool {
         let mut at = 0;
-        while at < self.forms.len() && self.outlines[at].size == self.forms[at].lanes * self.forms[at].dtype.itemsize() {
+        while at < self.forms.len()
+            && self.outlines[at].size == self.forms[at].lanes * self.forms[at].dtype.itemsize()
+        {
             at += 1;
         }
         at == self.forms.len()
@@ -130,13 +145,18 @@ const fn are_alike(a: &[Form], b: &[Form]) -> bool {
     match (a, b) {
         ([a, rest_of_a @ ..], [b, rest_of_b @ ..]) => {
             (a.dtype.itemsize() == b.dtype.itemsize() && a.lanes == b.lanes)
-                && (a.is_written == b.is_written && a.is_optional == b.is_optional && a.is_active == b.is_active)
+                && (a.is_written == b.is_written
+                    && a.is_optional == b.is_optional
+                    && a.is_active == b.is_active)
                 && matches!(
                     (a.container, b.container),
                     (Container::One, Container::One)
                         | (Container::Row, Container::Row)
                         | (Container::Accumulator, Container::Accumulator)
-                        | (Container::Slice | Container::View { .. }, Container::Slice | Container::View { .. })
+                        | (
+                            Container::Slice | Container::View { .. },
+                            Container::Slice | Container::View { .. }
+                        )
                 )
                 && are_alike(rest_of_a, rest_of_b)
         }
@@ -177,7 +197,10 @@ fn inlined<'a>(sources: impl Sources<'a>) -> impl Sources<'a> {
     sources
 }
 
-fn plainly<T, C: Callable<T, List: FormList<T>, Error = Error>>(block: &mut Block<'_>, function: &C) -> Result<()> {
+fn plainly<T, C: Callable<T, List: FormList<T>, Error = Error>>(
+    block: &mut Block<'_>,
+    function: &C,
+) -> Result<()> {
     const { assert!(Parameters::of::<T, C::List>().are_plain()) };
     for_each_call!(block, Parameters::of::<T, C::List>(), avx512: true, |calls, sources, vectors| {
         // SAFETY: the sources suit the parameters, and what one call is lent is gone before the next.
@@ -203,12 +226,14 @@ where
     First: Callable<Seeded<N, SLOTS>, List: FormList<Seeded<N, SLOTS>>, Error = Error>,
     Again: Callable<Replayed<N, ROWS>, List: FormList<Replayed<N, ROWS>>>,
 {
-    assert!(const {
-        let parameters = Parameters::of::<_, First::List>();
-        let seeds = Seeds::of(parameters.outlines);
-        (seeds.is_possible && seeds.slots == SLOTS && seeds.rows == ROWS)
-            && are_alike(parameters.forms, forms_of::<_, Again::List>())
-    });
+    assert!(
+        const {
+            let parameters = Parameters::of::<_, First::List>();
+            let seeds = Seeds::of(parameters.outlines);
+            (seeds.is_possible && seeds.slots == SLOTS && seeds.rows == ROWS)
+                && are_alike(parameters.forms, forms_of::<_, Again::List>())
+        }
+    );
     macro_rules! run {
         ($has_avx512:literal) => {
             for_each_call!(block, Parameters::with_derivatives::<_, First::List>(Numbers::Slots), avx512: $has_avx512, |_, sources, vectors| {

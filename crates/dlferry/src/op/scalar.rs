@@ -1,6 +1,6 @@
 //! The Rust types of an operator's scalar parameters.
 
-use super::definition::{ScalarValue, ScalarKind};
+use super::definition::{ScalarKind, ScalarValue};
 
 /// The type of a scalar parameter.
 #[diagnostic::on_unimplemented(

@@ -90,10 +90,16 @@ impl<N: Recorded> Tape<N> {
         if self.failure.is_some() {
             return false;
         } else if len >= MOST_JOINS {
-            let error = error!(Unsupported, "one call takes more than the {MOST_JOINS} steps that a tape records; {remedy}");
+            let error = error!(
+                Unsupported,
+                "one call takes more than the {MOST_JOINS} steps that a tape records; {remedy}"
+            );
             self.failure = Some(error);
         } else if self.joins.try_reserve_exact(len.max(1024)).is_err() {
-            self.failure = Some(error!(OutOfMemory, "cannot allocate a tape of more than {len} steps; {remedy}"));
+            self.failure = Some(error!(
+                OutOfMemory,
+                "cannot allocate a tape of more than {len} steps; {remedy}"
+            ));
         }
         self.failure.is_none()
     }
@@ -181,10 +187,14 @@ pub(super) struct Recording<N: Recorded> {
 impl<N: Recorded> Recording<N> {
     /// `memory` is what an earlier recording has left.
     pub fn start(memory: Option<Box<dyn Any + Send>>) -> Self {
-        let mut joins: Vec<_> = memory.and_then(|it| it.downcast().ok()).map_or_else(Vec::new, |it| *it);
+        let mut joins: Vec<_> =
+            memory.and_then(|it| it.downcast().ok()).map_or_else(Vec::new, |it| *it);
         joins.clear();
         let own = Tape { joins, is_recording: true, failure: None };
-        Self { outer: N::with_tape(|tape| std::mem::replace(tape, own)), on_this_thread: PhantomData }
+        Self {
+            outer: N::with_tape(|tape| std::mem::replace(tape, own)),
+            on_this_thread: PhantomData,
+        }
     }
 
     pub fn finish(self) -> Box<dyn Any + Send> {
@@ -219,7 +229,10 @@ impl<N: Recorded> Recording<N> {
             }
         }
         if next > 2 * FIRST_INPUT {
-            bail!(Unsupported, "a tape takes cores of up to {FIRST_INPUT} numbers in all; write a backward function");
+            bail!(
+                Unsupported,
+                "a tape takes cores of up to {FIRST_INPUT} numbers in all; write a backward function"
+            );
         }
         // SAFETY: the planes hold each number that is read, and the caller vouches for the rest.
         unsafe {
@@ -234,7 +247,9 @@ impl<N: Recorded> Recording<N> {
                     Tracked { value: N::read_at(sources(at).planes, index), slopes }
                 },
                 #[inline(always)]
-                |at, index, result| result.slopes.seed(N::read_at(sources(at).gradient.alone(), index)),
+                |at, index, result| {
+                    result.slopes.seed(N::read_at(sources(at).gradient.alone(), index))
+                },
             )
         }?;
         N::with_tape(|tape| tape.sweep(&inputs))

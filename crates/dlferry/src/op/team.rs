@@ -25,9 +25,12 @@ const LONG_ROW: usize = 4 * PART;
 
 /// Whether threads can share a call that has these parameters, and gain by it. Each comes with the
 /// number of values in its core.
-pub(super) fn is_worthwhile<'a>(mut parameters: impl Iterator<Item = (&'a Form, usize)> + Clone) -> bool {
+pub(super) fn is_worthwhile<'a>(
+    mut parameters: impl Iterator<Item = (&'a Form, usize)> + Clone,
+) -> bool {
     let is_row = |form: &Form| form.container == Container::Row;
-    let is_shareable = |form: &Form| form.container == Container::One || is_row(form) && !form.holds_indices;
+    let is_shareable =
+        |form: &Form| form.container == Container::One || is_row(form) && !form.holds_indices;
     parameters.clone().all(|(form, _)| !form.is_written || is_shareable(form))
         && parameters.any(|(form, len)| is_row(form) && len >= LONG_ROW)
 }
@@ -44,11 +47,17 @@ pub(super) fn share(
         let mut own: PerTensor<_> = tensors.iter().copied().collect();
         let mut spare = Workspace::default();
         for (cores, form) in own.iter_mut().zip(forms).filter(|_| thread > 0) {
-            if let Some(cores) = cores.as_mut().filter(|it| it.role != Role::Read && form.container != Container::Row) {
+            if let Some(cores) = cores
+                .as_mut()
+                .filter(|it| it.role != Role::Read && form.container != Container::Row)
+            {
                 cores.start = spare.room(cores.shape.iter().product(), cores.dtype.itemsize())?;
             }
         }
-        run(&own, &Member { board: &board, thread, reductions: Cell::new(0), task: RefCell::new(None) })
+        run(
+            &own,
+            &Member { board: &board, thread, reductions: Cell::new(0), task: RefCell::new(None) },
+        )
     };
     threads.share(threads.most, &|numbers| {
         numbers.for_each(|thread| _ = take_part(thread).map_err(|error| board.failure.set(error)));
@@ -87,12 +96,22 @@ impl Member<'_> {
 // SAFETY: all the threads find the same dealer for a result, and it gives out each part once.
 unsafe impl Team for Member<'_> {
     fn begin(&self, task: Task, parts: usize) {
-        let number = if task == Task::Reduction { self.reductions.replace(self.reductions.get() + 1) } else { 0 };
+        let number = if task == Task::Reduction {
+            self.reductions.replace(self.reductions.get() + 1)
+        } else {
+            0
+        };
         let mut tasks = self.board.tasks.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = tasks.iter().rfind(|it| (it.task, it.number, it.totals.len()) == (task, number, parts));
+        let known =
+            tasks.iter().rfind(|it| (it.task, it.number, it.totals.len()) == (task, number, parts));
         let progress = known.cloned().unwrap_or_else(|| {
             let totals = vec![OnceLock::new(); parts];
-            let progress = Arc::new(Progress { task, number, parts: Dealer::new(parts, self.board.threads), totals });
+            let progress = Arc::new(Progress {
+                task,
+                number,
+                parts: Dealer::new(parts, self.board.threads),
+                totals,
+            });
             tasks.push(progress.clone());
             progress
         });

@@ -106,7 +106,12 @@ fn squared_entry<T: Number>(table: &[T], index: &usize, y: &mut T) {
 }
 
 #[dlferry::backward]
-fn squared_entry_backward<T: Number>(table: &[T], index: &usize, grad_y: T, grad_table: Accumulator<T>) {
+fn squared_entry_backward<T: Number>(
+    table: &[T],
+    index: &usize,
+    grad_y: T,
+    grad_table: Accumulator<T>,
+) {
     grad_table.add(*index, T::of(2.0) * table[*index] * grad_y);
 }
 

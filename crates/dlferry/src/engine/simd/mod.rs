@@ -97,7 +97,12 @@ static LEVELS: &[Kernels] = &[
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     x86::loops::KERNELS,
     #[cfg(all(target_arch = "x86_64", not(miri)))]
-    Kernels { level: Level::Avx512, name: "avx512", is_available: x86::has_avx512, ..x86::loops::KERNELS },
+    Kernels {
+        level: Level::Avx512,
+        name: "avx512",
+        is_available: x86::has_avx512,
+        ..x86::loops::KERNELS
+    },
 ];
 
 /// An index into [`LEVELS`], once a level is chosen.
@@ -151,7 +156,10 @@ impl Level {
 
     /// [`call`](Self::call) for work that needs to know which instructions it may use.
     #[inline(always)]
-    pub fn call_with_vectors<const HAS_AVX512: bool, T>(self, work: impl FnOnce(Vectors) -> T) -> T {
+    pub fn call_with_vectors<const HAS_AVX512: bool, T>(
+        self,
+        work: impl FnOnce(Vectors) -> T,
+    ) -> T {
         #[inline(never)]
         fn plainly<T>(work: impl FnOnce(Vectors) -> T) -> T {
             work(Vectors::Portable)

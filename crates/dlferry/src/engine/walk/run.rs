@@ -167,7 +167,9 @@ impl Walk<'_> {
                 let mut worker = Worker::new(&tiles)?;
                 for index in indices.take_while(|_| failure.get().is_none()) {
                     // SAFETY: the caller vouches for the operands, and each share is taken once.
-                    unsafe { worker.run(Share { index, count }, &mut |block| kernel(block, &operands)) }?;
+                    unsafe {
+                        worker.run(Share { index, count }, &mut |block| kernel(block, &operands))
+                    }?;
                     if is_split {
                         partial_totals[index].get_or_init(|| worker.totals.clone());
                         worker.totals.iter_mut().for_each(|totals| totals.fill(0.0));

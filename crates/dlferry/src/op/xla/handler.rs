@@ -32,7 +32,7 @@ use crate::op::Operator;
 use crate::op::block::panicked;
 use crate::op::call::about;
 use crate::op::definition::{
-    Definition, Function, MAX_SCALARS, ScalarValue, ScalarKind, ScalarParameter,
+    Definition, Function, MAX_SCALARS, ScalarKind, ScalarParameter, ScalarValue,
 };
 use crate::op::host::{self, Operand, PerTensor};
 use crate::op::shapes::{Lengths, Plain, broadcast};
@@ -146,7 +146,9 @@ unsafe fn execute(
     unsafe {
         match traced.is_empty() && liveness.is_none() {
             true => run(frame, (definition, function), &tensors, &scalars),
-            false => run_traced(frame, (definition, function), &tensors, &mut scalars, &traced, liveness),
+            false => {
+                run_traced(frame, (definition, function), &tensors, &mut scalars, &traced, liveness)
+            }
         }
     }
 }
@@ -253,6 +255,8 @@ unsafe fn run(
     let instance = function.instance(|at| Some(buffers[at]?.dtype))?;
     // SAFETY: XLA lends the operands, and gives each result memory of its own, until we return.
     unsafe {
-        host::run((definition, function), instance, buffers, scalars, &|work| work(frame.threads(), &|| Ok(())))
+        host::run((definition, function), instance, buffers, scalars, &|work| {
+            work(frame.threads(), &|| Ok(()))
+        })
     }
 }

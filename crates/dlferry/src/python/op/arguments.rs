@@ -6,7 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PyRange, PyString, PyTuple, PyType};
 
 use crate::error::bail;
-use crate::op::definition::{Function, ScalarValue, ScalarKind, ScalarParameter};
+use crate::op::definition::{Function, ScalarKind, ScalarParameter, ScalarValue};
 use crate::op::host::PerTensor;
 use crate::python::direct::Argument;
 use crate::python::frameworks::numpy;

@@ -128,7 +128,11 @@ impl Native {
         })
     }
 
-    fn derivative<'a, 'py>(&self, number: usize, values: &'a Bound<'py, PyTuple>) -> PyResult<Arguments<'a, 'py>> {
+    fn derivative<'a, 'py>(
+        &self,
+        number: usize,
+        values: &'a Bound<'py, PyTuple>,
+    ) -> PyResult<Arguments<'a, 'py>> {
         Ok(Arguments { function: self.definition.derivative(number)?, values })
     }
 }
@@ -172,8 +176,12 @@ impl Native {
         shapes: &Object<'py>,
         wanted: &Object<'py>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        let gradients =
-            eager::run_derivative(self.definition, self.derivative(number, values)?, shapes, wanted);
+        let gradients = eager::run_derivative(
+            self.definition,
+            self.derivative(number, values)?,
+            shapes,
+            wanted,
+        );
         self.named(values.py(), gradients)
     }
 

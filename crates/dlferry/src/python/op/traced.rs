@@ -9,8 +9,8 @@ use super::arguments::{about_argument, number};
 use crate::DType;
 use crate::error::bail;
 use crate::op::definition::{
-    Comparison, Definition, Function, Gradient, Instance, Length, ScalarValue, ScalarKind, Operation,
-    ScalarParameter, Slot, TensorParameter,
+    Comparison, Definition, Function, Gradient, Instance, Length, Operation, ScalarKind,
+    ScalarParameter, ScalarValue, Slot, TensorParameter,
 };
 use crate::op::family::MEMBERS;
 use crate::op::shapes::{Arithmetic, Shapes};
