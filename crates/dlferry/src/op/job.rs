@@ -215,8 +215,11 @@ impl Job<'_> {
                     poll()?;
                 }
                 let mut tensors = PerTensor::new();
-                for place in self.places {
-                    tensors.push(place.map(|at| cores(&operands[at], block.cores(at, row), first)));
+                for (tensor, place) in self.places.iter().enumerate() {
+                    let is_read = tensor < function.reads;
+                    tensors.push(
+                        place.map(|at| cores(&operands[at], is_read, block.cores(at, row), first)),
+                    );
                 }
                 first += calls;
                 // A call may touch only a little of a large core, as a lookup in a table does.
@@ -246,10 +249,13 @@ impl Job<'_> {
 #[inline(always)]
 fn cores<'a>(
     operand: &walk::Operand<'a>,
+    is_read: bool,
     (start, step): (*mut u8, isize),
     first: usize,
 ) -> Cores<'a> {
     let role = match operand.role {
+        // A walk discards an input that has no elements.
+        _ if is_read => Role::Read,
         Role::Sum | Role::Discard if !operand.can_add => Role::Write,
         role => role,
     };

@@ -72,7 +72,6 @@ pub(crate) unsafe extern "C" fn handler<
 /// # Safety
 /// The frame's buffers must be where `is_cuda` says, and no result may alias an operand.
 #[inline(always)]
-#[cfg_attr(not(feature = "cudarc"), expect(unused_variables))]
 unsafe fn execute(
     definition: &Definition,
     is_backward: bool,
