@@ -80,6 +80,16 @@ impl Seeds {
     }
 }
 
+impl Outline {
+    #[inline(always)]
+    const fn is_small_constant(&self) -> bool {
+        matches!(self.container, Container::One)
+            && !self.is_active()
+            && !self.is_written
+            && self.size <= size_of::<u128>()
+    }
+}
+
 /// Writes the gradient of each input, given that of each result.
 ///
 /// # Safety
@@ -108,13 +118,29 @@ where
         notes: Cells::new(&notes),
     };
     let context = Context { journal: Some(journal), ..Context::new(vectors) };
+    // With a copy of each small constant, the compiler sees that it is the same in every replay. It can
+    // then lift a check of it out of the loop, which would otherwise not use vectors.
+    let mut copies = [const { MaybeUninit::<u128>::uninit() }; MOST];
+    unrolled!(AT in 0..First::List::COUNT => if const { First::List::OUTLINES[AT].is_small_constant() } {
+        let source = sources(AT);
+        if source.is_present {
+            // SAFETY: the plane holds one element, for which the copy has room.
+            unsafe { source.planes[0].start.copy_to_nonoverlapping(copies[AT].as_mut_ptr().cast(), outlines[AT].size) };
+        }
+    });
     // An active row result is lent its gradient.
     let lent = {
         #[inline(always)]
         |at: usize| {
             let source = sources(at);
             let is_result = outlines[at].is_active() && outlines[at].is_written;
-            if is_result { Source { planes: source.gradient.alone(), ..source } } else { source }
+            match outlines[at].is_small_constant() {
+                true => {
+                    Source { planes: Plane::of(copies[at].as_ptr().cast_mut()).alone(), ..source }
+                }
+                false if is_result => Source { planes: source.gradient.alone(), ..source },
+                false => source,
+            }
         }
     };
     let values = [const { Cell::new(N::ZERO) }; MOST];
@@ -177,7 +203,7 @@ where
         if len == usize::MAX {
             break;
         }
-        for_each_chunk::<false>(
+        for_each_chunk(
             0..len,
             vectors,
             // SAFETY: the chunk lies within the rows of that length, and the sources are the caller's.
@@ -220,7 +246,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
 ) {
     let outlines = const { &C::List::OUTLINES };
     let seeds = const { &Seeds::of(&C::List::OUTLINES) };
-    let mut numbers = [const { MaybeUninit::<N::Lanes>::uninit() }; MOST];
+    let mut numbers = [const { MaybeUninit::<N::Loaded>::uninit() }; MOST];
     let mut constants = [const { MaybeUninit::<[u64; LANES]>::uninit() }; MOST];
     unrolled!(AT in 0..C::List::COUNT => if const { C::List::OUTLINES[AT].is_row() } {
         let source = sources(AT);
@@ -243,12 +269,12 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
     });
 
     let mut lanes = [N::Base::splat(Number::ZERO); ROWS];
-    for_each_lane!(lane => {
+    for_each_lane!(lane in 0..chunk.width => {
         let mut elements = [const { MaybeUninit::<Replayed<N, ROWS>>::uninit() }; MOST];
         unrolled!(AT in 0..C::List::COUNT => {
             if const { C::List::OUTLINES[AT].is_row() && C::List::OUTLINES[AT].is_active() } {
                 // SAFETY: the lanes of each active row have been loaded.
-                let value = N::lane(unsafe { numbers[AT].assume_init_ref() }, lane);
+                let value = N::loaded_lane(unsafe { numbers[AT].assume_init_ref() }, lane);
                 elements[AT].write(Tracked { value, slopes: Slopes::only(seeds.first[AT].unwrap_or(MOST), N::ONE) });
             }
         });

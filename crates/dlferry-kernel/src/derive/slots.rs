@@ -2,7 +2,7 @@
 
 use super::{Kind, Slopes, Tracked};
 use crate::Number;
-use crate::memory::Vectors;
+use crate::memory::{Chunk, Planes, Vectors};
 use crate::row::Sum;
 use crate::unrolled::unrolled;
 
@@ -20,6 +20,29 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
     const NONE: Self = Self([N::ABSENT; COUNT]);
     const COUNT: usize = COUNT;
     type Lanes = [N::Lanes; COUNT];
+    /// The values, and then the tangents. Without tangents, the second half is not used.
+    type Loaded = [N::Loaded; 2];
+
+    #[inline(always)]
+    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Loaded {
+        // SAFETY: the planes hold the chunk's values, and after them its tangents.
+        unsafe {
+            let values = N::load_lanes(planes, chunk);
+            if const { KIND != Kind::Tangent as u8 } {
+                return [values; 2];
+            }
+            [values, N::load_lanes(Tracked::<N, Self>::tangent_planes(planes), chunk)]
+        }
+    }
+
+    #[inline(always)]
+    fn loaded_lane([values, tangents]: &Self::Loaded, lane: usize) -> Tracked<N, Self> {
+        let mut number = Tracked::fixed(N::loaded_lane(values, lane));
+        if const { KIND == Kind::Tangent as u8 } {
+            number.slopes = Self::only(0, N::loaded_lane(tangents, lane));
+        }
+        number
+    }
 
     #[inline(always)]
     fn scaled(mut self, factor: N) -> Self {
@@ -46,20 +69,31 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
     }
 
     #[inline(always)]
-    fn lanes_of(tangents: N::Lanes) -> Self::Lanes {
-        [tangents; COUNT]
+    unsafe fn added_chunk(
+        mut totals: Self::Lanes,
+        slopes: Self::Lanes,
+        chunk: Chunk,
+    ) -> Self::Lanes {
+        // SAFETY: the processor has the chunk's vectors.
+        unsafe {
+            unrolled!(AT in 0..COUNT => totals[AT] = N::joined_chunk::<Sum>(totals[AT], slopes[AT], chunk))
+        };
+        totals
     }
 
     #[inline(always)]
-    fn added_lanes(mut a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
-        unrolled!(AT in 0..COUNT => a[AT] = N::joined_pairs::<Sum>(a[AT], b[AT]));
-        a
+    unsafe fn added_groups(mut lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes {
+        // SAFETY: the processor has the vectors.
+        unsafe {
+            unrolled!(AT in 0..COUNT => lanes[AT] = N::joined_groups::<Sum>(lanes[AT], vectors))
+        };
+        lanes
     }
 
     #[inline(always)]
-    fn total(lanes: Self::Lanes, vectors: Vectors) -> Self {
+    fn total(lanes: Self::Lanes) -> Self {
         let mut slopes = Self::NONE;
-        unrolled!(AT in 0..COUNT => slopes.0[AT] = N::joined_lanes::<Sum>(lanes[AT], vectors));
+        unrolled!(AT in 0..COUNT => slopes.0[AT] = N::joined_lanes::<Sum>(lanes[AT]));
         slopes
     }
 

@@ -6,7 +6,7 @@ use core::cell::Cell;
 
 use super::{Kind, Replay, Slopes, Tracked};
 use crate::Number;
-use crate::memory::{Chunk, LANES, Plane, Planes, Stored, Vectors};
+use crate::memory::{Chunk, Plane, Planes, Stored, Vectors};
 use crate::row::{
     Assignable, Context, Elements, Join, Memory, Reducible, Row, RowMut, Sum, for_each_lane,
 };
@@ -22,7 +22,7 @@ macro_rules! is {
 impl<N: Number, D: Slopes<N>> Tracked<N, D> {
     /// The planes of the tangent, which follow those of the value.
     #[inline(always)]
-    fn tangent_planes(planes: Planes) -> Planes {
+    pub(super) fn tangent_planes(planes: Planes) -> Planes {
         if const { N::PLANES < 3 } { planes[N::PLANES].alone() } else { Plane::ABSENT.alone() }
     }
 }
@@ -52,6 +52,12 @@ impl Replay<'_> {
 // that it is asked for. Both parts are valid with any bits.
 unsafe impl<N: Number, D: Slopes<N>> Stored for Tracked<N, D> {
     type Lanes = (N::Lanes, D::Lanes);
+    type Loaded = D::Loaded;
+
+    #[inline(always)]
+    fn loaded_lane(loaded: &Self::Loaded, lane: usize) -> Self {
+        D::loaded_lane(loaded, lane)
+    }
 
     #[inline(always)]
     fn splat(number: Self) -> Self::Lanes {
@@ -97,20 +103,9 @@ unsafe impl<N: Number, D: Slopes<N>> Stored for Tracked<N, D> {
     }
 
     #[inline(always)]
-    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Lanes {
-        let mut lanes = Self::splat(Self::ZERO);
-        // SAFETY: the planes hold the chunk, and each lane's index lies within it.
-        unsafe {
-            if is!(Tape) {
-                for_each_lane!(lane => Self::set_lane(&mut lanes, lane, Self::read_at(planes, chunk.index(lane))));
-                return lanes;
-            }
-            lanes.0 = N::load_lanes(planes, chunk);
-            if is!(Tangent) {
-                lanes.1 = D::lanes_of(N::load_lanes(Self::tangent_planes(planes), chunk));
-            }
-        }
-        lanes
+    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Loaded {
+        // SAFETY: the planes hold the chunk.
+        unsafe { D::load_lanes(planes, chunk) }
     }
 
     #[inline(always)]
@@ -123,7 +118,7 @@ unsafe impl<N: Number, D: Slopes<N>> Stored for Tracked<N, D> {
                 }
             } else {
                 let mut parts = N::Base::splat(Number::ZERO);
-                for_each_lane!(lane => N::Base::set_lane(&mut parts, lane, Self::last_part(Self::lane(&lanes, lane))));
+                for_each_lane!(lane in 0..chunk.width => N::Base::set_lane(&mut parts, lane, Self::last_part(Self::lane(&lanes, lane))));
                 N::Base::store_lanes(plane, chunk, parts);
             }
         }
@@ -192,13 +187,32 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
 
     // Only sums are taken of these numbers. An extreme is found among their values.
     #[inline(always)]
-    fn joined_pairs<J: Join>(a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
-        (N::joined_pairs::<J>(a.0, b.0), D::added_lanes(a.1, b.1))
+    unsafe fn joined_chunk<J: Join>(
+        totals: Self::Lanes,
+        values: Self::Lanes,
+        chunk: Chunk,
+    ) -> Self::Lanes {
+        // SAFETY: the processor has the chunk's vectors.
+        unsafe {
+            (
+                N::joined_chunk::<J>(totals.0, values.0, chunk),
+                D::added_chunk(totals.1, values.1, chunk),
+            )
+        }
     }
 
     #[inline(always)]
-    fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self {
-        Self { value: N::joined_lanes::<J>(lanes.0, vectors), slopes: D::total(lanes.1, vectors) }
+    unsafe fn joined_groups<J: Join>(
+        (values, slopes): Self::Lanes,
+        vectors: Vectors,
+    ) -> Self::Lanes {
+        // SAFETY: the processor has the vectors.
+        unsafe { (N::joined_groups::<J>(values, vectors), D::added_groups(slopes, vectors)) }
+    }
+
+    #[inline(always)]
+    fn joined_lanes<J: Join>((values, slopes): Self::Lanes) -> Self {
+        Self { value: N::joined_lanes::<J>(values), slopes: D::total(slopes) }
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use core::iter::{Product, Sum};
 use core::ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Rem, Sub, SubAssign};
 
 use crate::Number;
-use crate::memory::Vectors;
+use crate::memory::{Chunk, Planes, Vectors};
 use crate::number::Arithmetic;
 
 /// What a number's slopes are taken against.
@@ -37,6 +37,13 @@ pub unsafe trait Slopes<N: Number>: Copy + Send + Sync {
     /// How many slots there are. A tape has none.
     const COUNT: usize;
     type Lanes: Copy;
+    /// A chunk of numbers with these slopes, as it comes from memory.
+    type Loaded: Copy;
+
+    /// # Safety
+    /// The planes must hold the chunk, and the processor must have its vectors.
+    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Loaded;
+    fn loaded_lane(loaded: &Self::Loaded, lane: usize) -> Tracked<N, Self>;
 
     fn scaled(self, factor: N) -> Self;
     fn plus(self, other: Self) -> Self;
@@ -50,18 +57,21 @@ pub unsafe trait Slopes<N: Number>: Copy + Send + Sync {
         Self::NONE
     }
 
-    /// The lanes of a tangent, as those of its slopes.
-    fn lanes_of(_tangents: N::Lanes) -> Self::Lanes {
-        Self::NONE.splat()
-    }
-
     /// Tells a tape that the number with these slopes is a result, which has that gradient.
     fn seed(self, _gradient: N) {}
 
-    /// Adds each lane to its twin.
-    fn added_lanes(a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
-    /// Adds all the lanes up.
-    fn total(lanes: Self::Lanes, vectors: Vectors) -> Self;
+    /// Adds the slopes of a chunk to the totals of their lanes.
+    ///
+    /// # Safety
+    /// The processor must have the chunk's vectors.
+    unsafe fn added_chunk(totals: Self::Lanes, slopes: Self::Lanes, chunk: Chunk) -> Self::Lanes;
+    /// Adds each lane of the second group to its twin in the first.
+    ///
+    /// # Safety
+    /// The processor must have the vectors.
+    unsafe fn added_groups(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes;
+    /// Adds up the lanes of the first group.
+    fn total(lanes: Self::Lanes) -> Self;
     fn splat(self) -> Self::Lanes;
     fn lane(lanes: &Self::Lanes, lane: usize) -> Self;
     fn set_lane(lanes: &mut Self::Lanes, lane: usize, slopes: Self);

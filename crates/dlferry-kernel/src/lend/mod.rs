@@ -61,10 +61,12 @@ impl Outline {
         numbers: 0,
     };
 
+    #[inline(always)]
     pub const fn is_active(&self) -> bool {
         self.numbers > 0
     }
 
+    #[inline(always)]
     pub const fn is_row(&self) -> bool {
         matches!(self.container, Container::Row)
     }

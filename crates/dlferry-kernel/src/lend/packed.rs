@@ -37,6 +37,7 @@ pub const fn local_places(
 
 impl Outline {
     /// Whether the parameter is packed, for a function of the numbers `T`.
+    #[inline(always)]
     pub const fn is_packed<T: Number>(&self) -> bool {
         self.is_active()
             && match self.container {

@@ -2,30 +2,35 @@
 
 #![allow(unsafe_code)]
 
+use super::groups::on_x86;
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 use super::x86;
-use super::{Chunk, Format, LANES, Plane, Planes, Stored, Vectors};
+use super::{Chunk, Format, GROUP, LANES, Plane, Planes, Stored, Vectors, load_few, store_few};
 use crate::cast::{HALF, decode_bfloat16, encode_bfloat16};
 
-/// Converts each lane, with the x86 function of that name if the level has it.
-macro_rules! converted {
-    ($lanes:expr, $vectors:expr, $avx2:ident, $avx512:ident, |$value:ident| $plainly:expr) => {{
-        let lanes = $lanes;
-        match $vectors {
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Vectors::Avx2 => x86::$avx2(lanes),
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            Vectors::Avx512 => x86::$avx512(lanes),
-            _ => {
-                let mut results = [Default::default(); LANES];
-                for lane in 0..LANES {
-                    let $value = lanes[lane];
-                    results[lane] = $plainly;
-                }
-                results
+/// Defines conversions of a group, each with the x86 function of its name if the level has that.
+macro_rules! conversions {
+    ($($name:ident: $from:ty => $to:ty, $plainly:expr;)*) => {$(
+        /// # Safety
+        /// The processor must have the vectors.
+        #[inline(always)]
+        #[allow(unused_variables)]
+        unsafe fn $name(group: [$from; GROUP], vectors: Vectors) -> [$to; GROUP] {
+            #[inline]
+            fn plainly(group: [$from; GROUP]) -> [$to; GROUP] {
+                group.map($plainly)
             }
+            on_x86!(vectors, x86::$name(group));
+            plainly(group)
         }
-    }};
+    )*};
+}
+
+conversions! {
+    widen_halves: u16 => f32, |code| HALF.decode(code.into());
+    widen_bfloats: u16 => f32, decode_bfloat16;
+    narrow_halves: f32 => u16, |value| HALF.encode(value) as u16;
+    narrow_bfloats: f32 => u16, encode_bfloat16;
 }
 
 // SAFETY: each function touches only the values that it is asked for, in the plane's format.
@@ -61,49 +66,67 @@ unsafe impl Stored for f32 {
 
     #[inline(always)]
     unsafe fn load_lanes([plane, ..]: Planes, chunk: Chunk) -> Self::Lanes {
+        let vectors = chunk.vectors;
         // SAFETY: the plane holds the chunk in its format, and the processor has the chunk's vectors.
         unsafe {
-            if plane.format == Format::Native {
-                return chunk.load(plane);
-            }
-            if plane.format == Format::Absent {
-                return [0.0; LANES];
-            }
-            let codes = chunk.load::<u16>(plane);
-            if plane.format == Format::Bfloat {
-                converted!(codes, chunk.vectors, widen_bfloats, widen_bfloats_512, |code| {
-                    decode_bfloat16(code)
-                })
+            if chunk.count < GROUP {
+                chunk.gather(
+                    #[inline(always)]
+                    |_| load_few(plane, chunk.count),
+                )
+            } else if plane.format == Format::Native {
+                chunk.gather(
+                    #[inline(always)]
+                    |at| plane.group(at).read(),
+                )
+            } else if plane.format == Format::Bfloat {
+                chunk.gather(
+                    #[inline(always)]
+                    |at| widen_bfloats(plane.group(at).read(), vectors),
+                )
+            } else if plane.format == Format::Half {
+                chunk.gather(
+                    #[inline(always)]
+                    |at| widen_halves(plane.group(at).read(), vectors),
+                )
             } else {
-                converted!(codes, chunk.vectors, widen_halves, widen_halves_512, |code| {
-                    HALF.decode(code.into())
-                })
+                [0.0; LANES]
             }
         }
     }
 
     #[inline(always)]
     unsafe fn store_lanes(plane: Plane, chunk: Chunk, lanes: Self::Lanes) {
+        let vectors = chunk.vectors;
         // SAFETY: the plane holds the chunk in its format, and the processor has the chunk's vectors.
         unsafe {
-            if plane.format == Format::Native {
-                return chunk.store(plane, lanes);
+            if chunk.count < GROUP {
+                chunk.scatter(
+                    lanes,
+                    #[inline(always)]
+                    |_, it| store_few(plane, chunk.count, it),
+                );
+            } else if plane.format == Format::Native {
+                chunk.scatter(
+                    lanes,
+                    #[inline(always)]
+                    |at, it| plane.group(at).write(it),
+                );
+            } else if plane.format == Format::Bfloat {
+                chunk.scatter(
+                    lanes,
+                    #[inline(always)]
+                    |at, it| plane.group(at).write(narrow_bfloats(it, vectors)),
+                );
+            } else if plane.format == Format::Totals {
+                chunk.add(plane, lanes);
+            } else if plane.format == Format::Half {
+                chunk.scatter(
+                    lanes,
+                    #[inline(always)]
+                    |at, it| plane.group(at).write(narrow_halves(it, vectors)),
+                );
             }
-            let codes = match plane.format {
-                Format::Bfloat => {
-                    converted!(lanes, chunk.vectors, narrow_bfloats, narrow_bfloats_512, |value| {
-                        encode_bfloat16(value)
-                    })
-                }
-                Format::Half => {
-                    converted!(lanes, chunk.vectors, narrow_halves, narrow_halves_512, |value| {
-                        HALF.encode(value) as u16
-                    })
-                }
-                Format::Totals => return chunk.add(plane, lanes),
-                _ => return,
-            };
-            chunk.store::<u16>(plane, codes);
         }
     }
 }

@@ -5,14 +5,21 @@
 #![allow(unsafe_code)]
 
 mod floats;
+mod groups;
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 mod x86;
 
 use core::ptr::null_mut;
 
+pub(crate) use groups::Grouped;
+
+use crate::row::Sum;
+
 /// How many values of a row are computed at once. It is the same at every vector level, so the order
 /// of a sum is too.
-pub const LANES: usize = 16;
+pub const LANES: usize = 2 * GROUP;
+/// How many values are computed at once at the end of a row.
+pub const GROUP: usize = 8;
 
 /// The instructions that the calling code has been compiled with, and that the processor has.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,13 +84,26 @@ impl Plane {
     pub(crate) fn at<E>(self, index: usize) -> *mut E {
         self.start.cast::<E>().wrapping_add(index)
     }
+
+    #[inline(always)]
+    fn group<E>(self, first: usize) -> *mut [E; GROUP] {
+        self.at::<E>(first).cast()
+    }
 }
 
-/// From 1 to [`LANES`] consecutive values. The lanes that are left over repeat the first value, so
-/// a user's closure sees only what is in the row.
+/// Consecutive values of a row: [`LANES`] of them, or at its end one [`GROUP`].
+///
+/// The last group steps back into the values before it, so that it is read and written whole. In a row
+/// that is shorter than a group, the lanes that are left over repeat the first value. Either way, a
+/// user's closure sees only what is in the row.
 #[derive(Clone, Copy)]
 pub struct Chunk {
     pub start: usize,
+    /// The number of lanes.
+    pub width: usize,
+    /// The lanes that an earlier chunk has had already.
+    pub skipped: usize,
+    /// The number of values. It is the width, unless the row is shorter than a group.
     pub count: usize,
     pub vectors: Vectors,
 }
@@ -95,64 +115,81 @@ impl Chunk {
         self.start + if lane < self.count { lane } else { 0 }
     }
 
-    /// # Safety
-    /// The plane must hold the chunk, as values of `E`.
+    /// Gathers lanes from `group`, which gives a group of values from their first index.
     #[inline(always)]
-    unsafe fn load<E: Copy + Default>(self, plane: Plane) -> [E; LANES] {
-        let first = plane.at::<E>(self.start);
-        // SAFETY: each way reads only the chunk's values, with instructions that the processor has.
-        unsafe {
-            if self.count == LANES {
-                return first.cast::<[E; LANES]>().read();
-            }
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            if let Some(lanes) = x86::load_some(first, self) {
-                return lanes;
-            }
-            padded(core::slice::from_raw_parts(first, self.count))
+    fn gather<E: Copy>(self, group: impl Fn(usize) -> [E; GROUP]) -> [E; LANES] {
+        let low = group(self.start);
+        joined_up([low, if self.width == LANES { group(self.start + GROUP) } else { low }])
+    }
+
+    /// Gives `group` each group of the lanes, with the index of its first value.
+    #[inline(always)]
+    fn scatter<E: Copy>(self, lanes: [E; LANES], group: impl Fn(usize, [E; GROUP])) {
+        let [low, high] = in_groups(lanes);
+        group(self.start, low);
+        if self.width == LANES {
+            group(self.start + GROUP, high);
         }
     }
 
     /// # Safety
-    /// The plane must hold the chunk, as values of `E`.
+    /// The plane must hold the chunk, as initialised totals, and the processor must have its vectors.
+    /// The chunk must have whole groups.
     #[inline(always)]
-    unsafe fn store<E: Copy>(self, plane: Plane, lanes: [E; LANES]) {
-        let first = plane.at::<E>(self.start);
-        // SAFETY: each way writes only the chunk's values, with instructions that the processor has.
-        unsafe {
-            if self.count == LANES {
-                return first.cast::<[E; LANES]>().write(lanes);
-            }
-            #[cfg(all(target_arch = "x86_64", not(miri)))]
-            if x86::store_some(first, lanes, self) {
-                return;
-            }
-            first.copy_from_nonoverlapping({ lanes }.as_ptr(), self.count);
-        }
-    }
-}
-
-impl Chunk {
-    /// # Safety
-    /// The plane must hold the chunk, as initialised totals.
-    #[inline(always)]
-    unsafe fn add<E: Copy + Into<f64>>(self, plane: Plane, lanes: [E; LANES]) {
-        // SAFETY: the plane holds the chunk as values of `f64`, which can be read and written.
-        unsafe {
-            let mut totals = self.load::<f64>(plane);
-            for lane in 0..LANES {
-                totals[lane] += lanes[lane].into();
-            }
-            self.store(plane, totals);
-        }
+    unsafe fn add<E: Grouped>(self, plane: Plane, lanes: [E; LANES]) {
+        self.scatter(
+            lanes,
+            // SAFETY: the plane holds each group as values of `f64`, which can be read and written.
+            #[inline(always)]
+            |at, group| unsafe {
+                let group = if self.width == LANES { group } else { E::fresh(group, self) };
+                let totals = plane.group::<f64>(at);
+                totals.write(f64::joined::<Sum>(
+                    totals.read(),
+                    E::doubled(group, self.vectors),
+                    self.vectors,
+                ));
+            },
+        );
     }
 }
 
+#[inline(always)]
+pub(crate) fn in_groups<E: Copy>(lanes: [E; LANES]) -> [[E; GROUP]; 2] {
+    // SAFETY: two groups are laid out as the lanes are.
+    unsafe { (&raw const lanes).cast::<[[E; GROUP]; 2]>().read() }
+}
+
+#[inline(always)]
+pub(crate) fn joined_up<E: Copy>(groups: [[E; GROUP]; 2]) -> [E; LANES] {
+    // SAFETY: two groups are laid out as the lanes are.
+    unsafe { (&raw const groups).cast::<[E; LANES]>().read() }
+}
+
+/// Reads a row that is shorter than a group.
+///
+/// # Safety
+/// The plane must hold the first `count` values, and at least one.
 #[cold]
 #[inline(never)]
-fn padded<E: Copy + Default>(values: &[E]) -> [E; LANES] {
-    let first = values.first().copied().unwrap_or_default();
-    core::array::from_fn(|lane| values.get(lane).copied().unwrap_or(first))
+unsafe fn load_few<E: Stored>(plane: Plane, count: usize) -> [E; GROUP] {
+    // SAFETY: each index is less than `count`.
+    core::array::from_fn(|lane| unsafe {
+        E::read_at(plane.alone(), if lane < count { lane } else { 0 })
+    })
+}
+
+/// Writes a row that is shorter than a group.
+///
+/// # Safety
+/// The plane must hold the first `count` values.
+#[cold]
+#[inline(never)]
+unsafe fn store_few<E: Stored>(plane: Plane, count: usize, values: [E; GROUP]) {
+    for (index, value) in values.into_iter().enumerate().take(count) {
+        // SAFETY: the index is less than `count`.
+        unsafe { E::write_at(plane, index, value) };
+    }
 }
 
 /// What a row can hold. Its lanes keep each part of a number in an array of its own, as vector
@@ -167,7 +204,10 @@ fn padded<E: Copy + Default>(values: &[E]) -> [E; LANES] {
 )]
 pub unsafe trait Stored: Copy {
     type Lanes: Copy;
+    /// Lanes as they come from memory, without the parts that are not stored there.
+    type Loaded: Copy;
 
+    fn loaded_lane(loaded: &Self::Loaded, lane: usize) -> Self;
     fn splat(value: Self) -> Self::Lanes;
     fn lane(lanes: &Self::Lanes, lane: usize) -> Self;
     fn set_lane(lanes: &mut Self::Lanes, lane: usize, value: Self);
@@ -182,7 +222,7 @@ pub unsafe trait Stored: Copy {
 
     /// # Safety
     /// The planes must hold the chunk.
-    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Lanes;
+    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Loaded;
 
     /// # Safety
     /// The plane must hold the chunk.
@@ -195,6 +235,12 @@ pub unsafe trait Stored: Copy {
 macro_rules! lanes_in_an_array {
     () => {
         type Lanes = [Self; $crate::memory::LANES];
+        type Loaded = Self::Lanes;
+
+        #[inline(always)]
+        fn loaded_lane(loaded: &Self::Lanes, lane: usize) -> Self {
+            loaded[lane]
+        }
 
         #[inline(always)]
         fn splat(value: Self) -> Self::Lanes {
@@ -228,27 +274,38 @@ macro_rules! stored_as_they_are {
 
             #[inline(always)]
             unsafe fn write_at(plane: Plane, index: usize, value: Self) {
-                if plane.is_present() {
-                    // SAFETY: the plane is present, so it holds the value in the native format.
-                    unsafe { plane.at::<Self>(index).write(value) }
+                // SAFETY: the plane holds the value in its format.
+                unsafe {
+                    match plane.format {
+                        Format::Absent => {}
+                        $(Format::$totals => *plane.at::<Self>(index) += value,)?
+                        _ => plane.at::<Self>(index).write(value),
+                    }
                 }
             }
 
             #[inline(always)]
             unsafe fn load_lanes([plane, ..]: Planes, chunk: Chunk) -> Self::Lanes {
-                // SAFETY: the plane is present, so it holds the chunk in the native format.
-                if plane.is_present() { unsafe { chunk.load(plane) } } else { [Self::default(); LANES] }
+                // SAFETY: the plane holds the chunk in its format.
+                unsafe {
+                    match plane.format {
+                        _ if chunk.count < GROUP => chunk.gather(#[inline(always)] |_| load_few(plane, chunk.count)),
+                        Format::Absent => [Self::default(); LANES],
+                        _ => chunk.gather(#[inline(always)] |at| plane.group(at).read()),
+                    }
+                }
             }
 
             #[inline(always)]
             unsafe fn store_lanes(plane: Plane, chunk: Chunk, lanes: Self::Lanes) {
-                $(if plane.format == Format::$totals {
-                    // SAFETY: the plane holds the chunk's totals.
-                    return unsafe { chunk.add(plane, lanes) };
-                })?
-                if plane.is_present() {
-                    // SAFETY: the plane is present, so it holds the chunk in the native format.
-                    unsafe { chunk.store(plane, lanes) }
+                // SAFETY: the plane holds the chunk in its format.
+                unsafe {
+                    match plane.format {
+                        _ if chunk.count < GROUP => chunk.scatter(lanes, #[inline(always)] |_, it| store_few(plane, chunk.count, it)),
+                        Format::Absent => {}
+                        $(Format::$totals => chunk.add(plane, lanes),)?
+                        _ => chunk.scatter(lanes, #[inline(always)] |at, it| plane.group(at).write(it)),
+                    }
                 }
             }
         }

@@ -7,7 +7,7 @@ use crate::memory::Vectors;
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub vectors: Vectors,
-    /// Other threads that run this very call, and take parts of its rows.
+    /// Other threads that run this very call, and take pieces of its rows.
     pub team: Option<&'a dyn Team>,
     /// Where the reductions are noted, while a gradient is derived.
     pub journal: Option<Journal<'a>>,
@@ -32,19 +32,19 @@ pub enum Task {
 
 /// One thread's view of the threads that run the same call.
 ///
-/// Each of them runs the whole function, and they take the parts of each task in turn. A thread waits
-/// only for parts that another has begun, so the team needs no two threads to run at once.
+/// Each of them runs the whole function, and they take the pieces of each task in turn. A thread waits
+/// only for pieces that another has begun, so the team needs no two threads to run at once.
 ///
 /// # Safety
-/// Between all the threads, `claim` must give each part of a result once, and no other number.
+/// Between all the threads, `claim` must give each piece of a result once, and no other number.
 #[allow(unsafe_code)]
 pub unsafe trait Team {
-    /// Joins the task that this thread has come to, which has that many parts.
-    fn begin(&self, task: Task, parts: usize);
-    /// A part of that task which no thread has taken.
+    /// Joins the task that this thread has come to, which has that many pieces.
+    fn begin(&self, task: Task, pieces: usize);
+    /// A piece of that task which no thread has taken.
     fn claim(&self) -> Option<usize>;
-    /// Gives the others the total of a part.
-    fn publish(&self, part: usize, total: f64);
-    /// The total of a part, as soon as it has been published.
-    fn wait_for(&self, part: usize) -> f64;
+    /// Gives the others the total of a piece.
+    fn publish(&self, piece: usize, total: f64);
+    /// The total of a piece, as soon as it has been published.
+    fn wait_for(&self, piece: usize) -> f64;
 }

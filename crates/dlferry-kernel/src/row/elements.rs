@@ -48,17 +48,17 @@ pub struct Memory<T> {
 }
 
 impl<T: Stored> Elements<T> for Memory<T> {
-    type Loaded = T::Lanes;
+    type Loaded = T::Loaded;
 
     #[inline(always)]
-    unsafe fn load(&self, chunk: Chunk) -> T::Lanes {
+    unsafe fn load(&self, chunk: Chunk) -> T::Loaded {
         // SAFETY: the planes hold the row, and the chunk lies within it.
         unsafe { T::load_lanes(self.planes, chunk) }
     }
 
     #[inline(always)]
-    fn lane(&self, loaded: &T::Lanes, lane: usize) -> T {
-        T::lane(loaded, lane)
+    fn lane(&self, loaded: &T::Loaded, lane: usize) -> T {
+        T::loaded_lane(loaded, lane)
     }
 
     #[inline(always)]

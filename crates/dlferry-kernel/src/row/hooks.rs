@@ -2,11 +2,11 @@
 
 #![allow(unsafe_code)]
 
-use super::loops::{Join, for_each_lane, in_halves};
+use super::loops::{Join, Joining, in_halves};
 use super::{Context, Elements, Row, RowMut};
 use crate::Number;
 use crate::derive::Replay;
-use crate::memory::{LANES, Plane, Stored, Vectors};
+use crate::memory::{Chunk, Grouped, LANES, Plane, Stored, Vectors, in_groups, joined_up};
 use crate::number::{Computed, Primitive};
 
 /// An element of a result.
@@ -54,10 +54,22 @@ pub trait Reducible: Assignable {
     /// work for an absent derivative, and an infinite slope that nothing depends on gives no NaN.
     fn scaled(derivative: Self, factor: Self) -> Self;
 
-    /// Combines each lane with its twin.
-    fn joined_pairs<J: Join>(a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
-    /// Combines the lanes of a reduction.
-    fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self;
+    /// Combines the values of a chunk into the totals of their lanes.
+    ///
+    /// # Safety
+    /// The processor must have the chunk's vectors.
+    unsafe fn joined_chunk<J: Join>(
+        totals: Self::Lanes,
+        values: Self::Lanes,
+        chunk: Chunk,
+    ) -> Self::Lanes;
+    /// Combines each lane of the second group into its twin in the first.
+    ///
+    /// # Safety
+    /// The processor must have the vectors.
+    unsafe fn joined_groups<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes;
+    /// Combines the lanes of the first group.
+    fn joined_lanes<J: Join>(lanes: Self::Lanes) -> Self;
 
     /// Does the work of an accumulator's `add`.
     ///
@@ -102,13 +114,29 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn joined_pairs<J: Join>(mut a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
-                for_each_lane!(lane => a[lane] = J::join(a[lane], b[lane]));
-                a
+            unsafe fn joined_chunk<J: Join>(totals: Self::Lanes, values: Self::Lanes, chunk: Chunk) -> Self::Lanes {
+                let ([low, high], [first, second]) = (in_groups(totals), in_groups(values));
+                // SAFETY: the processor has the chunk's vectors.
+                joined_up(unsafe {
+                    if chunk.width == LANES {
+                        [Self::joined::<J>(low, first, chunk.vectors), Self::joined::<J>(high, second, chunk.vectors)]
+                    } else {
+                        // A value that is repeated changes no extreme.
+                        let first = if J::KIND == Joining::Sum { Self::fresh(first, chunk) } else { first };
+                        [Self::joined::<J>(low, first, chunk.vectors), high]
+                    }
+                })
             }
 
             #[inline(always)]
-            fn joined_lanes<J: Join>(lanes: Self::Lanes, _: Vectors) -> Self {
+            unsafe fn joined_groups<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes {
+                let [low, high] = in_groups(lanes);
+                // SAFETY: the processor has the vectors.
+                joined_up([unsafe { Self::joined::<J>(low, high, vectors) }, high])
+            }
+
+            #[inline(always)]
+            fn joined_lanes<J: Join>(lanes: Self::Lanes) -> Self {
                 in_halves::<Self, J>(lanes)
             }
 

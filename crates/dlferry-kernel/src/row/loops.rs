@@ -1,52 +1,61 @@
 //! The two loops over a row: one combines its elements, and the other stores them.
-//!
-//! Adding many values to one total loses accuracy, because the total outgrows each value. So no lane
-//! takes more than 32 values before it is passed on to the next level. A row is cut by its length
-//! alone, so that a result depends neither on the vector level nor on the number of threads.
 
 #![allow(unsafe_code)]
 
+use core::mem::MaybeUninit;
+use core::ops::ControlFlow::{Break, Continue};
 use core::ops::Range;
 
+use super::pieces::{Pieces, Total, is_cut};
 use super::{Elements, Row, Task, Team};
 use crate::Number;
-use crate::memory::{Chunk, LANES, Plane, Stored, Vectors};
+use crate::memory::{Chunk, GROUP, LANES, Plane, Stored, Vectors};
 
-/// The elements that are combined in one set of lanes.
-const PIECE: usize = 32 * LANES;
-/// The elements that are combined into one number. A thread of a team takes a part at a time.
-pub const PART: usize = 32 * PIECE;
-
-/// Calls `visit` with chunks that cover a range. If `IS_SPLIT`, its code is compiled twice, so that the
-/// loop over the full chunks needs no masks.
+/// Calls `visit` with the chunks of all the lanes in a range, and gives the range that is left.
 #[inline(always)]
-pub(crate) fn for_each_chunk<const IS_SPLIT: bool>(
+fn for_each_whole_chunk(
     Range { mut start, end }: Range<usize>,
     vectors: Vectors,
     mut visit: impl FnMut(Chunk),
+) -> Range<usize> {
+    while end - start >= LANES {
+        visit(Chunk { start, width: LANES, skipped: 0, count: LANES, vectors });
+        start += LANES;
+    }
+    start..end
+}
+
+/// Calls `visit` with groups that cover the end of a row, or of a piece that is at least a group long.
+#[inline(always)]
+fn for_each_group(
+    Range { start: mut next, end }: Range<usize>,
+    vectors: Vectors,
+    mut visit: impl FnMut(Chunk),
 ) {
-    if IS_SPLIT {
-        let count = (end - start) % LANES;
-        while start < end - count {
-            visit(Chunk { start, count: LANES, vectors });
-            start += LANES;
-        }
-        if count > 0 {
-            visit(Chunk { start, count, vectors });
-        }
-    } else {
-        while start < end {
-            visit(Chunk { start, count: (end - start).min(LANES), vectors });
-            start += LANES;
-        }
+    while next < end {
+        let start = next.min(end.saturating_sub(GROUP));
+        visit(Chunk { start, width: GROUP, skipped: next - start, count: end.min(GROUP), vectors });
+        next += GROUP;
     }
 }
 
-/// Runs `$body` for each lane. The compiler makes vector instructions of this loop.
+/// Calls `visit` with chunks that cover a row, or a piece of one.
+#[inline(always)]
+pub(crate) fn for_each_chunk(range: Range<usize>, vectors: Vectors, mut visit: impl FnMut(Chunk)) {
+    let range = for_each_whole_chunk(
+        range,
+        vectors,
+        #[inline(always)]
+        |chunk| visit(chunk),
+    );
+    for_each_group(range, vectors, visit);
+}
+
+/// Runs `$body` for each of `$width` lanes. The compiler makes vector instructions of this loop.
 macro_rules! for_each_lane {
-    ($lane:ident => $body:expr) => {{
+    ($lane:ident in 0..$width:expr => $body:expr) => {{
         let mut $lane = 0;
-        while $lane < LANES {
+        while $lane < $width {
             $body;
             $lane += 1;
         }
@@ -54,38 +63,16 @@ macro_rules! for_each_lane {
 }
 pub(crate) use for_each_lane;
 
-/// The parts of a row that this thread works on.
-struct Parts<'a> {
-    len: usize,
-    next: usize,
-    team: Option<&'a dyn Team>,
-}
-
-impl<'a> Parts<'a> {
-    #[inline(always)]
-    fn new(len: usize, team: Option<&'a dyn Team>, task: Task) -> Self {
-        // Every thread reduces a short row for itself, but only one may write it.
-        let team = team.filter(|_| len > PART || task != Task::Reduction);
-        if let Some(team) = team {
-            team.begin(task, len.div_ceil(PART));
-        }
-        Self { len, next: 0, team }
-    }
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Range<usize>> {
-        let start = match self.team {
-            Some(team) => team.claim()? * PART,
-            None => self.next,
-        };
-        self.next = self.len.min(start + PART);
-        (start < self.len).then_some(start..self.next)
-    }
-}
-
 /// How elements are combined.
+#[derive(PartialEq)]
+pub enum Joining {
+    Sum,
+    Max,
+    Min,
+}
+
 pub trait Join {
-    const IS_SUM: bool = false;
+    const KIND: Joining;
 
     fn identity<T: Number>() -> T;
     fn join<T: Number>(a: T, b: T) -> T;
@@ -95,7 +82,7 @@ pub struct Sum;
 pub struct Extreme<const IS_MAX: bool>;
 
 impl Join for Sum {
-    const IS_SUM: bool = true;
+    const KIND: Joining = Joining::Sum;
 
     #[inline(always)]
     fn identity<T: Number>() -> T {
@@ -109,6 +96,8 @@ impl Join for Sum {
 }
 
 impl<const IS_MAX: bool> Join for Extreme<IS_MAX> {
+    const KIND: Joining = if IS_MAX { Joining::Max } else { Joining::Min };
+
     #[inline(always)]
     fn identity<T: Number>() -> T {
         if IS_MAX { T::NEG_INFINITY } else { T::INFINITY }
@@ -131,58 +120,73 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
         T: Number,
     {
         let team = self.context.team.filter(|_| T::IS_PLAIN);
-        let mut parts = Parts::new(self.len, team, Task::Reduction);
-        let mut total = Total { value: J::identity(), lost: T::ZERO };
-        while let Some(range) = parts.next() {
-            let number = range.start / PART;
-            let part = self.fold_part::<J>(range);
-            match parts.team {
-                _ if self.len <= PART => return part,
-                Some(team) => team.publish(number, part.constant_f64()),
-                None => total.add::<J>(part),
-            }
+        // Every thread of a team reduces a short row for itself.
+        let is_cut = is_cut(self.len);
+        let mut total = MaybeUninit::uninit();
+        let mut step = Continue(0..self.len);
+        if is_cut {
+            step = total.write(Total::new::<J>(self.len, team)).step::<J>(None);
         }
-        if let Some(team) = parts.team {
-            for number in 0..self.len.div_ceil(PART) {
-                total.add::<J>(T::of(team.wait_for(number)));
+        loop {
+            let piece = match step {
+                Continue(range) => self.fold_piece::<J>(range),
+                Break(total) => return total,
+            };
+            if !is_cut {
+                return piece;
             }
+            // SAFETY: a row that is cut has a total.
+            step = unsafe { total.assume_init_mut() }.step::<J>(Some(piece));
         }
-        if J::IS_SUM && total.lost.is_finite() { total.value + total.lost } else { total.value }
     }
 
     #[inline(always)]
-    fn fold_part<J: Join>(self, Range { mut start, end }: Range<usize>) -> T
+    fn fold_piece<J: Join>(self, range: Range<usize>) -> T
     where
         T: Number,
     {
-        let identity = J::identity::<T>();
-        let mut totals = T::splat(identity);
-        while start < end {
-            let range = start..end.min(start + PIECE);
-            start = range.end;
-            let mut piece = T::splat(identity);
-            let add_chunk = {
-                #[inline(always)]
-                |chunk: Chunk| {
-                    // SAFETY: the chunk lies within a part of the row, and has the context's vectors.
-                    let loaded = unsafe { self.elements.load(chunk) };
-                    for_each_lane!(lane => {
-                        let value = self.elements.lane(&loaded, lane);
-                        // A value that is repeated changes no extreme.
-                        let is_padding = J::IS_SUM && lane as u32 >= chunk.count as u32;
-                        let total = J::join(T::lane(&piece, lane), if is_padding { identity } else { value });
-                        T::set_lane(&mut piece, lane, total);
-                    });
-                }
-            };
-            if const { T::IS_PLAIN } {
-                for_each_chunk::<true>(range, self.context.vectors, add_chunk);
-            } else {
-                for_each_chunk::<false>(range, self.context.vectors, add_chunk);
-            }
-            totals = T::joined_pairs::<J>(totals, piece);
-        }
-        T::joined_lanes::<J>(totals, self.context.vectors)
+        let vectors = self.context.vectors;
+        let mut totals = T::splat(J::identity());
+        let rest = for_each_whole_chunk(
+            range,
+            vectors,
+            #[inline(always)]
+            |chunk| self.fold_chunk::<J>(&mut totals, chunk),
+        );
+        // SAFETY: the processor has the context's vectors.
+        totals = unsafe { T::joined_groups::<J>(totals, vectors) };
+        for_each_group(
+            rest,
+            vectors,
+            #[inline(always)]
+            |chunk| self.fold_chunk::<J>(&mut totals, chunk),
+        );
+        T::joined_lanes::<J>(totals)
+    }
+
+    #[inline(always)]
+    fn fold_chunk<J: Join>(self, totals: &mut T::Lanes, chunk: Chunk)
+    where
+        T: Number,
+    {
+        // SAFETY: the chunk lies within a piece of the row, and has the context's vectors.
+        *totals = unsafe { T::joined_chunk::<J>(*totals, self.computed(chunk, T::ABSENT), chunk) };
+    }
+
+    /// The elements of a chunk. The lanes past its width have `filler`.
+    ///
+    /// # Safety
+    /// The chunk must lie within the row, and the processor must have its vectors.
+    #[inline(always)]
+    unsafe fn computed(self, chunk: Chunk, filler: T) -> T::Lanes
+    where
+        T: Stored,
+    {
+        // SAFETY: this function's contract is that of `load`.
+        let loaded = unsafe { self.elements.load(chunk) };
+        let mut values = T::splat(filler);
+        for_each_lane!(lane in 0..chunk.width => T::set_lane(&mut values, lane, self.elements.lane(&loaded, lane)));
+        values
     }
 
     /// # Safety
@@ -192,21 +196,23 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
     where
         T: Stored,
     {
-        let mut parts = Parts::new(self.len, self.context.team, Task::Result(plane.start.addr()));
-        while let Some(range) = parts.next() {
-            for_each_chunk::<true>(
+        let mut pieces = None;
+        let mut next = Some(0..self.len);
+        if let Some(team) = self.context.team {
+            next = pieces
+                .insert(Pieces::new(self.len, Some(team), Task::Result(plane.start.addr())))
+                .next();
+        }
+        while let Some(range) = next {
+            for_each_chunk(
                 range,
                 self.context.vectors,
+                // SAFETY: the chunk lies within the row, and has the context's vectors. The plane holds
+                // the row, and no other thread of the team has this piece.
                 #[inline(always)]
-                |chunk| {
-                    // SAFETY: the chunk lies within a part of the row, and has the context's vectors.
-                    let loaded = unsafe { self.elements.load(chunk) };
-                    let mut values = T::splat(zero);
-                    for_each_lane!(lane => T::set_lane(&mut values, lane, self.elements.lane(&loaded, lane)));
-                    // SAFETY: the plane holds the row, and no other thread of the team has this part.
-                    unsafe { T::store_lanes(plane, chunk, values) };
-                },
+                |chunk| unsafe { T::store_lanes(plane, chunk, self.computed(chunk, zero)) },
             );
+            next = pieces.as_mut().and_then(Pieces::next);
         }
     }
 }
@@ -222,14 +228,14 @@ pub(crate) unsafe fn store_zeros<T: Stored + Default>(
     len: usize,
     team: Option<&dyn Team>,
 ) {
-    let mut parts = Parts::new(len, team, Task::Result(plane.start.addr()));
-    while let Some(range) = parts.next() {
-        // SAFETY: the plane holds the row, and no other thread of the team has this part.
+    let mut pieces = Pieces::new(len, team, Task::Result(plane.start.addr()));
+    while let Some(range) = pieces.next() {
+        // SAFETY: the plane holds the row, and no other thread of the team has this piece.
         range.for_each(|index| unsafe { T::write_at(plane, index, T::default()) });
     }
 }
 
-/// Combines lanes as a balanced tree: each lane of the lower half with its twin in the upper half.
+/// Combines the first group of lanes as a balanced tree: each lane of the lower half with its twin in the upper half.
 #[inline(always)]
 pub fn in_halves<T: Number, J: Join>(lanes: T::Lanes) -> T {
     macro_rules! joined {
@@ -238,25 +244,5 @@ pub fn in_halves<T: Number, J: Join>(lanes: T::Lanes) -> T {
             J::join(joined!($lane $(, $wider)*), joined!($lane + $width $(, $wider)*))
         };
     }
-    joined!(0, 1, 2, 4, 8)
-}
-
-/// The total of the parts of a long row. A sum keeps what each addition has rounded away.
-struct Total<T> {
-    value: T,
-    lost: T,
-}
-
-impl<T: Number> Total<T> {
-    #[inline(always)]
-    fn add<J: Join>(&mut self, part: T) {
-        let before = self.value;
-        self.value = J::join(before, part);
-        if const { J::IS_SUM } {
-            // The derivatives are left out, since an infinite one would leave NaN here.
-            let [before, part, after] = [before.constant(), part.constant(), self.value.constant()];
-            let taken = after - before;
-            self.lost += (before - (after - taken)) + (part - taken);
-        }
-    }
+    joined!(0, 1, 2, 4)
 }

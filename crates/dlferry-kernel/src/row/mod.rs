@@ -7,6 +7,7 @@ mod context;
 mod elements;
 mod hooks;
 mod loops;
+mod pieces;
 
 use core::cell::Cell;
 use core::marker::PhantomData;
@@ -14,7 +15,7 @@ use core::marker::PhantomData;
 pub use context::{Context, Task, Team};
 pub use elements::{Elements, Indices, Mapped, Memory, Zipped};
 pub use hooks::{Assignable, Reducible};
-pub use loops::{Extreme, Join, PART, Sum, in_halves};
+pub use loops::{Extreme, Join, Joining, Sum, in_halves};
 pub(crate) use loops::{for_each_chunk, for_each_lane, store_zeros};
 
 use crate::Number;
@@ -80,6 +81,15 @@ impl<'a, T, S: Elements<T>> Row<'a, T, S> {
         Row { elements, len: self.len, context: self.context, item: PhantomData }
     }
 
+    /// A replay reads no element from memory, and its first run has made this check.
+    #[inline(always)]
+    #[track_caller]
+    fn expect_length(self, len: usize) {
+        if self.len != len && self.context.replay.is_none() {
+            unequal_lengths(self.len, len);
+        }
+    }
+
     /// The number of elements.
     #[inline(always)]
     pub fn len(self) -> usize {
@@ -105,7 +115,7 @@ impl<'a, T, S: Elements<T>> Row<'a, T, S> {
     #[inline(always)]
     #[track_caller]
     pub fn zip<U, R: Elements<U>>(self, other: Row<'a, U, R>) -> Row<'a, (T, U), Zipped<S, R>> {
-        expect_one_length(self.len, other.len);
+        self.expect_length(other.len);
         self.with(Zipped(self.elements, other.elements))
     }
 
@@ -182,12 +192,12 @@ impl<T: Number, S: Elements<T>> Row<'_, T, S> {
     #[inline(always)]
     #[track_caller]
     pub fn at(self, index: usize) -> T {
-        if index >= self.len {
+        if index >= self.len && self.context.replay.is_none() {
             out_of_bounds(index, self.len);
         }
         T::gathered(
             self.context,
-            // SAFETY: the index has just been checked.
+            // SAFETY: only a replay skips the check of the index, and it computes no reduction.
             #[inline(always)]
             || unsafe { self.elements.one(index) },
             #[inline(always)]
@@ -258,7 +268,7 @@ impl<'a, T: Assignable> RowMut<'a, T> {
     #[inline(always)]
     #[track_caller]
     pub fn assign<S: Elements<T>>(self, row: Row<'_, T, S>) {
-        expect_one_length(self.whole.len, row.len);
+        self.whole.expect_length(row.len);
         let is_assigned = self.is_assigned;
         // The result's own context says which threads share its memory.
         let row = self.whole.with(row.elements);
@@ -268,18 +278,11 @@ impl<'a, T: Assignable> RowMut<'a, T> {
     }
 }
 
-#[inline(always)]
+#[cold]
+#[inline(never)]
 #[track_caller]
-fn expect_one_length(a: usize, b: usize) {
-    #[cold]
-    #[inline(never)]
-    #[track_caller]
-    fn refuse(a: usize, b: usize) -> ! {
-        panic!("expected rows of one length, got {a} and {b}")
-    }
-    if a != b {
-        refuse(a, b);
-    }
+fn unequal_lengths(a: usize, b: usize) -> ! {
+    panic!("expected rows of one length, got {a} and {b}")
 }
 
 #[cold]

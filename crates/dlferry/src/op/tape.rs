@@ -14,7 +14,7 @@ use arrayvec::ArrayVec;
 use dlferry_kernel::Accumulator;
 use dlferry_kernel::derive::{Dual, Kind, Slopes, Tracked};
 use dlferry_kernel::lend::{Callable, List, MOST_PARAMETERS, Sources, call_packed};
-use dlferry_kernel::memory::{LANES, Vectors};
+use dlferry_kernel::memory::{Chunk, GROUP, LANES, Planes, Stored, Vectors};
 use dlferry_kernel::row::Context;
 
 use crate::Number;
@@ -131,6 +131,18 @@ unsafe impl<N: Recorded> Slopes<N> for Cause<N> {
     const NONE: Self = Self { index: 0, slope: N::ABSENT };
     const COUNT: usize = 0;
     type Lanes = [Self; LANES];
+    type Loaded = [Taped<N>; LANES];
+
+    #[inline(always)]
+    unsafe fn load_lanes(planes: Planes, chunk: Chunk) -> Self::Loaded {
+        // SAFETY: the planes hold the chunk, and each lane's index lies within it.
+        std::array::from_fn(|lane| unsafe { Taped::read_at(planes, chunk.index(lane)) })
+    }
+
+    #[inline(always)]
+    fn loaded_lane(loaded: &Self::Loaded, lane: usize) -> Taped<N> {
+        loaded[lane]
+    }
 
     #[inline(always)]
     fn scaled(self, factor: N) -> Self {
@@ -154,12 +166,23 @@ unsafe impl<N: Recorded> Slopes<N> for Cause<N> {
         }
     }
 
-    fn added_lanes(a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
-        std::array::from_fn(|lane| a[lane].plus(b[lane]))
+    unsafe fn added_chunk(
+        mut totals: Self::Lanes,
+        slopes: Self::Lanes,
+        chunk: Chunk,
+    ) -> Self::Lanes {
+        (chunk.skipped..chunk.count)
+            .for_each(|lane| totals[lane] = totals[lane].plus(slopes[lane]));
+        totals
     }
 
-    fn total(lanes: Self::Lanes, _: Vectors) -> Self {
-        lanes.into_iter().fold(Self::NONE, Self::plus)
+    unsafe fn added_groups(mut lanes: Self::Lanes, _: Vectors) -> Self::Lanes {
+        (0..GROUP).for_each(|lane| lanes[lane] = lanes[lane].plus(lanes[GROUP + lane]));
+        lanes
+    }
+
+    fn total(lanes: Self::Lanes) -> Self {
+        lanes.into_iter().take(GROUP).fold(Self::NONE, Self::plus)
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Threads that share one call, by taking parts of its long rows in turn.
+//! Threads that share one call, by taking pieces of its long rows in turn.
 //!
 //! Each thread runs the whole function. A row promises no order, so the threads can split each
 //! reduction and each result between them. Only the first thread's other results are kept.
@@ -10,7 +10,7 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use dlferry_kernel::lend::Container;
-use dlferry_kernel::row::{PART, Task, Team};
+use dlferry_kernel::row::{Task, Team};
 
 use super::block::Cores;
 use super::forms::Form;
@@ -21,7 +21,7 @@ use crate::engine::walk::Role;
 use crate::error::{Error, Result};
 
 /// A row of fewer elements is not worth waking a thread for.
-const LONG_ROW: usize = 4 * PART;
+const LONG_ROW: usize = 1 << 16;
 
 /// Whether threads can share a call that has these parameters, and gain by it. Each comes with the
 /// number of values in its core.
@@ -76,7 +76,7 @@ struct Progress {
     task: Task,
     /// How many reductions came before this one. It is 0 for a result, which its address identifies.
     number: usize,
-    parts: Dealer,
+    pieces: Dealer,
     totals: Vec<OnceLock<f64>>,
 }
 
@@ -93,23 +93,24 @@ impl Member<'_> {
     }
 }
 
-// SAFETY: all the threads find the same dealer for a result, and it gives out each part once.
+// SAFETY: all the threads find the same dealer for a result, and it gives out each piece once.
 unsafe impl Team for Member<'_> {
-    fn begin(&self, task: Task, parts: usize) {
+    fn begin(&self, task: Task, pieces: usize) {
         let number = if task == Task::Reduction {
             self.reductions.replace(self.reductions.get() + 1)
         } else {
             0
         };
         let mut tasks = self.board.tasks.lock().unwrap_or_else(PoisonError::into_inner);
-        let known =
-            tasks.iter().rfind(|it| (it.task, it.number, it.totals.len()) == (task, number, parts));
+        let known = tasks
+            .iter()
+            .rfind(|it| (it.task, it.number, it.totals.len()) == (task, number, pieces));
         let progress = known.cloned().unwrap_or_else(|| {
-            let totals = vec![OnceLock::new(); parts];
+            let totals = vec![OnceLock::new(); pieces];
             let progress = Arc::new(Progress {
                 task,
                 number,
-                parts: Dealer::new(parts, self.board.threads),
+                pieces: Dealer::new(pieces, self.board.threads),
                 totals,
             });
             tasks.push(progress.clone());
@@ -119,19 +120,19 @@ unsafe impl Team for Member<'_> {
     }
 
     fn claim(&self) -> Option<usize> {
-        self.with_task(|task| task.parts.next(self.thread))
+        self.with_task(|task| task.pieces.next(self.thread))
     }
 
-    fn publish(&self, part: usize, total: f64) {
-        self.with_task(|task| _ = task.totals[part].set(total));
+    fn publish(&self, piece: usize, total: f64) {
+        self.with_task(|task| _ = task.totals[piece].set(total));
     }
 
-    fn wait_for(&self, part: usize) -> f64 {
+    fn wait_for(&self, piece: usize) -> f64 {
         loop {
-            if let Some(total) = self.with_task(|task| task.totals[part].get().copied()) {
+            if let Some(total) = self.with_task(|task| task.totals[piece].get().copied()) {
                 return total;
             }
-            // The thread that has the part may have failed, and its error is the one that is reported.
+            // The thread that has the piece may have failed, and its error is the one that is reported.
             if self.board.failure.get().is_some() {
                 resume_unwind(Box::new(()));
             }
