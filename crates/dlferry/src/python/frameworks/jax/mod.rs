@@ -398,6 +398,8 @@ mod operators {
             ("handlers", include_str!("glue/handlers.py")),
             ("lowering", include_str!("glue/lowering.py")),
             ("primitives", include_str!("glue/primitives.py")),
+            ("refusals", include_str!("glue/refusals.py")),
+            ("derivatives", include_str!("glue/derivatives.py")),
         ],
         is_pinned: Some(|array| is_committed(array).unwrap_or(false)),
         takes_numpy: true,

@@ -3,7 +3,9 @@
 | File | Job |
 |---|---|
 | `calls.py` | what a call depends on, and how its operands are split over a mesh |
-| `primitives.py` | the rules for `vmap`, for gradients and for calls outside `jit` |
+| `primitives.py` | the rules for `vmap` and for calls outside `jit` |
+| `derivatives.py` | the rules for forward mode and for transposing, to the second order |
+| `refusals.py` | a derivative that cannot be had, which raises once something needs it |
 | `lowering.py` | how a compiled call is shared between devices |
 | `handlers.py` | XLA's foreign function interface |
 """
@@ -18,21 +20,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from .calls import (
+    SCALAR,
     Call,
+    Core,
+    Key,
     Operand,
     Outline,
-    arrays_of,
     as_words,
     conformed,
     first_free,
     is_partial_sum,
+    key_of,
     leading_partitions,
     mesh_of,
     partitions_of,
     resharded,
-    spans_of,
 )
-from .primitives import Forward
+from .derivatives import Forward
 
 if TYPE_CHECKING:
     from definition import Definition, Scalar, Tensor
@@ -162,17 +166,28 @@ class Adapter:
         rank = len(planned[0][0]) - function.outputs[0].core_rank
         leading = planned[0][0][:rank]
         whole = tuple(range(rank))
-        places = [
-            None if it is None else Operand(it, whole[rank + parameter.core_rank - it.ndim :])
-            for parameter, it in zip(function.inputs, tensors, strict=True)
-        ]
-        places += [None if it is None else Operand(it, ()) for it in scalars]
-        outlines = tuple(Outline(whole, shape, jnp.dtype(dtype)) for shape, dtype in planned)
-        partitions = leading_partitions(leading, places)
-        call = Call(leading, partitions, spans_of(places), bits, outlines)
-        results = self.forward.primitive.bind(*conformed(call, arrays_of(places)), call=call)
-        results = self.typed_like_inputs(call, results, tensors)
-        return tuple(results) if len(results) > 1 else results[0]
+        operands = {}
+        cores: list[Core | None] = []
+        for parameter, tensor in zip(function.inputs, tensors, strict=True):
+            if tensor is None:
+                cores.append(None)
+                continue
+            own_rank = tensor.ndim - parameter.core_rank
+            operands[key_of(parameter)] = Operand(tensor, whole[rank - own_rank :])
+            cores.append(Core(tensor.shape[own_rank:], tensor.dtype))
+        for origin, operand in enumerate(scalars):
+            if operand is not None:
+                operands[Key(SCALAR, origin)] = Operand(operand, ())
+        outlines = tuple(
+            Outline(key_of(parameter), whole, shape, jnp.dtype(dtype))
+            for parameter, (shape, dtype) in zip(function.outputs, planned, strict=True)
+        )
+        cores += [Core(it.core, it.dtype) for it in outlines]
+        partitions = leading_partitions(leading, operands.values())
+        call = Call(leading, partitions, tuple(cores), bits, outlines)
+        results = self.forward.bind(call, conformed(call, operands))
+        typed = self.typed_like_inputs(call, results, tensors)
+        return tuple(typed) if len(typed) > 1 else typed[0]
 
     def operand(self, scalar: Scalar, value: Any) -> Any:
         """A scalar as an operand, in a dtype that the handler reads, or None for a number."""

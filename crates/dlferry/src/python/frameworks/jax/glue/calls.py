@@ -7,12 +7,15 @@ are dealt with here, while JAX traces. XLA settles the third kind, as `lowering.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+
+if TYPE_CHECKING:
+    from definition import Tensor
 
 Shape = tuple[Any, ...]
 # The explicit axes of a mesh that one axis of an array is split over.
@@ -20,18 +23,46 @@ Names = tuple[Any, ...]
 # Which of a call's leading axes an array has, in front of its core.
 Span = tuple[int, ...]
 
+# The slots of a derivative function, by their values in `definition.Slot`.
+RESULTS, INPUTS, SAVED = "g", "u", "v"
+# What the operands outside the slots are: the very values of a tensor, or a scalar.
+VALUE, SCALAR = "value", "scalar"
+
+
+class Key(NamedTuple):
+    """Names an operand or a result in the same way for all of an operator's functions."""
+
+    role: str
+    """A slot, `VALUE` or `SCALAR`."""
+    origin: int
+
+    def __repr__(self) -> str:
+        return f"{self.role}{self.origin}"
+
+
+def key_of(tensor: Tensor) -> Key:
+    return Key(VALUE if tensor.slot is None else tensor.slot.value, tensor.origin)
+
 
 class Operand(NamedTuple):
     array: Any
     span: Span
 
 
+Operands = dict[Key, Operand]
+
+
+class Core(NamedTuple):
+    shape: Shape
+    dtype: Any
+
+
 class Outline(NamedTuple):
     """A result, before it is computed. A gradient is summed along the leading axes that it lacks,
     or has with length 1."""
 
-    span: Span | None
-    """None if nobody wants it."""
+    key: Key
+    span: Span
     shape: Shape
     dtype: Any
     parts: Names = ()
@@ -40,7 +71,7 @@ class Outline(NamedTuple):
 
     @property
     def core(self) -> Shape:
-        return self.shape[len(self.span or ()) :]
+        return self.shape[len(self.span) :]
 
 
 class Call(NamedTuple):
@@ -48,16 +79,22 @@ class Call(NamedTuple):
     """The axes in front of the cores, to which those of the operands broadcast."""
     partitions: tuple[Names, ...]
     """One for each leading axis."""
-    spans: tuple[Span | None, ...]
-    """One for each of the function's inputs and then scalars, or None if that is not an operand."""
+    cores: tuple[Core | None, ...]
+    """One for each of the operator's inputs and then results, or None for an absent input."""
     bits: tuple[int | None, ...]
-    """Each scalar's value, or 0 if the scalar is an operand, or None if it is left out."""
+    """The value of each of the operator's scalars, or 0 if the scalar is an operand, or None if it
+    is left out."""
     results: tuple[Outline, ...]
+    """Only those that are wanted."""
+    spans: tuple[tuple[Key, Span], ...] = ()
+    """One for each operand. A tensor of a slot is zero if it is not an operand."""
 
-    def spread(self, arrays: Iterable[Any]) -> list[Operand | None]:
-        """The operands in their places, with None in the others."""
-        remaining = iter(arrays)
-        return [None if span is None else Operand(next(remaining), span) for span in self.spans]
+    def spread(self, arrays: Iterable[Any]) -> Operands:
+        pairs = zip(self.spans, arrays, strict=True)
+        return {key: Operand(array, span) for (key, span), array in pairs}
+
+    def taking(self, operands: Operands) -> Call:
+        return self._replace(spans=tuple((key, it.span) for key, it in operands.items()))
 
     def aligned(self, shape: Shape, span: Span) -> Shape:
         """An operand's or a result's shape, with length 1 for each leading axis that it lacks."""
@@ -66,7 +103,7 @@ class Call(NamedTuple):
 
     def axes_of(self, result: Outline, mesh: Any) -> list[tuple[Any, Names]]:
         """The length and the partition of each axis of a result."""
-        partitions = self.partitions_for(result.shape, result.span or ())
+        partitions = self.partitions_for(result.shape, result.span)
         parts = [(mesh.shape[name], (name,)) for name in result.parts]
         return [*zip(result.shape, partitions, strict=True), *parts]
 
@@ -82,12 +119,8 @@ def as_words(bits: int) -> Any:
     return np.array([bits], np.int64).view(np.uint32)
 
 
-def spans_of(places: Iterable[Operand | None]) -> tuple[Span | None, ...]:
-    return tuple(None if it is None else it.span for it in places)
-
-
-def arrays_of(places: Iterable[Operand | None]) -> list[Any]:
-    return [it.array for it in places if it is not None]
+def arrays_of(operands: Operands) -> list[Any]:
+    return [it.array for it in operands.values()]
 
 
 def mesh_of(types: Iterable[Any]) -> Any:
@@ -117,10 +150,10 @@ def first_free(choices: Iterable[Iterable[Names]], taken: Iterable[Names] = ()) 
     return chosen
 
 
-def leading_partitions(leading: Shape, places: Iterable[Operand | None]) -> tuple[Names, ...]:
+def leading_partitions(leading: Shape, operands: Iterable[Operand]) -> tuple[Names, ...]:
     """Each leading axis is split as it is in the first operand that splits it."""
     choices: list[list[Names]] = [[] for _ in leading]
-    for array, span in filter(None, places):
+    for array, span in operands:
         kind = jax.typeof(array)
         for axis, length, names in zip(span, kind.shape, partitions_of(kind), strict=False):
             if length == leading[axis]:
@@ -152,19 +185,20 @@ def manual_type(types: Sequence[Any]) -> Any:
     return kinds[0].update(varying=varying, reduced=reduced)
 
 
-def conformed(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
+def conformed(call: Call, operands: Operands) -> Operands:
     """The operands, each with whole cores, and split as the call is.
 
     JAX transposes these casts by itself. That gives a gradient the type of its input, and under
     `shard_map` it sums the gradient of an input that the devices share.
     """
-    types = [jax.typeof(it) for it in operands]
+    types = [*map(jax.typeof, arrays_of(operands))]
     mesh = mesh_of(types)
     if not mesh.explicit_axes and not mesh.manual_axes:
         return operands
     common = manual_type(types)
 
-    def conform(array: Any, kind: Any, span: Span) -> Any:
+    def conform(array: Any, span: Span) -> Operand:
+        kind = jax.typeof(array)
         own = kind.manual_axis_type
         partitions = call.partitions_for(kind.shape, span)
         # This asks for a gradient whose parts are left on their devices, and not summed.
@@ -176,10 +210,9 @@ def conformed(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
             (common.reduced - own.reduced, "reduced"),
         ]:
             array = jax.lax.pcast(array, tuple(axes), to=to) if axes else array
-        return array
+        return Operand(array, span)
 
-    spans = [span for span in call.spans if span is not None]
-    return [conform(*it) for it in zip(operands, types, spans, strict=True)]
+    return {key: conform(*it) for key, it in operands.items()}
 
 
 # The gradient of a `reduced` input is `unreduced`. JAX 0.12 stores such an array in a way of its
@@ -192,14 +225,19 @@ def gradient_parts(kind: Any) -> Names:
     return tuple(sorted(kind.reduced | kind.unreduced, key=str))
 
 
-def summed(cotangent: Any) -> Any:
-    """Under `shard_map`, a result of `reduced` inputs alone is `reduced` too."""
-    axes = tuple(jax.typeof(cotangent).manual_axis_type.unreduced)
-    return jax.lax.psum(cotangent, axes) if axes else cotangent
+def cotangent_operand(result: Outline, cotangent: Any) -> Operand:
+    """The cotangent of a result, as a derivative function takes it."""
+    # Under `shard_map`, a result of `reduced` inputs alone is `reduced` too.
+    if axes := tuple(jax.typeof(cotangent).manual_axis_type.unreduced):
+        cotangent = jax.lax.psum(cotangent, axes)
+    # Nothing reads a gradient's parts but the sum below, so they all have the same cotangent.
+    if result.parts:
+        cotangent = cotangent.mean(range(len(result.shape), cotangent.ndim))
+    return Operand(cotangent, result.span)
 
 
 def unreduced_like(kind: Any, gradient: Any) -> Any:
-    """Gives a result of the backward function the type of its input's gradient."""
+    """Gives a result of a derivative function the type of the gradient that it is."""
     if parts := gradient_parts(kind.sharding.spec):
         wanted = sharding(kind.sharding.mesh, partitions_of(kind), unreduced=frozenset(parts))
         gradient = jax.lax.reduce_sum(

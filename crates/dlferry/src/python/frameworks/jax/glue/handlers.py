@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 
 # The bit of the first scalar, in the mask of what is left out.
 FIRST_ABSENT_SCALAR = 32
+# Where a derivative function's number starts, in the word that has the mask of traced scalars.
+NUMBER_SHIFT = 32
 LOCK = threading.RLock()
 # The handlers that XLA has yet to be told of, by the name of their target and then by platform.
 WAITING: dict[str, dict[str, Any]] = {}
 
 
 def new_target(definition: Definition, is_backward: bool) -> str:
-    """The name by which a compiled program calls one of an operator's functions."""
+    """The name by which a compiled program calls an operator's function, or else any of its
+    derivative functions."""
     # Another copy of this extension may have taken the name, and noted that in JAX's module.
     taken = vars(jax.ffi).setdefault("_dlferry_targets", set())
     target = f"{definition.home}.{definition.name}" + ".backward" * is_backward
@@ -73,6 +76,7 @@ def mask(flags: Iterable[bool]) -> int:
 
 def call_handler(
     target: str,
+    number: int,
     tensors: Sequence[Any],
     scalars: Sequence[Any],
     bits: Sequence[int | None],
@@ -80,12 +84,14 @@ def call_handler(
     unwanted: Sequence[bool],
     split_axes: int,
 ) -> Sequence[Any]:
-    """An absent tensor or a constant scalar is None, and `results` are types. The last of `scalars`
-    is the blocks' liveness. XLA may share the first `split_axes` axes between devices, so every
-    operand and result must have those in full."""
+    """`number` says which of the target's functions to run. An absent tensor or a constant scalar
+    is None, and `results` are types. The last of `scalars` is the blocks' liveness. XLA may share
+    the first `split_axes` axes between devices, so every operand and result must have those in
+    full."""
     left_out = mask([*(it is None for it in tensors), *unwanted])
     left_out |= mask(it is None for it in bits) << FIRST_ABSENT_SCALAR
-    words = (left_out, mask(it is not None for it in scalars), *[it or 0 for it in bits])
+    traced = mask(it is not None for it in scalars)
+    words = (left_out, traced | number << NUMBER_SHIFT, *[it or 0 for it in bits])
     operands = [it for it in [*tensors, *scalars] if it is not None]
     return custom_call.bind(  # type: ignore[no-any-return]
         *operands, target=target, words=words, results=tuple(results), split_axes=split_axes

@@ -24,11 +24,27 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from .calls import Call, Names, Outline, Shape, Span, mesh_of, partitions_of, sharding
+from .calls import (
+    RESULTS,
+    SCALAR,
+    Call,
+    Core,
+    Key,
+    Names,
+    Outline,
+    Shape,
+    key_of,
+    mesh_of,
+    partitions_of,
+    sharding,
+)
 from .handlers import call_handler
 
 if TYPE_CHECKING:
     from definition import Definition, Function, Scalar
+
+# XLA needs a type even for the gradient of an input that is absent.
+ABSENT = Core((), jnp.float32)
 
 
 class Axis(NamedTuple):
@@ -123,8 +139,9 @@ class Blocks:
             return array
         return jnp.broadcast_to(array, counts + inner, out_sharding=self.sharding(array.ndim))
 
-    def join(self, array: Any, result: Outline, span: Span) -> Any:
+    def join(self, array: Any, result: Outline) -> Any:
         """Undoes `split`, and sums along the axes where that would have broadcast."""
+        span = result.span
         if self.cut:
             inner = array.shape[len(self.cut) :]
             order = self.order(array.ndim)
@@ -175,10 +192,13 @@ def from_words(words: Any, scalar: Scalar) -> Any:
 class Lowering:
     """The lowering rule of one of an operator's functions."""
 
-    def __init__(self, definition: Definition, function: Function, target: str) -> None:
+    def __init__(
+        self, definition: Definition, function: Function, target: str, number: int
+    ) -> None:
         self.definition = definition
         self.function = function
         self.target = target
+        self.number = number
 
     def __call__(self, context: Any, *operands: Any, call: Call) -> Any:
         mesh = mesh_of(context.avals_in)
@@ -203,13 +223,11 @@ class Lowering:
 
     def launch(self, call: Call, mesh: Any, automatic: int, is_cuda: bool, *operands: Any) -> Any:
         function = self.function
-        places: list[Any] = [
-            it and jnp.expand_dims(it.array, sorted({*range(len(call.leading))} - {*it.span}))
-            for it in call.spread(operands)
-        ]
-        tensors, scalars = places[: len(function.inputs)], places[len(function.inputs) :]
+        arrays = self.aligned(call, operands)
+        tensors: list[Any] = [arrays.get(key_of(it)) for it in function.inputs]
+        scalars: list[Any] = [arrays.get(Key(SCALAR, it.origin)) for it in function.scalars]
         blocks = Blocks(call, scalars, mesh, automatic)
-        generic = self.generic_dtype(call, tensors, is_cuda)
+        generic = self.generic_dtype(call, arrays, is_cuda)
         for at, parameter in enumerate(function.inputs):
             if tensors[at] is not None:
                 tensor = tensors[at] if parameter.dtype else tensors[at].astype(generic)
@@ -219,33 +237,54 @@ class Lowering:
                 first = (slice(None),) * len(blocks.cut) + (0,) * len(call.leading)
                 value = blocks.split(scalars[at], False)[first]
                 scalars[at] = from_words(value, scalar) if value.ndim > len(blocks.cut) else value
+        wanted = {it.key: it for it in call.results}
         types = []
         unwanted = []
-        for parameter, result in zip(function.outputs, call.results, strict=True):
+        for parameter in function.outputs:
+            key = key_of(parameter)
+            core = call.cores[key.origin] or ABSENT
+            result = wanted.get(key, Outline(key, (), *core))
             # A CUDA body needs memory for each gradient that it cannot skip, wanted or not.
-            unwanted.append(result.span is None and (parameter.is_optional or not is_cuda))
-            shape = call.aligned(result.shape, result.span or ())
-            lengths = (0,) if unwanted[-1] else blocks.lengths(shape, is_cuda)
+            unwanted.append(key not in wanted and (parameter.is_optional or not is_cuda))
+            shape = call.aligned(result.shape, result.span)
+            is_dense = is_cuda or key.role == RESULTS
+            lengths = (0,) if unwanted[-1] else blocks.lengths(shape, is_dense)
             dtype = result.dtype if parameter.dtype else generic
             types.append(blocks.type_of(lengths + result.core, dtype))
         split_axes = len(blocks.cut) if blocks.is_shared else 0
         scalars.append(None if is_cuda else blocks.liveness())
-        arrays = call_handler(self.target, tensors, scalars, call.bits, types, unwanted, split_axes)
-        return [
-            blocks.join(array, result, result.span).astype(result.dtype)
-            for array, result in zip(arrays, call.results, strict=True)
-            if result.span is not None
-        ]
+        bits = [call.bits[it.origin] for it in function.scalars]
+        computed = call_handler(
+            self.target, self.number, tensors, scalars, bits, types, unwanted, split_axes
+        )
+        written = dict(zip(map(key_of, function.outputs), computed, strict=True))
+        return [blocks.join(written[it.key], it).astype(it.dtype) for it in call.results]
 
-    def generic_dtype(self, call: Call, tensors: Sequence[Any], is_cuda: bool) -> Any:
+    def aligned(self, call: Call, operands: Sequence[Any]) -> dict[Key, Any]:
+        """Each operand with all the leading axes, and zeros for each tensor that is not an operand
+        but cannot be left out. Making those so late keeps them out of what a gradient saves."""
+        arrays = {
+            key: jnp.expand_dims(array, sorted({*range(len(call.leading))} - {*span}))
+            for key, (array, span) in call.spread(operands).items()
+        }
+        for parameter in self.function.inputs:
+            core = call.cores[parameter.origin]
+            if core and not parameter.is_optional and key_of(parameter) not in arrays:
+                arrays[key_of(parameter)] = jnp.zeros(call.aligned(core.shape, ()), core.dtype)
+        return arrays
+
+    def generic_dtype(self, call: Call, arrays: dict[Key, Any], is_cuda: bool) -> Any:
         """The dtype that the handler gets for `T`.
 
         Unrounded results stand beside 16-bit tensors. The CPU's function sees float32 either way,
         but a CUDA body widens nothing, and may not take float32.
         """
-        results = [None if it.span is None else it for it in call.results]
-        parameters = self.function.inputs + self.function.outputs
-        pairs = zip(parameters, [*tensors, *results], strict=True)
-        dtypes = [jnp.dtype(it.dtype) for own, it in pairs if it is not None and not own.dtype]
+        typed = arrays | {it.key: it for it in call.results}
+        dtypes = [
+            jnp.dtype(it.dtype)
+            for parameter in self.function.inputs + self.function.outputs
+            for it in (call.cores[parameter.origin], typed.get(key_of(parameter)))
+            if it is not None and not parameter.dtype
+        ]
         dtypes.sort(key=lambda it: it.itemsize, reverse=not is_cuda)
         return dtypes[0] if dtypes else jnp.float32
