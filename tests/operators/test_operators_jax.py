@@ -361,15 +361,11 @@ def total(f):
         (jax.grad(total(lambda x: probe.correlate(x, x))), "has no grad_taps"),
         (jax.grad(lambda x: probe.normalize(x)[1]), "has no grad_total"),
         (jax.grad(total(lambda x: ops.axpy(x[0], x, x))), "no gradient for the scalar 'a'"),
-        (jax.grad(total(jax.grad(total(lambda x: ops.rms_norm(x, x))))), "no second derivative"),
-        (jax.hessian(total(lambda x: ops.rms_norm(x, x))), "no second derivative|forward-mode"),
-        (jax.jacfwd(lambda x: ops.rms_norm(x, x)), "forward-mode"),
-        (lambda x: jax.jvp(probe.lazy, (x,), (x,)), "forward-mode"),
     ],
 )
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_derivative_that_nobody_wrote_is_refused(function, message, wrap):
-    with pytest.raises((NotImplementedError, TypeError), match=message):
+    with pytest.raises(NotImplementedError, match=message):
         wrap(function)(normal(3))
 
 

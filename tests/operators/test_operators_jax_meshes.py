@@ -359,6 +359,97 @@ def test_reduced_and_unreduced_values_in_shard_map():
             jax.jit(jax.shard_map(of_partial_sums, out_specs=P()))(x)
 
 
+def with_second_order(f):
+    """Between them, these derivatives call each function of a family."""
+
+    def tangent(*arguments):
+        return jax.jvp(f, arguments, tuple(map(jnp.cos, arguments)))[1]
+
+    def gradients(*arguments):
+        return with_gradients(f)(*arguments)[1]
+
+    def penalty(*arguments):
+        return sum(jnp.sin(it).sum() for it in gradients(*arguments))
+
+    return lambda *arguments: [
+        jax.jvp(tangent, arguments, arguments),
+        jax.jvp(gradients, arguments, arguments),
+        jax.grad(penalty, (0, 1))(*arguments),
+    ]
+
+
+def assert_same_second_order(ours, theirs, *arguments):
+    """The values and their places are the same, and only sums cross between the devices."""
+    programs = [jax.jit(with_second_order(f)).lower(*arguments).compile() for f in (ours, theirs)]
+    assert_alike(*[program(*arguments) for program in programs])
+    got, expected = [Counter(COLLECTIVE.findall(it.as_text())) for it in programs]
+    assert got.keys() == {"all-reduce"}
+    assert got <= expected
+
+
+@every_kind
+@on_four_devices
+def test_second_derivatives_stay_split(kind):
+    mesh = make_mesh(kind)
+    with jax.set_mesh(mesh):
+        x, w = put(mesh, values(4, 6, 5), "a", "b"), put(mesh, values(5, phase=1))
+        assert_same_second_order(*map(TRANSFORMS["vmap"], (ops.rms_norm, rms_norm)), x, w)
+
+        def second_tangent(x, w):
+            return with_second_order(ops.rms_norm)(x, w)[0]
+
+        assert collectives(second_tangent, x, w) == {}
+
+
+@pytest.mark.parametrize(("manual", "check_vma"), [("ab", True), ("a", True), ("ab", False)])
+@on_four_devices
+def test_second_derivatives_of_shard_map(manual, check_vma):
+    mesh = make_mesh("mixed")
+    spec = P(*manual)
+    options = {"out_specs": spec, "axis_names": set(manual), "check_vma": check_vma}
+    mapped = [jax.shard_map(f, in_specs=(spec, P()), **options) for f in (ops.rms_norm, rms_norm)]
+    with jax.set_mesh(mesh):
+        x, w = put(mesh, values(4, 6, 5), "a", "b"), put(mesh, values(5, phase=1))
+        assert_same_second_order(*mapped, x, w)
+
+
+@every_kind
+@on_four_devices
+def test_the_tangent_of_a_shared_input_is_split_as_the_result_is(kind):
+    mesh = make_mesh(kind)
+    x, y = put(mesh, values(4, 6), "a", "b"), jnp.asarray(values(6))
+    got, expected = [jax.jvp(functools.partial(f, 3, x), (y,), (y,)) for f in (ops.axpy, axpy)]
+    assert_close(got, expected)
+    assert jax.typeof(got[1]) == jax.typeof(x)
+    assert_close(jax.vjp(functools.partial(probe.axpy, 3, x), y)[1](x), -np.asarray(x).sum(0))
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+@on_four_devices
+def test_second_derivatives_for_a_reduced_weight(is_manual):
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,))
+
+    def derivatives(f, gathered):
+        def gradient(w, x):
+            return gathered(jax.grad(lambda w: jnp.sin(f(x, f(w, w))).sum())(w))
+
+        penalty = jax.grad(lambda w, x: jnp.sin(gradient(w, x)).sum())
+        return jax.jit(lambda w, x: [gathered(penalty(w, x)), jax.jvp(gradient, (w, x), (w, x))])
+
+    x, w = values(8, 5), values(5, phase=1)
+    expected = derivatives(rms_norm, lambda it: it)(w, x)
+
+    def ours(x, w):
+        if not is_manual:
+            return ops.rms_norm(x, w)
+        specs = jax.typeof(x).sharding.spec, jax.typeof(w).sharding.spec
+        return jax.shard_map(ops.rms_norm, in_specs=specs, out_specs=specs[0])(x, w)
+
+    with jax.set_mesh(mesh):
+        x, w = put(mesh, x, "a"), jax.reshard(w, P(reduced={"a"}))
+        assert_close(derivatives(ours, lambda it: jax.reshard(it, P()))(w, x), expected)
+
+
 def train(norm, step, parameters, batch, targets):
     """Returns the losses and parameters of five steps, and the text of one step."""
 

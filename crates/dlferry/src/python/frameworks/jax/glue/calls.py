@@ -88,13 +88,18 @@ class Call(NamedTuple):
     """Only those that are wanted."""
     spans: tuple[tuple[Key, Span], ...] = ()
     """One for each operand. A tensor of a slot is zero if it is not an operand."""
+    mesh: Any = None
+    """The last mesh that an operand had. Outside `jax.set_mesh`, a derivative function may have
+    only operands that are on no mesh, and results that are split."""
 
     def spread(self, arrays: Iterable[Any]) -> Operands:
         pairs = zip(self.spans, arrays, strict=True)
         return {key: Operand(array, span) for (key, span), array in pairs}
 
     def taking(self, operands: Operands) -> Call:
-        return self._replace(spans=tuple((key, it.span) for key, it in operands.items()))
+        spans = tuple((key, it.span) for key, it in operands.items())
+        mesh = mesh_of(map(jax.typeof, arrays_of(operands)), self.mesh)
+        return self._replace(spans=spans, mesh=mesh)
 
     def aligned(self, shape: Shape, span: Span) -> Shape:
         """An operand's or a result's shape, with length 1 for each leading axis that it lacks."""
@@ -123,10 +128,10 @@ def arrays_of(operands: Operands) -> list[Any]:
     return [it.array for it in operands.values()]
 
 
-def mesh_of(types: Iterable[Any]) -> Any:
+def mesh_of(types: Iterable[Any], otherwise: Any = None) -> Any:
     current = jax.sharding.get_abstract_mesh()
     meshes = [current, *(it.sharding.mesh for it in types)]
-    return next((mesh for mesh in meshes if not mesh.empty), current)
+    return next((mesh for mesh in meshes if not mesh.empty), otherwise or current)
 
 
 def sharding(mesh: Any, partitions: Iterable[Names], **sums: frozenset[Any]) -> NamedSharding:

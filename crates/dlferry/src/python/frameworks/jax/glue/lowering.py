@@ -201,7 +201,7 @@ class Lowering:
         self.number = number
 
     def __call__(self, context: Any, *operands: Any, call: Call) -> Any:
-        mesh = mesh_of(context.avals_in)
+        mesh = mesh_of(context.avals_in, call.mesh)
         # Arrays that only `in_shardings` splits have no mesh in their types.
         devices = getattr(context.module_context.axis_context, "num_devices", 1)
         automatic = devices if mesh.empty else math.prod(mesh.shape[it] for it in mesh.auto_axes)

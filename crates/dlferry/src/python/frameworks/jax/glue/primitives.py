@@ -94,7 +94,7 @@ class Operation:
 
 
 def result_types(*types: Any, call: Call) -> list[Any]:
-    mesh = mesh_of(types)
+    mesh = mesh_of(types, call.mesh)
     results = [(it.dtype, call.axes_of(it, mesh)) for it in call.results]
     return [
         jax.core.ShapedArray(
