@@ -82,9 +82,7 @@ def assert_same_derivatives(ours, theirs, *arguments):
 def custom_calls(f, *arguments):
     """The target and the function's number, for each call of an operator in a program."""
     text = jax.jit(f).lower(*arguments).as_text()
-    calls = re.findall(
-        r"custom_call @dlferry\w*\.([\w.]+)\(.*words = array<i64: -?\d+, (\d+)", text
-    )
+    calls = re.findall(r"custom_call @dlferry\w*\.([\w.]+)\(.*words = dense<\[-?\d+, (\d+)", text)
     return [(target, int(word) >> 32) for target, word in calls]
 
 
