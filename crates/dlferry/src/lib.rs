@@ -105,6 +105,9 @@ pub use adapters::OrtInput;
 #[cfg(feature = "image")]
 pub use adapters::SharedPixels;
 pub use device::{Device, DeviceType};
+pub use dlferry_kernel::Number;
+#[cfg(feature = "op")]
+pub use dlferry_kernel::{Accumulator, Elements, Row, RowMut, Scratch};
 #[cfg(feature = "op")]
 pub use dlferry_macros::{Choice, backward, op};
 pub use dlferry_sys as sys;
