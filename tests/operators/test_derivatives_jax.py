@@ -24,6 +24,15 @@ def float64():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def unoptimised():
+    """Compiling takes most of these tests' time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def normals(*shapes, dtype="f8"):
     random = np.random.default_rng(0)
     return [jnp.asarray(random.standard_normal(shape).astype(dtype)) for shape in shapes]
@@ -82,7 +91,10 @@ def assert_same_derivatives(ours, theirs, *arguments):
 def custom_calls(f, *arguments):
     """The target and the function's number, for each call of an operator in a program."""
     text = jax.jit(f).lower(*arguments).as_text()
-    calls = re.findall(r"custom_call @dlferry\w*\.([\w.]+)\(.*words = dense<\[-?\d+, (\d+)", text)
+    # A list of equal words is printed as one word.
+    calls = re.findall(
+        r"custom_call @dlferry\w*\.([\w.]+)\(.*words = dense<(?:\[\d+, )?(\d+)", text
+    )
     return [(target, int(word) >> 32) for target, word in calls]
 
 
@@ -114,7 +126,27 @@ def kepler(m, e):
     return jax.lax.fori_loop(0, 60, lambda _, anomaly: m + e * jnp.sin(anomaly), m + 0 * e)
 
 
+def gated(x, scale, w=None, keep=None):
+    energy = (x * x * (1 if keep is None else keep)).sum(-1)
+    y = jnp.tanh(x * scale[..., None]) * (1 if w is None else w) / (1 + energy[..., None])
+    return y, jnp.broadcast_to(energy, y.shape[:-1])
+
+
+def direction(x):
+    scale = jax.lax.rsqrt((x * x).sum(-1))
+    return x * scale[..., None], scale
+
+
+def polar(x, y):
+    return jnp.hypot(x, y), jnp.arctan2(y, x)
+
+
+def swirled(matrix, v):
+    return jnp.sin((matrix * v[..., None, :]).sum(-1, keepdims=True)) * matrix
+
+
 LABELS = np.array([[2, -100, 0], [4, 4, 1]])
+AT = np.array([4, 0, 4])
 DONES = np.array([[0, 0, 1, 0], [0, 1, 0, 0]], bool)
 
 # Each has our function, JAX's, the shapes of the inputs, and how to call a function on those.
@@ -130,6 +162,22 @@ CASES = {
     "returns": (ops.returns, returns, [(3, 1, 4)], lambda f, x: f(x, DONES, 0.9)),
     "lookup": (ops.lookup, lookup, [(4,), (2, 5)], lambda f, table, x: f(table, 1.5 + 2 * x)),
     "top_k": (ops.top_k, jax.lax.top_k, [(3, 6)], lambda f, x: f(x, 2)[0]),
+    "two results": (probe.polar, polar, [(3, 1), (2,)]),
+    "one of two results": (probe.polar, polar, [(3,), ()], lambda f, *it: f(*it)[1]),
+    "arrays": (lambda a, b: probe.cross(a, b)[0], jnp.cross, [(2, 3), (3,)]),
+    "optional inputs": (probe.gated, gated, [(4,), (2,), (3, 1, 4)], lambda f, *it: f(*it, DONES)),
+    "absent inputs": (probe.gated, gated, [(2, 4), ()]),
+    "views": (probe.swirled, swirled, [(2, 3), (4, 1, 3)]),
+    "a saved result": (probe.bisected, jnp.cbrt, [(4,)], lambda f, x: f(2 + x)),
+    "two families": (probe.direction, direction, [(2, 4)]),
+    "the first family": (probe.direction, direction, [(2, 4)], lambda f, x: f(x)[0]),
+    "the second family": (probe.direction, direction, [(2, 4)], lambda f, x: f(x)[1]),
+    "an accumulator": (
+        probe.squared_entry,
+        lambda x, at: x[at] ** 2,
+        [(5,)],
+        lambda f, x: f(x, AT),
+    ),
 }
 
 
@@ -150,7 +198,12 @@ def test_both_orders_agree_with_finite_differences():
 
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
-    [("layer_norm", "f4", 1e-4), ("swiglu", "f2", 4e-3), ("cross_entropy", jnp.bfloat16, 2e-2)],
+    [
+        ("layer_norm", "f4", 1e-4),
+        ("swiglu", "f2", 4e-3),
+        ("cross_entropy", jnp.bfloat16, 2e-2),
+        ("the first family", jnp.bfloat16, 2e-2),
+    ],
 )
 def test_narrower_floats(name, dtype, tolerance):
     ours, theirs, shapes = case_of(name)
@@ -263,6 +316,26 @@ def test_each_way_calls_only_the_functions_that_it_needs():
     assert sorted(map(numbers, ways)) == [[1], [2], [3], [4]]
 
 
+def test_a_family_whose_results_are_unused_is_not_called():
+    def calls(f):
+        return sorted(custom_calls(reverse(lambda x: f(probe.direction(x))), *normals((2, 3))))
+
+    first = [("direction", 0), ("direction.backward", 0)]
+    assert calls(lambda results: results[0]) == first
+    assert calls(lambda results: results) == [*first, ("direction.backward", 5)]
+
+
+def test_an_operator_with_too_many_tensors_has_only_the_first_order():
+    def power(x):
+        return probe.eleven(*[x] * 11)
+
+    [x] = normals((3,))
+    assert_close(jax.jit(forward(power))(x), 11 * x**10 * like(x, 1))
+    for way in (forward, reverse):
+        with pytest.raises(NotImplementedError, match=r"eleven\(\) has no second derivative; "):
+            jax.jit(way(reverse(power)))(x)
+
+
 def saved_shapes(f, *arguments):
     return sorted(it.shape for it in jax.tree.leaves(jax.vjp(f, *arguments)[1]))
 
@@ -271,6 +344,7 @@ def saved_shapes(f, *arguments):
 def test_a_gradient_saves_only_what_the_backward_function_reads(wrap):
     m, e = normals((2, 3), (3,))
     assert saved_shapes(wrap(ops.kepler), m[:, :1], e**2 / 4) == [(2, 3), (3,)]
+    assert saved_shapes(wrap(lambda x: probe.direction(x)[0]), m) == [(2,), (2, 3)]
     assert saved_shapes(wrap(lambda x: ops.top_k(x, 2)[0]), m) == [(2, 2)]
 
 

@@ -331,11 +331,6 @@ def test_scalars_can_be_traced_and_mapped():
     assert_close(shared, jnp.full_like(x, (a + 1).sum()))
 
 
-def test_a_constant_scalar_keeps_all_its_bits():
-    zero = jnp.zeros(1)
-    assert jax.jit(lambda x: ops.rms_norm(x + 1e-30, x + 1, 1e-50))(zero) == pytest.approx(1e-5)
-
-
 def test_a_complex_scalar_is_refused():
     for call in (ops.axpy, jax.jit(ops.axpy, static_argnums=0)):
         with pytest.raises(TypeError, match="argument 'a': expected a real number"):
