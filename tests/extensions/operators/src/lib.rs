@@ -4,6 +4,7 @@
 
 mod cuda;
 mod parameters;
+mod programs;
 mod rebuilt;
 
 use dlferry::prelude::*;
@@ -197,6 +198,7 @@ fn dlferry_probe_operators(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
     cuda::add_to(module)?;
     parameters::add_to(module)?;
+    programs::add_to(module)?;
     rebuilt::add_to(module)?;
     add_operator::<axpy>(module)?;
     add_operator::<correlate>(module)?;

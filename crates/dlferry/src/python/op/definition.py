@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 from numbers import Complex, Integral, Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 # The kinds of Python number, from the narrowest up, each with a value that stands for it.
 SAMPLES: dict[type, complex] = {bool: False, Integral: 0, Real: 0.0, Complex: 0j}
@@ -263,3 +263,6 @@ class Definition:
     def refusal(self, derivative: str) -> NotImplementedError:
         """The error for a "forward-mode" or a "second" derivative that a family lacks."""
         return NotImplementedError(f"{self.name}() has no {derivative} derivative; {self.remedy}")
+
+    slots: ClassVar = Slot
+    """For the glue, which can import this file's names only as types."""

@@ -16,7 +16,10 @@ pub(super) const OPERATORS: Operators = Operators {
         ("tensors", include_str!("glue/tensors.py")),
         ("arguments", include_str!("glue/arguments.py")),
         ("sharding", include_str!("glue/sharding.py")),
+        ("recording", include_str!("glue/recording.py")),
+        ("slots", include_str!("glue/slots.py")),
         ("autograd", include_str!("glue/autograd.py")),
+        ("higher_orders", include_str!("glue/higher_orders.py")),
         ("dispatcher", include_str!("glue/dispatcher.py")),
         ("kernels", include_str!("glue/kernels.py")),
     ],
@@ -53,9 +56,10 @@ fn dispatch(
             return Ok(Dispatch::Traced);
         }
     }
-    // The glue's `record` takes neither `out` nor a scalar that could change or have a gradient.
-    let is_simple = out.is_none() && objects == inputs.len();
-    Ok(if Torch::get(py)?.shortcuts.may_intercept(py)? || is_recorded && !is_simple {
+    let shortcuts = &Torch::get(py)?.shortcuts;
+    // The glue's `record` takes no `out`, no scalar that could change or have a gradient, and no tangent.
+    let is_simple = || out.is_none() && objects == inputs.len() && shortcuts.rule_out_tangents(py);
+    Ok(if shortcuts.may_intercept(py)? || is_recorded && !is_simple() {
         Dispatch::Traced
     } else if is_recorded {
         Dispatch::Recorded

@@ -3,10 +3,13 @@
 | Module | Job |
 |---|---|
 | `arguments` | take numbers, lists, mixed floats and scalars as PyTorch would |
-| `autograd` | record a call, and run its backward function |
+| `autograd` | record a call, and give its gradients and its tangents |
 | `dispatcher` | register a function as a custom operator, and call it |
-| `kernels` | the real, fake and mapped kernels of the forward and the backward operator |
+| `higher_orders` | record a call of a derivative function, and differentiate that in turn |
+| `kernels` | the real, fake and mapped kernels of the forward and the derivative operators |
+| `recording` | make an autograd function that every transform can follow |
 | `sharding` | DTensor's rules |
+| `slots` | call a derivative function, with zeros for the tensors that are missing |
 | `tensors` | lengths and layouts |
 """
 
@@ -18,9 +21,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .arguments import is_accepted, promoted, with_checked_scalars
-from .autograd import PRIVATE
 from .dispatcher import CACHE_TAG
 from .kernels import Forward
+from .recording import PRIVATE
 from .tensors import Arguments, as_tuple, detached, may_overlap_itself
 
 if TYPE_CHECKING:
@@ -56,8 +59,8 @@ class Adapter:
         return self.definition.native.call_prepared(promoted(self.definition, arguments), out)
 
     def record(self, arguments: Arguments, _: None) -> Any:
-        """A call on plain tensors and plain numbers that autograd follows."""
-        apply = self.forward.apply
+        """A call on plain tensors and plain numbers that autograd follows in reverse mode."""
+        apply = self.forward.apply_in_reverse
         return apply(self.run, *arguments) if apply else self.run(detached(arguments))
 
     def trace(self, arguments: Arguments, out: Any) -> Any:

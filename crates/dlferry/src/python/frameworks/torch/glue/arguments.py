@@ -64,6 +64,13 @@ def scalar_tensor(scalar: Scalar, value: Any) -> Any:
     return tensor_of(value, WIDEST[scalar.kind], torch.device("cpu"))
 
 
+def lost_gradient(definition: Definition, scalar: Scalar) -> TypeError:
+    return TypeError(
+        f"{definition.name}(): argument '{scalar.name}': expected a number, got a tensor whose "
+        "gradient would be lost; pass its detach()"
+    )
+
+
 class Rules:
     """PyTorch's way with arguments, for `Definition.promoted`."""
 

@@ -1,4 +1,4 @@
-"""Registers a forward or a backward function with PyTorch's dispatcher, and calls it there."""
+"""Registers a forward or a derivative function with PyTorch's dispatcher, and calls it there."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import sharding
-from .arguments import WIDEST, is_symbolic, scalar_tensor
-from .autograd import PRIVATE, Compute, is_followed
+from .arguments import WIDEST, is_symbolic, lost_gradient, scalar_tensor
+from .recording import PRIVATE, Compute, is_followed, may_hide_a_tangent
 from .tensors import Arguments, as_returned, as_tuple, replaced
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ class CustomOperator(ABC):
         self.definition = definition
         self.function = function
         self.library = library
+        self.name = name
         self.variables = [it for it in function.scalars if it.kind in WIDEST and not it.is_length]
         self.schemas: list[Sequence[str]] = [schema]
         self.ops = [self.define(name, schema, [])]
@@ -141,7 +142,9 @@ class CustomOperator(ABC):
         if PRIVATE:
             return op(*arguments)
         # `torch.func` can follow a public autograd function only from outside the dispatcher.
-        return self.differentiated(lambda it: op(*it), arguments)
+        tensors = [it for it in arguments if isinstance(it, torch.Tensor)]
+        is_suspected = any(map(may_hide_a_tangent, tensors))
+        return self.differentiated(lambda it: op(*it), arguments, is_suspected)
 
     def scalar_tensors(self, arguments: Arguments) -> dict[Any, torch.Tensor]:
         values = {it: arguments[it.position] for it in self.variables}
@@ -174,16 +177,15 @@ class CustomOperator(ABC):
         with PRIVATE["allow_function"]():
             return self.differentiated(compute, arguments)
 
-    def differentiated(self, compute: Compute, arguments: Arguments) -> Any:
-        """Computes the results, and records the call if autograd follows any of its tensors."""
+    def differentiated(self, compute: Compute, arguments: Arguments, always: bool = False) -> Any:
+        """Computes the results. Records the call if autograd follows any of its tensors, or
+        `always`."""
         scalars = self.scalar_tensors(arguments)
         for scalar, tensor in scalars.items():
             if is_followed(tensor):
-                raise TypeError(
-                    f"{self.definition.name}(): argument '{scalar.name}': expected a number, got a "
-                    "tensor whose gradient would be lost; pass its detach()"
-                )
-        if self.apply and any(is_followed(it) for it in arguments if isinstance(it, torch.Tensor)):
+                raise lost_gradient(self.definition, scalar)
+        tensors = (it for it in arguments if isinstance(it, torch.Tensor))
+        if self.apply and (always or any(map(is_followed, tensors))):
             # A scalar is saved by value, since a schedule may change it before the backward pass.
             copies = {scalar.position: tensor.clone() for scalar, tensor in scalars.items()}
             return self.apply(compute, *replaced(arguments, copies))

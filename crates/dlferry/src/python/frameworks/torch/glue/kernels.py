@@ -1,4 +1,4 @@
-"""The kernels of the forward and the backward custom operator: real, fake and mapped."""
+"""The kernels of the forward and the derivative custom operators: real, fake and mapped."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .arguments import AUTOCAST_KEYS, name_of, widened_if_autocast
-from .autograd import PRIVATE, first_derivative, no_derivative
+from .autograd import recorders
 from .dispatcher import CustomOperator, schema_of
+from .higher_orders import HigherOrders
+from .recording import PRIVATE
 from .tensors import (
     FULL_LENGTH,
     Arguments,
@@ -27,7 +29,7 @@ from .tensors import (
 )
 
 if TYPE_CHECKING:
-    from definition import Definition, Function
+    from definition import Definition, Derivative, Function
 
 
 def unmapped(tensor: Any, dim: int | None) -> list[Any]:
@@ -88,9 +90,13 @@ class Forward(CustomOperator):
         for op in self.ops:
             for device, key in AUTOCAST_KEYS.items():
                 library.impl(op, functools.partial(self.autocast, op, device), key)
-        function = definition.backward
-        backward = Backward(definition, function, library) if function else None
-        self.apply = first_derivative(self, backward) if definition.is_differentiable else None
+        # A compiled graph from a cache can name any of these before the first call.
+        self.derivatives: dict[Derivative, DerivativeOperator] = {}
+        for family in definition.families:
+            for function in family.functions:
+                self.derivatives[function] = DerivativeOperator(self, function)
+        is_constant = not definition.is_differentiable
+        self.apply_in_reverse, self.apply = (None, None) if is_constant else recorders(self)
 
     def outlines(self, arguments: Arguments, dims: Arguments) -> Any:
         """Checks a call, and gives each result's shape and dtype. `dims` has the axis to leave out
@@ -151,34 +157,54 @@ class Forward(CustomOperator):
             torch.set_autocast_enabled(device, True)
 
 
-class Backward(CustomOperator):
-    """It takes the backward function's arguments, and then each gradient's dtype and shape.
+class DerivativeOperator(CustomOperator):
+    """It takes a derivative function's arguments, and then the dtype and the shape of each output.
+    Those are called gradients here, whichever slot they are in.
 
     A gradient that is not wanted has no dtype, and comes back empty. In a shape, a leading axis is
     either 1, if the gradient is summed along it, or `FULL_LENGTH`.
     """
 
-    def __init__(self, definition: Definition, function: Function, library: Any) -> None:
+    function: Derivative
+
+    def __init__(self, forward: Forward, function: Derivative) -> None:
+        definition = forward.definition
+        self.siblings = forward.derivatives
         schema = schema_of(function)
         for it in function.outputs:
             # DTensor's cache tells calls apart only by what follows their first integer or dtype.
             schema += [f"ScalarType? {it.name}_dtype", f"SymInt[] {it.name}_shape"]
-        super().__init__(definition, function, library, f"{definition.name}_backward", schema)
-        self.apply = no_derivative(self)
+        # Two underscores leave a name such as `curve_tangent` free for an operator of the user's.
+        name = f"{definition.name}{'__' if function.number else '_'}{function.name}"
+        super().__init__(definition, function, forward.library, name, schema)
+        self.apply = HigherOrders(self)
 
-    def gradients(self, own: Arguments, shapes: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    def run(self, own: Arguments, shapes: Sequence[Any], wanted: Sequence[bool]) -> Any:
+        """Each gradient that is wanted, or else None."""
+        native = self.definition.native
+        if native.is_derivative_direct(self.function.number, own):
+            return native.run_derivative(self.function.number, own, shapes, wanted)
+        return self.dispatch(own, shapes, wanted)
+
+    def output_dtypes(self, arguments: Arguments) -> list[Any]:
+        inputs = tensors_in(self.function, arguments).items()
+        generic = next((name_of(value.dtype) for it, value in inputs if it.dtype is None), None)
+        # A function that does not use `T` has only tensors of fixed dtypes.
+        seen = self.definition.instances.get(generic)
+        names = [
+            generic if it.dtype is None else seen[it.origin] if seen else it.dtype
+            for it in self.function.outputs
+        ]
+        return [getattr(torch, str(name)) for name in names]
+
+    def dispatch(self, own: Arguments, shapes: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         """Each gradient that is wanted, or else None, by way of the dispatcher."""
         arguments = [
             it.to_dense() if isinstance(it, torch.Tensor) and it.layout != torch.strided else it
             for it in own
         ]
-        inputs = tensors_in(self.function, own).items()
-        generic = next((name_of(value.dtype) for it, value in inputs if it.dtype is None), None)
-        # A backward function that does not use `T` has only tensors of fixed dtypes.
-        seen = self.definition.instances.get(generic)
-        for tensor, shape, is_wanted in zip(self.function.outputs, shapes, wanted, strict=True):
-            fixed = seen[tensor.origin] if seen else tensor.dtype
-            dtype = getattr(torch, str(fixed if tensor.dtype else generic))
+        outputs = zip(self.function.outputs, self.output_dtypes(own), shapes, wanted, strict=True)
+        for tensor, dtype, shape, is_wanted in outputs:
             rank = len(shape) - tensor.core_rank
             leading = [1 if is_one(length) else FULL_LENGTH for length in shape[:rank]]
             arguments += [dtype if is_wanted else None, [*leading, *shape[rank:]]]
@@ -213,7 +239,8 @@ class Backward(CustomOperator):
         own = self.split(arguments)[0]
         dtypes, shapes = zip(*self.outlines(arguments), strict=True)
         wanted = [dtype is not None for dtype in dtypes]
-        gradients = self.definition.native.run_backward(lent(own), shapes, wanted)
+        native = self.definition.native
+        gradients = native.run_derivative(self.function.number, lent(own), shapes, wanted)
         if all(wanted) and are_row_major(self.function, own):
             return as_returned(gradients)
         results = list(as_tuple(self.fake(*arguments)))
