@@ -111,6 +111,34 @@ def missing_gradient():
     assert (found, count) == ([Shard(0)] * 2, 0)
 
 
+def second_derivatives():
+    def penalty(function, inputs):
+        gradients = torch.autograd.grad(function(*inputs).sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum((it * it).sum() for it in gradients), inputs)
+
+    rows = Shard(0)
+    for function, inputs, given in [
+        (ops.rms_norm, [normal(5, 6), normal(6)], [rows, WHOLE]),
+        (ops.rms_norm, [normal(4, 6), normal(6)], [Shard(1), rows]),
+        (ops.swiglu, [normal(3, 1), normal(4)], [WHOLE, rows]),
+        (lambda m: ops.kepler(m, 0.5), [normal(5)], [rows]),
+    ]:
+        got = penalty(function, [spread(*it) for it in zip(inputs, given, strict=True)])
+        assert_close([it.full_tensor() for it in got], list(penalty(function, inputs)))
+
+    # The tangent is taken by two backward passes, since a DTensor cannot be a dual.
+    def tangent(x, w, direction, given):
+        gradient = torch.autograd.grad(ops.rms_norm(x, w), x, given, create_graph=True)
+        return torch.autograd.grad(gradient, given, direction)[0]
+
+    inputs = [normal(5, 6), normal(6), normal(5, 6), normal(5, 6)]
+    shared = [spread(*it) for it in zip(inputs, [rows, WHOLE, rows, rows], strict=True)]
+    with CommDebugMode() as collectives:
+        got = tangent(*shared)
+    assert (got.placements, collectives.get_total_counts()) == ((rows,), 0)
+    assert_close(got.full_tensor(), tangent(*inputs))
+
+
 def plain_functions():
     x = spread(torch.arange(4.0).double(), Shard(0))
     path = FOLDER / f"{RANK}.safetensors"

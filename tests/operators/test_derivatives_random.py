@@ -11,7 +11,7 @@ from support.derivatives import two_orders
 from support.interpreter import REGISTERS
 from torch.testing import assert_close
 
-SEEDS = range(24)
+SEEDS = range(36)
 MOST_REDUCTIONS = 8
 # These take any operands, and the first few are drawn more often, since they join two values.
 ANYWHERE = ["add", "sub", "mul", "branch", "max", "min", "mul_add", "sin_cos"] * 3
@@ -84,7 +84,9 @@ def test_rows(seed):
     code = [line for kind in [*kinds, "last"] for line in stage(draw, kind, lengths)]
     n, m = lengths
     inputs = [normal(draw, 2, n), normal(draw, n), normal(draw, m), normal(draw)]
-    compare("program_on_rows", code, inputs, for_each_of_the_first(interpreter.program_on_rows, code))
+    compare(
+        "program_on_rows", code, inputs, for_each_of_the_first(interpreter.program_on_rows, code)
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)

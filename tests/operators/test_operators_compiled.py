@@ -1,5 +1,6 @@
 """Operators under inductor, which takes too long for `make test`."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import dlferry_probe_operators as probe
 import pytest
 import torch
 from support import programs
+from support.switch import USES_PRIVATE_APIS
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.slow
@@ -46,6 +48,21 @@ def test_an_operator_on_its_own_keeps_channels_last():
     x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last).requires_grad_()
     compiled, bias = torch.compile(ops.axpy, fullgraph=True), torch.randn(3, 1, 1).requires_grad_()
     check(lambda *it: ops.axpy(2.0, *it), lambda *it: compiled(2.0, *it), bias, x)
+
+
+def test_a_hessian_and_a_trained_tangent():
+    def loss(x, w):
+        return ops.kepler(ops.rms_norm(x, w), 0.5).sin().sum()
+
+    def tangent(x, w):
+        return torch.func.jvp(lambda x: loss(x, w), (x,), (x.cos(),))[1]
+
+    x, w = (torch.randn(it, dtype=torch.float64) for it in [(2, 3), (3,)])
+    hessian = torch.func.hessian(loss)
+    # With only public names, `torch.func` cannot differentiate `torch.ops`, so the graph breaks.
+    compile = functools.partial(torch.compile, fullgraph=USES_PRIVATE_APIS)
+    assert_close(compile(hessian)(x, w), hessian(x, w))
+    check(tangent, compile(tangent), x.requires_grad_(), w.requires_grad_())
 
 
 def test_autocast():

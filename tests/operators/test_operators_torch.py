@@ -116,7 +116,7 @@ def test_only_what_the_backward_function_takes_is_saved():
     with torch.autograd.graph.saved_tensors_hooks(
         lambda it: saved.append(it.dtype) or it, lambda it: it
     ):
-        ops.axpy(1, normal(3), normal(3))
+        probe.axpy(1, normal(3), normal(3))
         ops.top_k(normal(3), 1)
     assert saved == [torch.int64]
 
@@ -284,13 +284,13 @@ def with_tangent(f, x):
         torch.no_grad()(with_tangent),
     ],
 )
-@pytest.mark.parametrize("op", [ops.rms_norm, OPS.rms_norm])
-def test_other_derivatives_are_refused(derive, op):
-    message = "has no (second|forward-mode) deriv"
+@pytest.mark.parametrize("op", [probe.log_sum_exp, PROBES.log_sum_exp])
+def test_other_derivatives_of_an_operator_over_floats_are_refused(derive, op):
+    message = r"log_sum_exp\(\) has no (second|forward-mode) derivative; .*Number"
     if not USES_PRIVATE_APIS and not inspect.isfunction(op):
         message += "|custom_function_call"
     with pytest.raises((NotImplementedError, BufferError), match=message):
-        derive(lambda x: op(x, torch.ones(3, dtype=x.dtype)), normal(3))
+        derive(op, normal(3))
 
 
 def test_a_gradient_that_nobody_wrote_is_an_error():

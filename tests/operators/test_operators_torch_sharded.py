@@ -13,6 +13,7 @@ CHECKS = [
     "first_in_inference_mode",
     "placements",
     "missing_gradient",
+    "second_derivatives",
     "plain_functions",
     "training",
     "graphs",

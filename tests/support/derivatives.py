@@ -9,10 +9,13 @@ def as_tuple(results):
 
 
 def directions(tensors, seed):
-    """Random tensors like these. Their values are the same in every dtype."""
-    generator = torch.Generator().manual_seed(seed)
-    drawn = [torch.randn(it.shape, generator=generator).bfloat16() for it in tensors]
-    return tuple(values.to(it.dtype) for values, it in zip(drawn, tensors, strict=True))
+    """Irregular tensors like these. They are the same in every dtype, and under any transform."""
+
+    def scattered(like, offset):
+        counts = torch.arange(like.numel(), dtype=torch.float64).reshape(like.shape)
+        return (counts * 2.4 + offset).sin().bfloat16().to(like.dtype)
+
+    return tuple(scattered(it, 0.5 + seed + 0.7 * at) for at, it in enumerate(tensors))
 
 
 def floats_of(function):
@@ -20,7 +23,7 @@ def floats_of(function):
 
 
 def two_orders(function, inputs):
-    """The results, and their derivatives along fixed directions in each mode and each pair of modes.
+    """The results, and their derivatives along fixed directions in each mode and pair of modes.
     The second derivative is taken for the first one's direction too."""
     function = floats_of(function)
     inputs = tuple(it.detach().contiguous() for it in inputs)

@@ -51,7 +51,7 @@ class FirstDerivatives:
             self.operator.derivatives,
             dict(zip(self.saved, saved, strict=True)),
             dict(enumerate(ctx.kept[0])),
-            {origin: it for origin, it in enumerate(ctx.outlines) if it},
+            {(None, origin): it for origin, it in enumerate(ctx.outlines) if it},
         )
 
     def check(self, inputs: Collection[int], results: Collection[int]) -> list[Family]:
@@ -68,8 +68,8 @@ class FirstDerivatives:
             for origin in set(inputs) - family.origins(self.slots.INPUTS):
                 name = self.function.inputs[origin].name
                 raise NotImplementedError(
-                    f"{self.definition.name}() cannot be differentiated through '{name}' for all of "
-                    f"its results, since its elements are not T; use detach() on '{name}'"
+                    f"{self.definition.name}() cannot be differentiated through '{name}' for all "
+                    f"of its results, since its elements are not T; use detach() on '{name}'"
                 )
         return used
 

@@ -13,7 +13,7 @@ import torch
 
 from . import sharding
 from .arguments import WIDEST, is_symbolic, lost_gradient, scalar_tensor
-from .recording import PRIVATE, Compute, is_followed, may_hide_a_tangent
+from .recording import PRIVATE, Compute, is_followed, is_in_forward_mode, is_wrapped
 from .tensors import Arguments, as_returned, as_tuple, replaced
 
 if TYPE_CHECKING:
@@ -139,12 +139,11 @@ class CustomOperator(ABC):
         if torch.compiler.is_dynamo_compiling():
             return op(*arguments)
         sharding.register_if_in_use()
-        if PRIVATE:
+        if PRIVATE or not any(is_wrapped(it) for it in arguments if isinstance(it, torch.Tensor)):
             return op(*arguments)
         # `torch.func` can follow a public autograd function only from outside the dispatcher.
-        tensors = [it for it in arguments if isinstance(it, torch.Tensor)]
-        is_suspected = any(map(may_hide_a_tangent, tensors))
-        return self.differentiated(lambda it: op(*it), arguments, is_suspected)
+        # There, a transform's tangents cannot be seen, so in forward mode every call is recorded.
+        return self.differentiated(lambda it: op(*it), arguments, always=is_in_forward_mode())
 
     def scalar_tensors(self, arguments: Arguments) -> dict[Any, torch.Tensor]:
         values = {it: arguments[it.position] for it in self.variables}

@@ -13,7 +13,7 @@ import torch
 
 from .recording import Compute, autograd_function, is_followed
 from .slots import ByOrigin, Point, by_origin, total
-from .tensors import Arguments, as_returned
+from .tensors import Arguments, as_returned, as_tuple
 
 if TYPE_CHECKING:
     from definition import Derivative, Slot, Tensor
@@ -38,13 +38,13 @@ class HigherOrders:
             operator.name, self.save, self.gradients, self.tangents, self.batched
         )
         self.tripwire = autograd_function(
-            operator.name, lambda *_: None, self.refuse, lambda *_: None, lambda *_: (token(), None)
+            operator.name, lambda *_: None, self.refuse, token, lambda *_: (token(), None)
         )
 
     def __call__(self, compute: Compute, *arguments: Any) -> Any:
-        """The rule is told which inputs have gradients, but not which of those are asked for. So the
-        inputs that it cannot serve also lead to a token, by a node that raises. Autograd runs that
-        node only if it needs one of their gradients, which `hvp`, for one, does not."""
+        """The rule is told which inputs have gradients, but not which of those are asked for. So
+        the inputs that it cannot serve also lead to a token, by a node that raises. Autograd runs
+        that node only if it needs one of their gradients, which `hvp`, for one, does not."""
         unserved = [arguments[it.position] for it in self.unserved]
         followed = [it for it in unserved if it is not None and is_followed(it)]
         tripwire = self.tripwire(token, *followed) if followed else None
@@ -61,8 +61,8 @@ class HigherOrders:
         if self.function.is_second:
             return NotImplementedError(
                 f"{name}() has no third derivative, since an operator has only two orders; write "
-                f"this step with PyTorch's own operators, or use detach() on the inputs of {name}() "
-                "whose third derivative you do not need"
+                f"this step with PyTorch's own operators, or use detach() on the inputs whose "
+                "third derivative you do not need"
             )
         return self.definition.refusal("second")
 
@@ -80,7 +80,7 @@ class HigherOrders:
         function = self.transposed(tensor.slot)
         return function is not None and any(it.origin == tensor.origin for it in function.outputs)
 
-    def save(self, ctx: Any, arguments: Arguments, _: Any) -> None:
+    def save(self, ctx: Any, arguments: Arguments, results: Any) -> None:
         function = self.function
         tensors = [arguments[it.position] for it in function.inputs]
         ctx.save_for_backward(*tensors)
@@ -91,10 +91,14 @@ class HigherOrders:
         dtypes = self.operator.output_dtypes(arguments)
         outputs = list(zip(function.outputs, requested, dtypes, strict=True))
         ctx.computed = {it.origin for it, (is_wanted, _), _ in outputs if is_wanted}
-        ctx.outlines = {it.origin: (shape, dtype) for it, (_, shape), dtype in outputs}
+        pairs = zip(function.outputs, as_tuple(results), strict=True)
+        ctx.mark_non_differentiable(
+            *[empty for it, empty in pairs if it.origin not in ctx.computed]
+        )
+        ctx.outlines = {(it.slot, it.origin): (shape, dtype) for it, (_, shape), dtype in outputs}
         for it, tensor in zip(function.inputs, tensors, strict=True):
             if tensor is not None:
-                ctx.outlines[it.origin] = tensor.shape, tensor.dtype
+                ctx.outlines[it.slot, it.origin] = tensor.shape, tensor.dtype
 
     def restored(self, ctx: Any, tensors: Arguments) -> tuple[Point, dict[Slot, ByOrigin]]:
         """Where the function was called, and the slots that it was given."""
@@ -107,8 +111,7 @@ class HigherOrders:
     def gradients(self, ctx: Any, *given: Any) -> Arguments:
         point, slots = self.restored(ctx, ctx.saved_tensors)
         assert self.function.writes is not None
-        computed = [it for it in self.function.outputs if it.origin in ctx.computed]
-        slots[self.function.writes] = by_origin(computed, given)
+        slots[self.function.writes] = by_origin(self.function.outputs, given)
         # The first argument of `apply` is the function that computes the results.
         needs = ctx.needs_input_grad
         gradients = [None] * len(needs)

@@ -77,6 +77,9 @@ def are_row_major(function: Function, arguments: Arguments) -> bool:
 
 
 class Forward(CustomOperator):
+    apply_in_reverse: Any
+    """Records a call more quickly than `apply`, if no input has a tangent."""
+
     def __init__(self, definition: Definition, library: Any) -> None:
         schema = schema_of(definition.forward)
         for at, default in enumerate(definition.defaults, len(schema) - len(definition.defaults)):
@@ -95,8 +98,9 @@ class Forward(CustomOperator):
         for family in definition.families:
             for function in family.functions:
                 self.derivatives[function] = DerivativeOperator(self, function)
-        is_constant = not definition.is_differentiable
-        self.apply_in_reverse, self.apply = (None, None) if is_constant else recorders(self)
+        self.apply = self.apply_in_reverse = None
+        if definition.is_differentiable:
+            self.apply_in_reverse, self.apply = recorders(self)
 
     def outlines(self, arguments: Arguments, dims: Arguments) -> Any:
         """Checks a call, and gives each result's shape and dtype. `dims` has the axis to leave out

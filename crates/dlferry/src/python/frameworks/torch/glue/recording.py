@@ -17,25 +17,41 @@ PRIVATE: dict[str, Any] = {}
 Compute = Callable[[Arguments], Any]
 
 
-def unwrapped(tensor: Any) -> Any:
-    """Outside the dispatcher, the wrapper of one transform can hide that of another."""
-    return tensor if PRIVATE else torch.func.debug_unwrap(tensor, recurse=False)
+# PyTorch has one level of forward mode, which nested transforms share.
+LEVEL = 0
+
+
+class ForwardMode:
+    """A graph of Dynamo's opens forward mode without telling `forward_ad`, which then finds no
+    tangent unless it is given the level. That makes a view, which is slow. So it is done only
+    under a transform, or once a tangent has been seen, as when Dynamo traces such a graph."""
+
+    has_been_seen = False
+
+
+def is_wrapped(tensor: Any) -> bool:
+    """Whether a tensor belongs to a transform of `torch.func`."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+def has_tangent(tensor: Any) -> bool:
+    may_be_in_graph = ForwardMode.has_been_seen or is_wrapped(tensor)
+    has_views = may_be_in_graph and tensor.layout == torch.strided and not tensor.is_inference()
+    return forward_ad.unpack_dual(tensor, level=LEVEL if has_views else None).tangent is not None
 
 
 def is_followed(tensor: Any) -> bool:
     """Whether autograd follows a tensor, in reverse or in forward mode."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    inner = unwrapped(tensor)
-    has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
-    return has_tangent or (inner is not tensor and is_followed(inner))
+    if PRIVATE or not is_wrapped(tensor):
+        return has_tangent(tensor)
+    # Outside the dispatcher, the wrapper of one transform can hide that of another.
+    return is_followed(torch.func.debug_unwrap(tensor, recurse=False))
 
 
-def may_hide_a_tangent(tensor: Any) -> bool:
-    """Only the innermost transform shows its tangents, so an outer `jvp` can only be suspected."""
-    if unwrapped(tensor) is tensor:
-        return False
-    # A tensor is its own primal only while forward mode is not in use.
+def is_in_forward_mode() -> bool:
+    # Outside forward mode, a tensor is its own primal.
     probe = torch.empty(0, device="cpu")
     return forward_ad.unpack_dual(probe).primal is not probe
 
@@ -51,6 +67,7 @@ def autograd_function(name: str, save: Any, backward: Any, jvp: Any, batched: An
         return results
 
     def followed_jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        ForwardMode.has_been_seen = True
         # PyTorch turns forward mode off here, so an outer `jvp` would take the tangents for
         # constants. Leaving inference mode is the public way to turn it on. This level's own
         # tangents must then be taken off the saved tensors, as PyTorch's own rules do.
@@ -76,4 +93,4 @@ def autograd_function(name: str, save: Any, backward: Any, jvp: Any, batched: An
 def primal_of(tensor: Any) -> Any:
     if tensor is None or not tensor.is_floating_point():
         return tensor
-    return forward_ad.unpack_dual(tensor).primal
+    return forward_ad.unpack_dual(tensor, level=LEVEL).primal

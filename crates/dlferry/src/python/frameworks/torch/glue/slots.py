@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .tensors import is_one, leading_axes
+from .tensors import broadcast_leading, is_one, tensors_in
 
 if TYPE_CHECKING:
     from definition import Definition, Derivative, Slot, Tensor
@@ -43,8 +43,13 @@ class Point(NamedTuple):
     operators: dict[Derivative, DerivativeOperator]
     saved: ByOrigin
     scalars: dict[int, Any]
-    outlines: dict[int, Outline]
-    """Those of the operator's inputs and results. An optional input may have none."""
+    outlines: dict[tuple[Slot | None, int], Outline]
+    """By slot and origin, since `vmap` can give an axis to one slot alone. None serves any slot."""
+
+    def outline(self, parameter: Tensor) -> Outline:
+        """An optional input that is absent has no axes and no dtype."""
+        own = self.outlines.get((parameter.slot, parameter.origin))
+        return own or self.outlines.get((None, parameter.origin), ((), None))
 
     def evaluate(
         self, function: Derivative, slots: dict[Slot, ByOrigin], wanted: Collection[int]
@@ -68,23 +73,22 @@ class Point(NamedTuple):
                 values[it.position] = self.saved[it.origin]
             elif it in given:
                 # PyTorch lets a tangent have another dtype than its tensor has.
-                values[it.position] = given[it].to(self.outlines[it.origin][1])
+                values[it.position] = given[it].to(self.outline(it)[1])
             else:
                 values[it.position] = self.zeros(function, it, like)
         arguments = [values[position] for position in sorted(values)]
-        shapes = [self.outlines.get(it.origin, ((), None))[0] for it in function.outputs]
+        shapes = [self.outline(it)[0] for it in function.outputs]
 
-        # The inputs that a function reads may be broadcast along an axis that the results have.
-        if function.writes is self.definition.slots.RESULTS:
-            full = shapes[0][: len(shapes[0]) - function.outputs[0].core_rank]
-            if not covers(leading_axes(function, arguments), full):
-                tensor = arguments[model.position]
-                core = tensor.shape[tensor.dim() - model.core_rank :]
-                arguments[model.position] = tensor.expand([*full, *core])
+        # The inputs give the call its leading axes, but may all lack one that an output has.
+        present = tensors_in(function, arguments)
+        pairs = [(it, tensor.shape) for it, tensor in present.items()]
+        full = broadcast_leading([*pairs, *zip(function.outputs, shapes, strict=True)])
+        if not covers(broadcast_leading(pairs), full):
+            core = like.shape[like.dim() - model.core_rank :]
+            arguments[model.position] = present[model].expand([*full, *core])
 
         outputs = self.operators[function].run(tuple(arguments), shapes, are_wanted)
-        pairs = zip(function.outputs, outputs, strict=True)
-        return {it.origin: tensor for it, tensor in pairs if tensor is not None}
+        return by_origin(function.outputs, outputs)
 
     def zeros(self, function: Derivative, parameter: Tensor, like: Any) -> Any:
         """What stands for a tensor that is missing from a slot."""
@@ -94,7 +98,7 @@ class Point(NamedTuple):
         is_shown = any(it.slot is None and it.origin == parameter.origin for it in function.inputs)
         if parameter.is_optional and (may_be_absent or is_shown):
             return None
-        shape, dtype = self.outlines[parameter.origin]
+        shape, dtype = self.outline(parameter)
         return like.new_zeros((), dtype=dtype).expand(shape)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -72,9 +72,14 @@ def tensors_in(function: Function, arguments: Sequence[Any]) -> dict[Tensor, Any
 
 def leading_axes(function: Function, arguments: Sequence[Any]) -> list[Any]:
     """The lengths that the leading axes of a call broadcast to, once it has been checked."""
+    inputs = tensors_in(function, arguments).items()
+    return broadcast_leading([(parameter, tensor.shape) for parameter, tensor in inputs])
+
+
+def broadcast_leading(shapes: Iterable[tuple[Tensor, Sequence[Any]]]) -> list[Any]:
     lengths: list[Any] = []
-    for parameter, tensor in tensors_in(function, arguments).items():
-        own = tensor.shape[: len(tensor.shape) - parameter.core_rank]
+    for parameter, shape in shapes:
+        own = shape[: len(shape) - parameter.core_rank]
         lengths = [1] * (len(own) - len(lengths)) + lengths
         for axis in range(-len(own), 0):
             if not is_one(own[axis]):
