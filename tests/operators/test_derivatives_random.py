@@ -95,11 +95,3 @@ def test_slices(seed):
     code = expression(draw, 4)
     looped = for_each_of_the_first(interpreter.program_on_slices, code)
     compare("program_on_slices", code, [normal(draw, 2, 3), normal(draw, 2) + 0.5], looped)
-
-
-def test_one_reduction_too_many_is_an_error():
-    code = [(("stage", "sum"), 3, 0, 0, 0)] * (MOST_REDUCTIONS + 2)
-    x = torch.ones(3, requires_grad=True)
-    _, total = probe.program_on_rows(interpreter.encoded(code), x, x, x, x[0])
-    with pytest.raises(Exception, match=rf"program_on_rows\(\).* {MOST_REDUCTIONS} reductions"):
-        total.backward()

@@ -84,6 +84,27 @@ def lookup(table, x):
     return ((1 - distances).relu() * table).sum(-1)
 
 
+KEEP = torch.tensor([True, False, True])
+
+
+def gated(x, scale, w=1, keep=True):
+    energy = (x * x * keep).sum(-1)
+    y = (x * scale[..., None]).tanh() * w / (1 + energy[..., None])
+    return y, energy.expand(y.shape[:-1])
+
+
+def direction(x):
+    scale = x.square().sum(-1).rsqrt()
+    return x * scale[..., None], scale
+
+
+def repeated(x):
+    y = x.sum(-1)
+    for _ in range(7):
+        y = x.sum(-1) * y.cos()
+    return y
+
+
 # The operator, the same function in PyTorch, and inputs of which some are broadcast.
 CASES = {
     "axpy": lambda: (
@@ -99,13 +120,62 @@ CASES = {
     "layer_norm": lambda: (ops.layer_norm, layer_norm, [normal(4), normal(4), normal(2, 4)]),
     "cross_entropy": lambda: (
         lambda x: ops.cross_entropy(x, LABELS),
-        lambda x: nn.cross_entropy(x.expand(3, -1), LABELS, reduction="none"),
+        lambda x: -softmax(x).log()[LABELS.relu()] * (LABELS >= 0),
         [normal(4)],
     ),
     "returns": lambda: (lambda x: ops.returns(x, DONES, 0.9), returns, [normal(2, 4)]),
     "soft_dtw": lambda: (lambda a, b: ops.soft_dtw(a, b, 0.5), soft_dtw, [normal(2, 3), normal(2)]),
     "lookup": lambda: (ops.lookup, lookup, [normal(4), doubles([-1, 0.25, 0.5, 2.75])]),
     "top_k": lambda: (lambda x: ops.top_k(x, 2), lambda x: tuple(x.topk(2)), [normal(2, 4)]),
+    "several results": lambda: (
+        probe.polar,
+        lambda x, y: (x.hypot(y), y.atan2(x)),
+        [normal(2, 1), normal(2)],
+    ),
+    "an unused result": lambda: (
+        lambda x, y: probe.polar(x, y)[1],
+        lambda x, y: y.atan2(x),
+        [normal(2, 1), normal(2)],
+    ),
+    "arrays": lambda: (
+        probe.cross,
+        lambda a, b: torch.linalg.cross(a, b.expand_as(a)),
+        [normal(2, 3), normal(3)],
+    ),
+    "optional inputs": lambda: (
+        lambda *it: probe.gated(*it, KEEP),
+        lambda *it: gated(*it, KEEP),
+        [normal(3), normal(), normal(2, 3)],
+    ),
+    "absent inputs": lambda: (probe.gated, gated, [normal(3), normal(2)]),
+    "rows of two lengths": lambda: (
+        probe.rescaled,
+        lambda a, b: a * b.amax(-1, keepdim=True) + b.mean(-1, keepdim=True),
+        [normal(2), normal(2, 3)],
+    ),
+    "views": lambda: (
+        probe.swirled,
+        lambda matrix, v: (matrix * v[..., None, :]).sum(-1, keepdim=True).sin() * matrix,
+        [normal(2, 3).T, normal(2, 2)],
+    ),
+    "a row and a slice": lambda: (
+        probe.mixed,
+        lambda x, factors: x * x.sum(-1, keepdim=True) * factors[0] * factors[1],
+        [normal(2, 3), normal(2)],
+    ),
+    "a saved result": lambda: (probe.bisected, lambda x: x ** (1 / 3), [doubles([0.5, 3])]),
+    "a saved statistic": lambda: (probe.direction, direction, [normal(2, 3)]),
+    "a hidden statistic": lambda: (
+        lambda x: probe.direction(x)[0],
+        lambda x: direction(x)[0],
+        [normal(2, 3)],
+    ),
+    "an accumulator": lambda: (
+        lambda table: probe.squared_entry(table, torch.tensor([2, 0, 2])),
+        lambda table: table[[2, 0, 2]].square(),
+        [normal(3)],
+    ),
+    "eight reductions": lambda: (lambda x: probe.repeated(x, 8), repeated, [normal(2, 3) / 3]),
 }
 every_case = pytest.mark.parametrize("case", CASES)
 
@@ -118,7 +188,7 @@ def loss_of(function):
 def test_against_finite_differences(case):
     function, _, inputs = CASES[case]()
     modes = {"check_forward_ad": True, "check_batched_forward_grad": True}
-    assert gradcheck(function, followed(inputs), check_batched_grad=True, **modes)
+    assert gradcheck(floats_of(function), followed(inputs), check_batched_grad=True, **modes)
     assert gradgradcheck(
         floats_of(function), followed(inputs), check_batched_grad=True, check_fwd_over_rev=True
     )
@@ -130,7 +200,9 @@ def test_every_pair_of_modes(case):
     assert_close(two_orders(ours, inputs), two_orders(theirs, inputs))
 
 
-@every_case
+@pytest.mark.parametrize(
+    "case", [*filter(vars(ops).get, CASES), "a saved result", "a saved statistic"]
+)
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
 def test_narrower_floats(case, dtype, error):
     function, _, inputs = CASES[case]()
@@ -262,7 +334,9 @@ def test_second_derivatives_through_a_checkpoint():
     assert gradgradcheck(checkpointed, followed([normal(2, 3), normal(3)]))
 
 
-@pytest.mark.parametrize("case", ["rms_norm", "kepler", "top_k"])
+@pytest.mark.parametrize(
+    "case", ["rms_norm", "kepler", "top_k", "absent inputs", "a saved statistic"]
+)
 def test_traced_graphs(case):
     function, _, inputs = CASES[case]()
     others = [it * 0.5 for it in inputs]
@@ -319,6 +393,34 @@ def test_a_backward_function_that_reads_no_floats_has_every_order():
     assert_close(*(jacfwd(hessian(loss_of(it)))(*inputs) for it in (ours, theirs)))
 
 
+def test_an_operator_with_too_many_tensors_has_only_the_first_order():
+    factors = torch.arange(1.0, 12).double()
+
+    def product(factors):
+        return probe.eleven(*factors)
+
+    expected = factors.prod() / factors
+    assert_close([jacrev(product)(factors), jacfwd(product)(factors)], [expected] * 2)
+    assert_close(functional.jvp(product, factors, factors)[1], 11 * factors.prod())
+    for outer, inner in itertools.product([jacfwd, jacrev], repeat=2):
+        with pytest.raises(NotImplementedError, match=r"eleven\(\) has no second derivative"):
+            outer(inner(product))(factors)
+
+
+def test_a_ninth_reduction_is_refused():
+    [x] = followed([normal(3)])
+    with pytest.raises(BufferError, match=r"repeated\(\).* 8 reductions"):
+        probe.repeated(x, 9).backward()
+
+
+def test_forward_mode_needs_a_backward_function():
+    x = normal(3)
+    with pytest.raises(NotImplementedError, match=r"lazy\(\) has no backward function"):
+        tangent_of(probe.lazy, x, x)
+    boxes = normal(2, 4)
+    assert tangent_of(lambda it: ops.box_iou(it, it), boxes, boxes) is None
+
+
 def one_operation(name, way):
     """An operation of `Number` on three values, by one way of deriving its gradient."""
     code = [(name, 0, 0, 1, 2)]
@@ -354,15 +456,11 @@ KINKS = [
     ("copysign", 0, -1, 1),
     ("max", 2, 2, 1),
     ("min", 2, 2, 1),
-    ("clamp", 1, 1, 2),
-    ("clamp", 2, 1, 2),
     ("clamp", 0, 3, 2),
     ("floor", 1, 1, 1),
     ("fract", 1, 1, 1),
     ("sqrt", 0, 1, 1),
     ("ln", 0, 1, 1),
-    ("hypot", 0, 0, 1),
-    ("atan2", 0, 0, 1),
     *[("powf", 0, exponent, 1) for exponent in (0, 0.5, 1, 2)],
     *[("powi", 0, exponent, 1) for exponent in (0, 1, 2)],
 ]
@@ -376,6 +474,22 @@ def test_kinks_and_ties_are_as_in_pytorch(kink, way):
     expected = jacrev(interpreter.OPERATIONS[name], (0, 1, 2))(*inputs)
     for mode in (jacrev, jacfwd):
         assert_close(mode(one_operation(name, way), (0, 1, 2))(*inputs), expected)
+
+
+@pytest.mark.parametrize("way", ["values", "rows"])
+@pytest.mark.parametrize(
+    ("name", "operands", "expected"),
+    [
+        ("clamp", [1, 1, 2], [1, 0, 0]),
+        ("clamp", [2, 1, 2], [1, 0, 0]),
+        ("hypot", [0, 0, 1], [0, 0, 0]),
+        ("atan2", [0, 0, 1], [0, 0, 0]),
+    ],
+)
+def test_kinks_where_pytorch_gives_nan_or_differs_by_release(name, operands, expected, way):
+    for mode in (jacrev, jacfwd):
+        slopes = mode(one_operation(name, way), (0, 1, 2))(*map(doubles, operands))
+        assert [it.item() for it in slopes] == expected
 
 
 @pytest.mark.parametrize("kind", ["max", "min"])

@@ -30,7 +30,7 @@ OPERATIONS = {
     "rsqrt": lambda a, *_: a.rsqrt(),
     "cbrt": lambda a, *_: a.sign() * a.abs() ** (1 / 3),
     "hypot": lambda a, b, _: a.hypot(b),
-    "powi": lambda a, b, _: a ** b.detach().trunc(),
+    "powi": lambda a, b, _: a ** b.long(),
     "powf": lambda a, b, _: a**b,
     "exp": lambda a, *_: a.exp(),
     "exp2": lambda a, *_: a.exp2(),

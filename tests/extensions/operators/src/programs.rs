@@ -92,7 +92,7 @@ fn filled<T: Number>(values: &[T]) -> Registers<T> {
 }
 
 /// Gives the program's outcome, and its first two registers.
-#[op("(p, 5), (), (), (2) -> (), (2)", backward = auto)]
+#[op("(p, 5), (), (), (2) -> (), (2)", backward = auto, types = [f64])]
 fn program_on_values<T: Number>(
     code: &[[i64; 5]],
     a: T,
@@ -109,7 +109,7 @@ fn program_on_values<T: Number>(
 /// The program is a list of stages. Each starts with its kind, the register that gets its outcome, its
 /// number of instructions, whether it works on `other`, and an index. Its instructions are run for
 /// each element, and the kind says what becomes of that row. The last stage gives `y`.
-#[op("(p, 5), (n), (n), (m), () -> (n), ()", backward = auto)]
+#[op("(p, 5), (n), (n), (m), () -> (n), ()", backward = auto, types = [f64])]
 fn program_on_rows<T: Number>(
     code: &[[i64; 5]],
     x: Row<T>,
@@ -160,7 +160,7 @@ fn run_stages<T: Number>(
 }
 
 /// Runs the program for pairs of elements, in loops that carry a value along and that can end early.
-#[op("(p, 5), (n), (m) -> (n), ()", backward = auto)]
+#[op("(p, 5), (n), (m) -> (n), ()", backward = auto, types = [f64])]
 fn program_on_slices<T: Number>(code: &[[i64; 5]], x: &[T], w: &[T], y: &mut [T], total: &mut T) {
     let mut carried = T::of(0.5);
     for (i, &x) in x.iter().enumerate() {
