@@ -160,7 +160,7 @@ class Calling(torch.nn.Module):
 @pytest.mark.parametrize("op", [probe.log_sum_exp, PROBES.log_sum_exp], ids=["function", "op"])
 def test_a_backward_function_sees_a_result_before_it_is_rounded(op, dtype, way):
     x = torch.tensor([[290, 290, 288], [600, 600, 600]], dtype=dtype)
-    with as_any_custom_operator(op, uses_torch_func={"grad", "jacrev", "vmap"} & set(way.split())):
+    with as_any_custom_operator(op, uses_torch_func={"grad", "jacrev"} & set(way.split())):
         expected = x.double().softmax(-1).to(dtype)
         assert_close(GRADIENTS[way](op, x.clone()), expected, rtol=0, atol=0)
 
@@ -583,7 +583,7 @@ def test_a_result_can_be_moved_while_an_import_keeps_its_values(move):
 def test_a_traceback_through_the_glue_shows_its_source():
     with pytest.raises(TypeError) as caught:
         torch.vmap(ops.axpy, (None, 0, 0))(normal(), normal(3), normal(3))
-    assert "raise TypeError(" in "".join(traceback.format_tb(caught.tb))
+    assert "raise lost_gradient(" in "".join(traceback.format_tb(caught.tb))
 
 
 def test_a_failure_to_register_is_logged_and_spares_the_import():

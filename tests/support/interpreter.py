@@ -2,6 +2,12 @@
 
 import torch
 
+
+def powi(a, b, _):
+    # PyTorch differentiates a negative base twice only if the exponent is a Python number.
+    return sum(torch.where(b.trunc() == n, a, 1) ** n * (b.trunc() == n) for n in range(-3, 4))
+
+
 # In the order of their numbers. Each takes as many of the three operands as it needs.
 OPERATIONS = {
     "add": lambda a, b, _: a + b,
@@ -30,7 +36,7 @@ OPERATIONS = {
     "rsqrt": lambda a, *_: a.rsqrt(),
     "cbrt": lambda a, *_: a.sign() * a.abs() ** (1 / 3),
     "hypot": lambda a, b, _: a.hypot(b),
-    "powi": lambda a, b, _: a ** b.long(),
+    "powi": powi,
     "powf": lambda a, b, _: a**b,
     "exp": lambda a, *_: a.exp(),
     "exp2": lambda a, *_: a.exp2(),

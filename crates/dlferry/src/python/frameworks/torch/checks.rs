@@ -79,8 +79,12 @@ pub(super) fn autograd_refusal(
     if torch.shortcuts.rule_out_tangents(py) {
         return Ok(None);
     }
-    let parts = py.import("torch.autograd.forward_ad")?.call_method1("unpack_dual", (tensor,))?;
-    Ok((!parts.get_item(1)?.is_none()).then_some(HAS_TANGENT))
+    match py.import("torch.autograd.forward_ad")?.call_method1("unpack_dual", (tensor,)) {
+        Ok(parts) => Ok((!parts.get_item(1)?.is_none()).then_some(HAS_TANGENT)),
+        // PyTorch fails this assertion inside `__torch_dispatch__`, where autograd has had its turn.
+        Err(error) if error.to_string().contains("self.is_inference()") => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 /// Whether the calling thread is recording a graph from real tensors, as `make_fx` and
