@@ -5,6 +5,7 @@
 mod cuda;
 mod derivatives;
 mod parameters;
+mod programs;
 mod rebuilt;
 
 use dlferry::prelude::*;
@@ -199,6 +200,7 @@ fn dlferry_probe_operators(module: &Bound<'_, PyModule>) -> PyResult<()> {
     cuda::add_to(module)?;
     derivatives::add_to(module)?;
     parameters::add_to(module)?;
+    programs::add_to(module)?;
     rebuilt::add_to(module)?;
     add_operator::<axpy>(module)?;
     add_operator::<correlate>(module)?;
