@@ -206,7 +206,10 @@ def beside_numba(report: Report) -> Iterator[Race]:
 def beside_by_hand(report: Report) -> Iterator[Race]:
     for name, dtype, length in [] if report.options.ours else report.cases("rms_norm"):
         x, w = arguments_of(name, dtype, length)
-        ways = {"derived": ops.rms_norm, "by hand": import_module("dlferry_kernels").rms_norm}
+        ways = {
+            "derived": ops.rms_norm,
+            "by hand": import_module("dlferry_kernels").rms_norm_by_hand,
+        }
         given = torch.randn_like(x)
         calls = {way: torch_training(operator, x, w, given) for way, operator in ways.items()}
         title = label(name, dtype, length)

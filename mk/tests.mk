@@ -32,7 +32,7 @@ test-public-apis: env package example probe operators probe-operators
 test-compiled: env probe-operators
 	$(call install,examples/operators)
 	$(PY) -m pytest -q $(patsubst %,tests/operators/test_operators%.py,_compiled _misuse) \
-		tests/operators/test_operators.py $(ARGS)
+		tests/operators/test_operators.py tests/operators/test_examples.py $(ARGS)
 
 QUICK_RELEASE := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 

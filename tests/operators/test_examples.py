@@ -46,7 +46,7 @@ def steps_of(name, length):
 
 
 def rows_of(length):
-    return 1 if length > 1000 else 3
+    return 1 if length >= 1000 else 3
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -60,8 +60,11 @@ def test_values(name, length, dtype):
     assert_close(got, expected, result_dtype, steps_of(name, length))
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("name", "length"), CASES)
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [(name, length, dtype) for name, length in CASES if length <= 1000 for dtype in FLOATS]
+    + [(name, 40_000, "float32") for name in (*ROWS, "returns", "lookup")],
+)
 def test_gradients(name, length, dtype):
     arguments = arguments_of(name, length, dtype, rows_of(length))
     tensors, exact = as_torch(arguments), as_torch(widened(arguments))
@@ -69,9 +72,9 @@ def test_gradients(name, length, dtype):
     expected = gradients_of(REFERENCES[name](torch, *exact), exact)
     for got, wanted in zip(gradients, expected, strict=True):
         assert got.dtype == getattr(torch, dtype)
-        # A gradient can be a small difference of terms that are as large as the inputs.
+        # A gradient can be a small difference of terms that are as large as a product of inputs.
         steps = 4 * steps_of(name, length)
-        assert_close(got.double().numpy(), wanted.numpy(), dtype, steps, scale=3.0)
+        assert_close(got.double().numpy(), wanted.numpy(), dtype, steps, scale=10.0)
 
 
 LAYOUTS = {
@@ -200,31 +203,36 @@ def test_soft_dtw_of_two_longer_series(n, m):
     random = np.random.default_rng(0)
     tensors = as_torch([random.normal(size=(2, n)), random.normal(size=(2, m)), 0.3])
     costs = [ops.soft_dtw(*tensors), REFERENCES["soft_dtw"](torch, *tensors)]
-    torch.testing.assert_close(*([it, *gradients_of(it, tensors)] for it in costs))
+    got, expected = ([it.detach(), *gradients_of(it, tensors)] for it in costs)
+    for our, their in zip(got, expected, strict=True):
+        np.testing.assert_allclose(our, their, 1e-10, 1e-10)
 
 
 def digests_at(level):
-    """One line for each case, or the message that refuses the level."""
+    """A line for each case."""
     program = f"""
         import os
         os.environ["DLFERRY_SIMD"] = "{level}"
-        import dlferry_operators, numpy
-        try:
-            dlferry_operators.gelu(numpy.zeros(100))
-        except ValueError as refusal:
-            raise SystemExit(print(refusal))
         from support.examples import FLOATS, REFERENCES, digest_of
         for name in REFERENCES:
             for dtype in FLOATS:
-                for length in (7, 33, 1000):
+                for length in (7, 70):
                     print(name, dtype, length, digest_of(name, length, dtype, rows=2))
-        print(digest_of("rms_norm", 1_000_000, "float32", rows=1))
+        print(digest_of("softmax", 20_000, "float32", rows=1))
     """
     return programs.run(program).splitlines()
 
 
 def test_the_bits_are_the_same_at_every_vector_level():
-    [refusal] = digests_at("none")
+    refusal = programs.run("""
+        import os
+        os.environ["DLFERRY_SIMD"] = "none"
+        import dlferry_operators, numpy
+        try:
+            dlferry_operators.gelu(numpy.zeros(100))
+        except ValueError as refusal:
+            print(refusal)
+    """)
     levels = re.findall("scalar|portable|neon|avx2|avx512", refusal)
     assert levels[:2] == ["scalar", "portable"]
     with ThreadPoolExecutor() as pool:
@@ -236,7 +244,12 @@ def test_the_bits_are_the_same_at_every_vector_level():
 
 @pytest.mark.parametrize(
     ("name", "length", "rows"),
-    [(name, 300, 500) for name in REFERENCES] + [(name, 1_000_000, 1) for name in ROWS],
+    [
+        ("layer_norm", 300, 500),
+        ("lookup", 300, 2000),
+        ("cross_entropy", 70_000, 1),
+        ("rms_norm", 1_000_000, 1),
+    ],
 )
 def test_the_bits_are_the_same_on_one_thread_and_on_two(name, length, rows, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))

@@ -74,7 +74,7 @@ def gradients_of(result, arguments):
     """The gradient of each float argument, for a result's gradient that no dtype rounds."""
     given = (torch.arange(result.numel()) % 7 - 2.5).reshape(result.shape).to(result.dtype)
     inputs = [it for it in arguments if getattr(it, "requires_grad", False)]
-    return torch.autograd.grad(result, inputs, given, materialize_grads=True)
+    return torch.autograd.grad((result * given).sum(), inputs, materialize_grads=True)
 
 
 def digest_of(name, length, dtype, rows):
@@ -122,7 +122,7 @@ def rms_norm(xp, x, w, eps=1e-6):
 def cross_entropy(xp, logits, labels):
     if logits.shape[-1] == 0:
         return logits.sum(-1)
-    return (xp.log(total(xp.exp(logits))) - picked(xp, logits, labels[..., None]))[..., 0]
+    return xp.log(xp.exp(logits - picked(xp, logits, labels[..., None])).sum(-1))
 
 
 def returns(xp, rewards, dones, gamma):

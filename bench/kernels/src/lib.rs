@@ -13,7 +13,7 @@ mod dlferry_kernels {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::{rms_norm::rms_norm, soft_dtw::soft_dtw};
+    use crate::{rms_norm::rms_norm_by_hand, soft_dtw::soft_dtw};
 
     type Array<'py> = PyResult<Bound<'py, PyAny>>;
 

@@ -4,7 +4,12 @@ use dlferry::{Float, Result, Zip};
 
 /// x / rms(x) * w, along the last axis.
 #[dlferry::op("(d), (d) -> (d)", backward = rms_norm_backward)]
-pub fn rms_norm<T: Float>(x: &[T], w: &[T], y: &mut [T], #[default(1e-6)] eps: f64) -> Result<()> {
+pub fn rms_norm_by_hand<T: Float>(
+    x: &[T],
+    w: &[T],
+    y: &mut [T],
+    #[default(1e-6)] eps: f64,
+) -> Result<()> {
     let scale = inverse_rms(x, eps)?;
     for ((y, &x), &w) in y.iter_mut().zip(x).zip(w) {
         *y = x * scale * w;
