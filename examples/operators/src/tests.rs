@@ -8,7 +8,7 @@ use crate::soft_dtw::soft_dtw;
 
 /// Values from -1 to 1 with no pattern, which differ from one length to another.
 fn waves(shape: &[usize]) -> Result<Tensor> {
-    let len = shape.iter().product();
+    let len: usize = shape.iter().product();
     Tensor::from_vec(shape, (len..2 * len).map(|at| ((at * at) as f64).sin()).collect())
 }
 
