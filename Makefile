@@ -63,7 +63,7 @@ ci: test-public-apis test-each-feature test-heavy-adapters test-old-ndarray test
 	test-valgrind test-loom test-python-docs test-manual doc
 
 ## test-full: `make test`, and the slow tests, with more frameworks and Pythons
-test-full: test test-compiled test-casts test-loops test-stress test-known-faults test-stubs \
+test-full: test test-compiled test-casts test-loops test-maths test-stress test-known-faults test-stubs \
 	test-more-frameworks test-models test-dask test-ray test-resnet test-versions \
 	test-released test-released-manual test-gpu-bundle test-install test-cross test-workflow
 

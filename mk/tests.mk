@@ -1,6 +1,6 @@
 # The parts of `make test`, `make ci` and `make test-full` that check behaviour.
 
-.PHONY: test-rust test-python test-public-apis test-compiled test-casts test-loops test-stress \
+.PHONY: test-rust test-python test-public-apis test-compiled test-casts test-loops test-maths test-stress \
 	test-known-faults test-stubs test-more-frameworks test-models models-env test-dask test-ray \
 	test-resnet wire-env resnet example-ray example-resnet test-each-feature test-heavy-adapters \
 	test-neon
@@ -46,10 +46,15 @@ test-casts: env package
 
 # Optimised, since an optimiser could move arithmetic across a change of floating-point mode.
 test-loops:
-	for level in scalar portable ""; do DLFERRY_SIMD=$$level $(QUICK_RELEASE) PROPTEST_CASES=5000 \
+	for level in scalar portable $(if $(filter x86_64,$(shell uname -m)),avx2) ""; do DLFERRY_SIMD=$$level $(QUICK_RELEASE) PROPTEST_CASES=5000 \
 		cargo test --release -p dlferry --features op --lib zip:: || exit; done
 	$(QUICK_RELEASE) PROPTEST_CASES=50000 cargo test --release -p dlferry --features op --lib op::
 	$(QUICK_RELEASE) cargo test --release -p dlferry --features op --test float_mode --test loops
+	$(QUICK_RELEASE) cargo test --release -p dlferry --features op --test operators -- --include-ignored
+
+# The mathematical functions, on all 2^32 float32 values.
+test-maths:
+	cargo test --release -p dlferry-kernel --all-features --test maths -- --ignored --nocapture
 
 test-stress: env package example probe
 	$(PY) -m pytest -q tests/exchange/test_long_stress.py $(ARGS)

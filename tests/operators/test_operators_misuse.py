@@ -31,8 +31,22 @@ def with_backward(parameters, forward="x: &[T], eps: f64, y: &mut [T]", signatur
     return op(f'"{signature}", backward = g', forward) + backward
 
 
+def over_numbers(parameters, body, options='"(n) -> (n)", backward = auto'):
+    return op(options, parameters, f"{{ {body} }}", "<T: dlferry::Number>")
+
+
 ROW = "x: &[T], y: &mut [T]"
+ROWS = "x: dlferry::Row<T>, y: dlferry::RowMut<T>"
 MISTAKES = {
+    "needs a function that is generic over `T: Number`": op('"(n) -> (n)", backward = auto', ROW),
+    "`to_f64` would silently drop the derivative": over_numbers(ROW, "x[0].to_f64();"),
+    "a row cannot be used inside a row's closure": over_numbers(
+        ROWS, "y.assign(x.map(|it| it / x.sum()))"
+    ),
+    "has 1 `Scratch` parameters, and each needs a shape": over_numbers(
+        f"{ROW}, spare: dlferry::Scratch<T>", ""
+    ),
+    "has no result of `T` to differentiate": over_numbers("x: &[T], y: &mut [i32]", ""),
     "expected a signature first": op("", ROW),
     "a signature reads like": op('"n -> n"', ROW),
     "has 2 cores before `->`, but the tensors that the function reads are [`x`]": op(
@@ -46,7 +60,7 @@ MISTAKES = {
     "expected `backward = ...`": op('"(n) -> (n)", vjp = g', ROW),
     "list at least one function": op('"(n) -> (n)", cuda = []', ROW),
     "with_the_features_cuda_and_pyo3": op('"(n) -> (n)", cuda = g', ROW) + "fn g() {}",
-    "the only option here is `cuda = ...`": "#[dlferry::backward(of = f)] fn g(x: &f32) {}",
+    "the only options here are": "#[dlferry::backward(of = f)] fn g(x: &f32) {}",
     "and not both": op('"(n) -> (n)", backward = g, not_differentiable', ROW),
     "expected a tensor (`T`, a reference": op('"(n) -> (n)"', f"{ROW}, name: String"),
     "an `Option` is `None` by default": op('"(n) -> (n)"', f"{ROW}, #[default(1)] k: Option<i32>"),

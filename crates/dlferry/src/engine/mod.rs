@@ -24,8 +24,6 @@ mod tiling;
 pub(crate) mod walk;
 
 #[cfg(feature = "op")]
-pub(crate) use axes::pieces;
-#[cfg(feature = "op")]
 pub(crate) use cast::SmallFloat;
 pub(crate) use cast::{narrow_run, widen_run};
 pub(crate) use side::Side;

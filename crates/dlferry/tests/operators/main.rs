@@ -1,9 +1,10 @@
 //! Operators, called from plain Rust.
 
-use dlferry::__private::op::{
-    self as generated, Block, Body, Definition, Form, Function, Instance,
-};
-use dlferry::{DType, Error, ErrorKind, Float, Operator, Result, Tensor, View2, f16, op};
+mod derivatives;
+mod lying;
+mod rows;
+
+use dlferry::{DType, Error, ErrorKind, Float, Result, Tensor, View2, f16, op};
 
 #[op("(n, 2), (2) -> (n), ()", not_differentiable)]
 fn distances<T: Float>(
@@ -81,43 +82,6 @@ fn an_error_names_the_operator_and_the_argument() -> Result<()> {
     let (kind, message) = describe(distances::call(&points, None, 1.0).unwrap_err());
     assert_eq!(kind, ErrorKind::Borrowed);
     assert!(message.starts_with("distances(): argument 'points': "), "{message}");
-    Ok(())
-}
-
-/// What the attribute writes is safe code, so anyone could write it wrongly.
-struct Lying<const HOW: u8>;
-
-impl<const HOW: u8> Body<i32> for Lying<HOW> {
-    const FORMS: &'static [Form] = <trace as Body<i32>>::FORMS;
-
-    fn run(block: &mut Block<'_>) -> Result<()> {
-        match HOW {
-            0 => Ok(()),
-            1 => block.each::<(&[i32], ())>(|_| Ok(())),
-            2 => block.each::<(&mut [i32], (&mut i32, ()))>(|_| Ok(())),
-            3 => block.each::<(&[i32], (&i32, ()))>(|_| Ok(())),
-            4 => block.each::<(&[i64], (&mut i32, ()))>(|_| Ok(())),
-            _ => block.each::<(&[i32], (&mut [i32; 2], ()))>(|_| Ok(())),
-        }
-    }
-}
-
-#[test]
-fn a_body_that_belies_its_forms_is_stopped() -> Result<()> {
-    fn fails<const HOW: u8>(matrix: &Tensor) -> bool {
-        let instances = const { &[Instance::of::<Lying<HOW>, i32>(Some(DType::INT32))] };
-        let forward = Function { instances, ..trace::DEFINITION.forward };
-        let doc = "";
-        let signature = "";
-        let gradient = generated::Gradient::Missing;
-        let definition =
-            Definition { doc, signature, axes: &["n"], conditions: &[], forward, gradient };
-        let outcome = generated::call::<1>(&definition, &[Some(matrix)], &[]);
-        outcome.is_err_and(|error| error.kind() == ErrorKind::Panic)
-    }
-    let matrix = Tensor::zeros([2, 2], DType::INT32)?;
-    let all = [fails::<0>, fails::<1>, fails::<2>, fails::<3>, fails::<4>, fails::<5>];
-    assert_eq!(all.map(|fails| fails(&matrix)), [true; 6]);
     Ok(())
 }
 
