@@ -161,7 +161,7 @@ RELEASED := aaf5a78
 
 test-released-manual: .build/commits/$(RELEASED)/Cargo.toml env package example operators
 	MANUAL=$(abspath $(<D)) $(PY) -m pytest -q tests/docs/test_docs.py::test_page \
-		tests/docs/test_manual_rust.py $(ARGS)
+		tests/docs/test_manual_rust.py -k 'not test_the_language' $(ARGS)
 
 test-released: $(COMMITS)/$(RELEASED)/dlferry_probe package probe
 	for first in released current; do \

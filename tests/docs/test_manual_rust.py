@@ -41,7 +41,7 @@ debug = "line-tables-only"
 PROGRAM_MANIFEST = f"""
 package = {{ name = "program", edition = "2024" }}
 features.python = ["dep:pyo3", "dlferry/pyo3"]
-dependencies.dlferry.path = '{ROOT / "crates/dlferry"}'
+dependencies.dlferry = {{ path = '{ROOT / "crates/dlferry"}', features = ["op"] }}
 dependencies.pyo3 = {{ version = "0.30", optional = true }}
 profile.dev.debug = "line-tables-only"
 workspace = {{}}
@@ -153,10 +153,28 @@ def test_the_loops(manual, dtype):
 
 def test_the_operators(manual):
     x = torch.linspace(0.5, 3, 12, dtype=torch.float64).reshape(3, 4).requires_grad_()
-    torch.testing.assert_close(manual.softsign(x - 1), torch.nn.functional.softsign(x - 1))
     torch.testing.assert_close(manual.shares(x), x / x.sum(-1, keepdim=True))
-    assert torch.autograd.gradcheck(manual.softsign, x - 1)
     assert torch.autograd.gradcheck(manual.shares, (x, 0.5))
+
+
+def test_the_language(manual):
+    x = torch.linspace(-2, 3, 12, dtype=torch.float64).reshape(3, 4).requires_grad_()
+    w = torch.tensor([0.3, -1.1, 0.7, 2.9], dtype=torch.float64, requires_grad=True)
+    mask = torch.tensor([True, False, True, True])
+    for operator, arguments, expected in [
+        (manual.norm, (x, w), torch.rms_norm(x, [4], w, 1e-6)),
+        (manual.softplus, (x,), torch.nn.functional.softplus(x)),
+        (manual.log_softmax, (x,), x.log_softmax(-1)),
+        (manual.masked_mean, (x, mask), x[:, mask].mean(-1)),
+        (manual.warp, (x, w[:1]), ((x - w[0]) ** 2).sum(-1)),
+    ]:
+        torch.testing.assert_close(operator(*arguments), expected)
+        assert torch.autograd.gradcheck(operator, arguments, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(operator, arguments)
+    assert manual.warp(torch.tensor([1.0, 1, 2, 4]), torch.tensor([1.0, 2, 2, 3])) == 1
+    assert manual.pool(np.float32([1, 2, 5]), "sum_of_squares", 3) == 14
+    # The usual way to write it has a kink at 0 in each term, and the two must cancel.
+    assert torch.func.grad(manual.softplus)(torch.zeros(())) == 0.5
 
 
 def test_the_class(manual):

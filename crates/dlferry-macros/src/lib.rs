@@ -17,14 +17,12 @@ use syn::{ItemEnum, ItemFn, parse_macro_input};
 /// Makes an operator of a function that computes one *core* of its results.
 ///
 /// ```
-/// use dlferry::{Float, Result, Tensor, Zip};
+/// use dlferry::{Number, Row, Tensor};
 ///
 /// /// The distance between points.
-/// #[dlferry::op("(d), (d) -> ()")]
-/// fn distance<T: Float>(a: &[T], b: &[T], result: &mut T) -> Result<()> {
-///     let squares = Zip::new((a, b))?.reduce(T::ZERO, |a, b| (a - b) * (a - b), |a, b| a + b);
-///     *result = squares.sqrt();
-///     Ok(())
+/// #[dlferry::op("(d), (d) -> ()", backward = auto)]
+/// fn distance<T: Number>(a: Row<T>, b: Row<T>, result: &mut T) {
+///     *result = (a - b).map(|step| step * step).sum().sqrt();
 /// }
 ///
 /// let points = Tensor::from_vec([2, 2], vec![3.0_f32, 4.0, 0.0, 1.0])?;
@@ -55,25 +53,29 @@ use syn::{ItemEnum, ItemFn, parse_macro_input};
 /// | Type | Is |
 /// |---|---|
 /// | `T`, `&T`, `&f32`, ... | a core `()` |
-/// | `&[T]` | any other core, in row-major order |
+/// | `Row<T>` | a core of one axis, for work that promises no order |
+/// | `&[T]` | any core with axes, in row-major order |
 /// | `&[T; 4]`, `&[[T; 4]]` | the same, where arrays take the last axes |
 /// | `View2<'_, T>`, ... | a core of that rank, with its shape |
 /// | an `Option` of one of those | a tensor that can be left out |
-/// | `&mut T`, `&mut [T]`, `ViewMut2<'_, T>`, ... | a result, which starts as zeros |
+/// | `&mut T`, `RowMut<T>`, `&mut [T]`, `ViewMut2<'_, T>`, ... | a result, which starts as zeros |
+/// | `Scratch<T>` | memory for one call, which starts as zeros |
 /// | `f64`, `f32`, `i64`, `i32`, `isize`, `usize`, `u32`, `bool` | a scalar; `#[default(1e-6)]` gives a default |
 /// | an enum with [`#[derive(Choice)]`](derive@Choice) | a scalar that Python passes as a string |
 /// | an `Option` of a scalar | a scalar that is `None` unless it is given |
 ///
 /// Elements can be of any fixed type too. `usize` and `isize` elements are indices: the tensors hold
-/// int64 or int32. There can be 16 tensors and 16 scalars. The function returns nothing, or a
-/// `dlferry::Result<()>`. It is called in no set order, perhaps on several threads.
+/// int64 or int32. There can be 16 tensors, counting scratch, and 16 scalars. The function returns
+/// nothing, or a `dlferry::Result<()>`. It is called in no set order, perhaps on several threads.
 ///
 /// # The options
 ///
 /// | Option | Meaning |
 /// |---|---|
+/// | `backward = auto` | the derivatives are derived from the function, which is generic over `T: Number` |
 /// | `backward = f` | `f` computes gradients; see [`macro@backward`] |
-/// | `not_differentiable` | the results are constants to autograd; with neither option, asking for a gradient is an error |
+/// | `not_differentiable` | the results are constants to autograd; with no `backward` either, asking for a gradient is an error |
+/// | `scratch = "(n), (n, m + 1)"` | the cores of the `Scratch` parameters |
 /// | `types = [u8, i32]` | what `T` stands for, each as it is |
 /// | `cuda = f`, `cuda = [f, g]` | on a GPU, the first of these that takes the call's dtypes queues the work |
 ///
@@ -101,27 +103,34 @@ pub fn op(options: TokenStream, item: TokenStream) -> TokenStream {
 /// `grad_NAME` for a result, and writes `grad_NAME` for an input.
 ///
 /// ```
-/// use dlferry::Float;
+/// use dlferry::{Number, Tensor};
 ///
 /// #[dlferry::op("() -> ()", backward = sigmoid_backward)]
-/// fn sigmoid<T: Float>(x: T, y: &mut T) {
+/// fn sigmoid<T: Number>(x: T, y: &mut T) {
 ///     *y = T::ONE / (T::ONE + (-x).exp());
 /// }
 ///
 /// #[dlferry::backward]
-/// fn sigmoid_backward<T: Float>(y: T, grad_y: T, grad_x: &mut T) {
+/// fn sigmoid_backward<T: Number>(y: T, grad_y: T, grad_x: &mut T) {
 ///     *grad_x = grad_y * y * (T::ONE - y);
 /// }
+///
+/// // This compares it with the gradient that `backward = auto` would give.
+/// sigmoid::check_backward(&Tensor::from_slice([3], &[-2.0, 0.0, 0.5])?)?;
+/// # Ok::<(), dlferry::Error>(())
 /// ```
+///
+/// If it is generic over `Number`, forward mode and second derivatives are derived from it.
 ///
 /// The gradient of an input that was broadcast is summed over the calls. One that nobody wants is
 /// thrown away, or is `None` if the parameter is an `Option`. A gradient that the function leaves
-/// out is never taken to be zero: asking for it is an error.
+/// out is never taken to be zero: asking for it is an error. An `Accumulator<T>` is a gradient
+/// that costs only what is added to it.
 ///
 /// A result of float16 or bfloat16 is read as the `f32` that the operator's function wrote, before
 /// it was rounded. A CUDA body widens nothing, so it reads the rounded result.
 ///
-/// Its one option is `cuda`, as for [`macro@op`].
+/// Its options are `scratch` and `cuda`, as for [`macro@op`].
 #[proc_macro_attribute]
 pub fn backward(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut item = parse_macro_input!(item as ItemFn);
