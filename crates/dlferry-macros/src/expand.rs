@@ -55,6 +55,7 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
     let number = unique_number(name);
     Ok(with_body(
         function,
+        &cores,
         "The operator that is made of the function of this name.",
         quote! {
             const __AXES: &[&str] = &[#(#axes),*];
@@ -95,6 +96,7 @@ pub fn backward(function: &Function, options: &BackwardOptions) -> Result<TokenS
     let declared = declaration(function, &cores, &quote!(&[]), &options.cuda);
     Ok(with_body(
         function,
+        &[],
         "What lets an operator name the function of this name as its `backward`.",
         quote! {
             impl __op::Backward for #name {
@@ -157,8 +159,14 @@ fn check(function: &Function, options: &Options) -> Result<()> {
     }
 }
 
-/// The type of the function's name, with `Body` and `more` implemented.
-fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
+/// The type of the function's name, with `Body` and `more` implemented. `cores` are those that the
+/// signature gives its tensors, if it has one.
+fn with_body(
+    function: &Function,
+    cores: &[TokenStream],
+    doc: &str,
+    more: TokenStream,
+) -> TokenStream {
     let Function { name, visibility, generics, .. } = function;
     let local = |parameter: &Ident| format_ident!("__{}", parameter);
     let marked = function.cores().map(|(_, tensor)| {
@@ -191,6 +199,9 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
             };
         };
     }
+    let cores: Vec<_> = cores.iter().map(ToString::to_string).collect();
+    let cores =
+        cores.iter().flat_map(|core| cores.iter().position(|it| it == core)).map(|at| at as u8);
     let outcome =
         quote_spanned!(name.span()=> __op::Outcome::into_result(#name #turbofish(#arguments)));
     quote! {
@@ -218,6 +229,7 @@ fn with_body(function: &Function, doc: &str, more: TokenStream) -> TokenStream {
 
             impl __op::Differentiable for #name {
                 #passes
+                const CORES: &[u8] = &[#(#cores),*];
             }
             #more
         };

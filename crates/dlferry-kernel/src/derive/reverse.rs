@@ -40,18 +40,28 @@ pub struct Seeds {
     pub slots: usize,
     pub rows: usize,
     has_rows: bool,
+    /// The place of a row, if there is one.
+    first_row: usize,
     /// The first slot of each input: in a replay for a row, and otherwise in the first run.
     first: [Option<usize>; MOST],
 }
 
 impl Seeds {
     pub const fn of(outlines: &[Outline; MOST]) -> Self {
-        let none =
-            Self { is_possible: false, slots: 0, rows: 0, has_rows: false, first: [None; _] };
+        let none = Self {
+            is_possible: false,
+            slots: 0,
+            rows: 0,
+            has_rows: false,
+            first_row: 0,
+            first: [None; _],
+        };
         let mut seeds = Self { is_possible: true, ..none };
         let mut at = 0;
         while at < MOST {
-            seeds.has_rows |= outlines[at].is_row();
+            if outlines[at].is_row() && !seeds.has_rows {
+                (seeds.has_rows, seeds.first_row) = (true, at);
+            }
             at += 1;
         }
         seeds.slots = if seeds.has_rows { MOST_REDUCTIONS } else { 0 };
@@ -203,8 +213,14 @@ where
         if len == usize::MAX {
             break;
         }
+        // If the compiler can see that all the rows have one length, it need not compare them again.
+        let first = sources(const { Seeds::of(&First::List::OUTLINES).first_row }).len;
+        let mut are_alike = true;
+        unrolled!(AT in 0..First::List::COUNT => are_alike &= !outlines[AT].is_row() || sources(AT).len == first);
+        let len = if are_alike { first } else { len };
         for_each_chunk(
             0..len,
+            len,
             vectors,
             // SAFETY: the chunk lies within the rows of that length, and the sources are the caller's.
             #[inline(always)]
@@ -253,6 +269,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
         let is_read = source.len == len && (outlines[AT].is_active() || !outlines[AT].is_written);
         let planes = if is_read { source.planes } else { Plane::ABSENT.alone() };
         // SAFETY: planes that are present hold the chunk. An element of a row has at most 8 bytes.
+        // One of 4 bytes is read as an `f32`, which keeps an integer's bits and widens a narrow float.
         unsafe {
             let place = constants[AT].as_mut_ptr();
             if const { C::List::OUTLINES[AT].is_active() } {
@@ -261,7 +278,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
                 match outlines[AT].size {
                     1 => place.cast::<[u8; LANES]>().write(u8::load_lanes(planes, chunk)),
                     2 => place.cast::<[u16; LANES]>().write(u16::load_lanes(planes, chunk)),
-                    4 => place.cast::<[u32; LANES]>().write(u32::load_lanes(planes, chunk)),
+                    4 => place.cast::<[f32; LANES]>().write(f32::load_lanes(planes, chunk)),
                     _ => place.write(u64::load_lanes(planes, chunk)),
                 }
             }

@@ -91,9 +91,12 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
     }
 
     #[inline(always)]
-    fn total(lanes: Self::Lanes) -> Self {
+    unsafe fn total(lanes: Self::Lanes, vectors: Vectors) -> Self {
         let mut slopes = Self::NONE;
-        unrolled!(AT in 0..COUNT => slopes.0[AT] = N::joined_lanes::<Sum>(lanes[AT]));
+        // SAFETY: the processor has the vectors.
+        unsafe {
+            unrolled!(AT in 0..COUNT => slopes.0[AT] = N::joined_lanes::<Sum>(lanes[AT], vectors))
+        };
         slopes
     }
 

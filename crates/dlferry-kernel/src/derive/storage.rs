@@ -211,8 +211,11 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
     }
 
     #[inline(always)]
-    fn joined_lanes<J: Join>((values, slopes): Self::Lanes) -> Self {
-        Self { value: N::joined_lanes::<J>(values), slopes: D::total(slopes) }
+    unsafe fn joined_lanes<J: Join>((values, slopes): Self::Lanes, vectors: Vectors) -> Self {
+        // SAFETY: the processor has the vectors.
+        unsafe {
+            Self { value: N::joined_lanes::<J>(values, vectors), slopes: D::total(slopes, vectors) }
+        }
     }
 
     #[inline(always)]

@@ -71,7 +71,10 @@ pub unsafe trait Slopes<N: Number>: Copy + Send + Sync {
     /// The processor must have the vectors.
     unsafe fn added_groups(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes;
     /// Adds up the lanes of the first group.
-    fn total(lanes: Self::Lanes) -> Self;
+    ///
+    /// # Safety
+    /// The processor must have the vectors.
+    unsafe fn total(lanes: Self::Lanes, vectors: Vectors) -> Self;
     fn splat(self) -> Self::Lanes;
     fn lane(lanes: &Self::Lanes, lane: usize) -> Self;
     fn set_lane(lanes: &mut Self::Lanes, lane: usize, slopes: Self);

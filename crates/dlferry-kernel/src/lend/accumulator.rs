@@ -7,7 +7,7 @@ use core::marker::PhantomData;
 
 use super::{Container, Outline, Parameter, Source};
 use crate::Number;
-use crate::memory::{Format, Plane};
+use crate::memory::{Content, Plane};
 use crate::row::{Context, out_of_bounds};
 
 /// The gradient of a large input, of which each call touches only a few elements.
@@ -37,7 +37,7 @@ impl<'a, T: Number> Accumulator<'a, T> {
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn new(plane: Plane, len: usize, is_read: bool) -> Self {
-        if !is_read && plane.format == Format::Native {
+        if !is_read && plane.content == Content::Values {
             // SAFETY: the plane holds that many values of `f64`, and nothing else touches them.
             unsafe { plane.start.cast::<f64>().write_bytes(0, len) };
         }

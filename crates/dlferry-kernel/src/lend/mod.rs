@@ -75,8 +75,9 @@ impl Outline {
 /// Where one parameter's core is, in one call.
 ///
 /// It *suits* a parameter if it is present or the parameter is optional, and if its planes hold `len`
-/// elements. Only a row or an accumulator can have an absent plane, or one in another format than the
-/// native one. An accumulator's plane holds `f64`, and its native format says to clear that first.
+/// elements. Only a row or an accumulator can have a plane that is absent or has totals, and only a
+/// row of `f32` one in a narrow format. An accumulator's plane holds `f64`, which is cleared first
+/// unless it has totals.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub is_present: bool,

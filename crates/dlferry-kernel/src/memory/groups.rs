@@ -7,7 +7,7 @@
 
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 use super::x86;
-use super::{Chunk, GROUP, Vectors};
+use super::{Chunk, GROUP, LANES, Vectors, in_groups, joined_up};
 use crate::Number;
 use crate::row::{Join, Joining};
 
@@ -15,13 +15,26 @@ use crate::row::{Join, Joining};
 macro_rules! on_x86 {
     ($vectors:expr, $call:expr) => {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
-        if $vectors != Vectors::Portable {
+        if $vectors != $crate::memory::Vectors::Portable {
             // SAFETY: both other levels have AVX2 and F16C, and the caller vouches for the level.
             return unsafe { $call };
         }
     };
 }
 pub(super) use on_x86;
+
+/// Returns what the function of AVX-512 gives, if a chunk of `f32` fills one of its registers.
+macro_rules! on_avx512 {
+    ($chunk:expr, $call:expr) => {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if $chunk.vectors == $crate::memory::Vectors::Avx512 && $chunk.width == LANES {
+            // SAFETY: the caller vouches for the level, and for the memory of the chunk.
+            #[allow(unused_unsafe)]
+            return unsafe { $call };
+        }
+    };
+}
+pub(super) use on_avx512;
 
 /// A float that lanes are combined in.
 ///
@@ -38,6 +51,31 @@ pub trait Grouped: Number {
         joined_plainly::<_, J>(a, b)
     }
 
+    /// Combines each value of a chunk that has all the lanes with its twin.
+    #[inline(always)]
+    unsafe fn joined_whole<J: Join>(
+        a: [Self; LANES],
+        b: [Self; LANES],
+        chunk: Chunk,
+    ) -> [Self; LANES] {
+        // SAFETY: the processor has the chunk's vectors.
+        unsafe { joined_by_groups::<_, J>(a, b, chunk.vectors) }
+    }
+
+    /// Combines the lanes as a balanced tree: each of the lower half with its twin in the upper half.
+    #[inline(always)]
+    unsafe fn total<J: Join>(group: [Self; GROUP], vectors: Vectors) -> Self {
+        // SAFETY: the processor has the vectors.
+        unsafe {
+            let [a, b, c, d, e, f, g, h] = group;
+            let group = Self::joined::<J>(group, [e, f, g, h, a, b, c, d], vectors);
+            let [a, b, c, d, e, f, g, h] = group;
+            let group = Self::joined::<J>(group, [c, d, a, b, g, h, e, f], vectors);
+            let [a, b, c, d, e, f, g, h] = group;
+            Self::joined::<J>(group, [b, a, d, c, f, e, h, g], vectors)[0]
+        }
+    }
+
     /// The group of a chunk, with nothing in the lanes that have no fresh value.
     #[inline(always)]
     unsafe fn fresh(group: [Self; GROUP], chunk: Chunk) -> [Self; GROUP] {
@@ -48,6 +86,21 @@ pub trait Grouped: Number {
     unsafe fn doubled(group: [Self; GROUP], vectors: Vectors) -> [f64; GROUP] {
         group.map(Self::constant_f64)
     }
+}
+
+/// # Safety
+/// The processor must have the vectors.
+#[inline(always)]
+unsafe fn joined_by_groups<F: Grouped, J: Join>(
+    a: [F; LANES],
+    b: [F; LANES],
+    vectors: Vectors,
+) -> [F; LANES] {
+    let ([low, high], [first, second]) = (in_groups(a), in_groups(b));
+    // SAFETY: the processor has the vectors.
+    joined_up(unsafe {
+        [F::joined::<J>(low, first, vectors), F::joined::<J>(high, second, vectors)]
+    })
 }
 
 #[inline]
@@ -68,7 +121,7 @@ impl Grouped for half::f16 {}
 impl Grouped for half::bf16 {}
 
 macro_rules! grouped {
-    ($($float:ty: $module:ident)*) => {$(
+    ($($float:ty: $module:ident $(, $whole:ident)?;)*) => {$(
         #[allow(unused_variables)]
         impl Grouped for $float {
             #[inline(always)]
@@ -80,6 +133,17 @@ macro_rules! grouped {
                 });
                 joined_plainly::<_, J>(a, b)
             }
+
+            $(#[inline(always)]
+            unsafe fn joined_whole<J: Join>(a: [Self; LANES], b: [Self; LANES], chunk: Chunk) -> [Self; LANES] {
+                on_avx512!(chunk, match J::KIND {
+                    Joining::Sum => x86::$whole::add(a, b),
+                    Joining::Max => x86::$whole::max(a, b),
+                    Joining::Min => x86::$whole::min(a, b),
+                });
+                // SAFETY: the processor has the chunk's vectors.
+                unsafe { joined_by_groups::<_, J>(a, b, chunk.vectors) }
+            })?
 
             #[inline(always)]
             unsafe fn fresh(group: [Self; GROUP], chunk: Chunk) -> [Self; GROUP] {
@@ -95,4 +159,4 @@ macro_rules! grouped {
         }
     )*};
 }
-grouped!(f32: single f64: double);
+grouped!(f32: single, avx512; f64: double;);

@@ -40,9 +40,16 @@ pub enum Format {
     Half,
     /// As bfloat16, for values that are read as `f32`.
     Bfloat,
-    /// As `f64` totals, to which floats are added when they are written. They are not read.
+}
+
+/// What is behind a [`Plane`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Content {
+    /// The values, in its format.
+    Values,
+    /// Totals of `f64`, to which floats are added when they are written. They are not read.
     Totals,
-    /// Nowhere. They are read as zeros, and what is written is dropped.
+    /// Nothing. The values are read as zeros, and what is written is dropped.
     Absent,
 }
 
@@ -55,6 +62,7 @@ pub enum Format {
 pub struct Plane {
     pub start: *mut u8,
     pub format: Format,
+    pub content: Content,
 }
 
 /// The planes of a value and of its first two tangents. A number is written to the first plane alone,
@@ -62,11 +70,12 @@ pub struct Plane {
 pub type Planes = [Plane; 3];
 
 impl Plane {
-    pub const ABSENT: Self = Self { start: null_mut(), format: Format::Absent };
+    pub const ABSENT: Self =
+        Self { start: null_mut(), format: Format::Native, content: Content::Absent };
 
     #[inline(always)]
     pub fn of<E>(start: *mut E) -> Self {
-        Self { start: start.cast(), format: Format::Native }
+        Self { start: start.cast(), format: Format::Native, content: Content::Values }
     }
 
     /// The planes of a number whose tangents are zero.
@@ -77,7 +86,7 @@ impl Plane {
 
     #[inline(always)]
     pub fn is_present(self) -> bool {
-        self.format != Format::Absent
+        self.content != Content::Absent
     }
 
     #[inline(always)]
@@ -88,6 +97,24 @@ impl Plane {
     #[inline(always)]
     fn group<E>(self, first: usize) -> *mut [E; GROUP] {
         self.at::<E>(first).cast()
+    }
+
+    #[inline(always)]
+    #[allow(dead_code)]
+    fn lanes<E>(self, chunk: Chunk) -> *mut [E; LANES] {
+        self.at::<E>(chunk.start).cast()
+    }
+
+    /// Asks the cache for the values that the next call is likely to want in this chunk.
+    #[inline(always)]
+    #[allow(unused_variables)]
+    fn prefetch<E>(self, chunk: Chunk) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if let Some(ahead) = chunk.ahead {
+            let size =
+                if self.format == Format::Native { size_of::<E>() } else { size_of::<u16>() };
+            x86::prefetch(self.start.wrapping_add(size * (chunk.start + ahead)));
+        }
     }
 }
 
@@ -106,6 +133,8 @@ pub struct Chunk {
     /// The number of values. It is the width, unless the row is shorter than a group.
     pub count: usize,
     pub vectors: Vectors,
+    /// How many values further on a read also prefetches.
+    pub ahead: Option<usize>,
 }
 
 impl Chunk {
@@ -276,9 +305,9 @@ macro_rules! stored_as_they_are {
             unsafe fn write_at(plane: Plane, index: usize, value: Self) {
                 // SAFETY: the plane holds the value in its format.
                 unsafe {
-                    match plane.format {
-                        Format::Absent => {}
-                        $(Format::$totals => *plane.at::<Self>(index) += value,)?
+                    match plane.content {
+                        Content::Absent => {}
+                        $(Content::$totals => *plane.at::<Self>(index) += value,)?
                         _ => plane.at::<Self>(index).write(value),
                     }
                 }
@@ -288,10 +317,13 @@ macro_rules! stored_as_they_are {
             unsafe fn load_lanes([plane, ..]: Planes, chunk: Chunk) -> Self::Lanes {
                 // SAFETY: the plane holds the chunk in its format.
                 unsafe {
-                    match plane.format {
+                    match plane.content {
                         _ if chunk.count < GROUP => chunk.gather(#[inline(always)] |_| load_few(plane, chunk.count)),
-                        Format::Absent => [Self::default(); LANES],
-                        _ => chunk.gather(#[inline(always)] |at| plane.group(at).read()),
+                        Content::Absent => [Self::default(); LANES],
+                        _ => {
+                            plane.prefetch::<Self>(chunk);
+                            chunk.gather(#[inline(always)] |at| plane.group(at).read())
+                        }
                     }
                 }
             }
@@ -300,10 +332,10 @@ macro_rules! stored_as_they_are {
             unsafe fn store_lanes(plane: Plane, chunk: Chunk, lanes: Self::Lanes) {
                 // SAFETY: the plane holds the chunk in its format.
                 unsafe {
-                    match plane.format {
+                    match plane.content {
                         _ if chunk.count < GROUP => chunk.scatter(lanes, #[inline(always)] |_, it| store_few(plane, chunk.count, it)),
-                        Format::Absent => {}
-                        $(Format::$totals => chunk.add(plane, lanes),)?
+                        Content::Absent => {}
+                        $(Content::$totals => chunk.add(plane, lanes),)?
                         _ => chunk.scatter(lanes, #[inline(always)] |at, it| plane.group(at).write(it)),
                     }
                 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use super::loops::{Join, Joining, in_halves};
+use super::loops::{Join, Joining};
 use super::{Context, Elements, Row, RowMut};
 use crate::Number;
 use crate::derive::Replay;
@@ -69,7 +69,10 @@ pub trait Reducible: Assignable {
     /// The processor must have the vectors.
     unsafe fn joined_groups<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes;
     /// Combines the lanes of the first group.
-    fn joined_lanes<J: Join>(lanes: Self::Lanes) -> Self;
+    ///
+    /// # Safety
+    /// The processor must have the vectors.
+    unsafe fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self;
 
     /// Does the work of an accumulator's `add`.
     ///
@@ -115,17 +118,16 @@ macro_rules! floats {
 
             #[inline(always)]
             unsafe fn joined_chunk<J: Join>(totals: Self::Lanes, values: Self::Lanes, chunk: Chunk) -> Self::Lanes {
-                let ([low, high], [first, second]) = (in_groups(totals), in_groups(values));
+                let ([low, high], [first, _]) = (in_groups(totals), in_groups(values));
                 // SAFETY: the processor has the chunk's vectors.
-                joined_up(unsafe {
+                unsafe {
                     if chunk.width == LANES {
-                        [Self::joined::<J>(low, first, chunk.vectors), Self::joined::<J>(high, second, chunk.vectors)]
-                    } else {
-                        // A value that is repeated changes no extreme.
-                        let first = if J::KIND == Joining::Sum { Self::fresh(first, chunk) } else { first };
-                        [Self::joined::<J>(low, first, chunk.vectors), high]
+                        return Self::joined_whole::<J>(totals, values, chunk);
                     }
-                })
+                    // A value that is repeated changes no extreme.
+                    let first = if J::KIND == Joining::Sum { Self::fresh(first, chunk) } else { first };
+                    joined_up([Self::joined::<J>(low, first, chunk.vectors), high])
+                }
             }
 
             #[inline(always)]
@@ -136,8 +138,9 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn joined_lanes<J: Join>(lanes: Self::Lanes) -> Self {
-                in_halves::<Self, J>(lanes)
+            unsafe fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self {
+                // SAFETY: the processor has the vectors.
+                unsafe { Self::total::<J>(in_groups(lanes)[0], vectors) }
             }
 
             #[inline(always)]

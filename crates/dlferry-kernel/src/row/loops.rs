@@ -16,10 +16,11 @@ use crate::memory::{Chunk, GROUP, LANES, Plane, Stored, Vectors};
 fn for_each_whole_chunk(
     Range { mut start, end }: Range<usize>,
     vectors: Vectors,
+    ahead: Option<usize>,
     mut visit: impl FnMut(Chunk),
 ) -> Range<usize> {
     while end - start >= LANES {
-        visit(Chunk { start, width: LANES, skipped: 0, count: LANES, vectors });
+        visit(Chunk { start, width: LANES, skipped: 0, count: LANES, vectors, ahead });
         start += LANES;
     }
     start..end
@@ -34,17 +35,36 @@ fn for_each_group(
 ) {
     while next < end {
         let start = next.min(end.saturating_sub(GROUP));
-        visit(Chunk { start, width: GROUP, skipped: next - start, count: end.min(GROUP), vectors });
+        visit(Chunk {
+            start,
+            width: GROUP,
+            skipped: next - start,
+            count: end.min(GROUP),
+            vectors,
+            ahead: None,
+        });
         next += GROUP;
     }
 }
 
-/// Calls `visit` with chunks that cover a row, or a piece of one.
+/// The longest row whose successor is prefetched. A longer one would not stay in the cache.
+const MOST_PREFETCHED: usize = 1 << 15;
+
+/// Calls `visit` with chunks that cover a row of `len` values, or a piece of one.
+///
+/// This is a call's last loop, and it computes much from values that are already in the cache. Memory
+/// would be idle, so the chunks prefetch what follows the row, which is usually the next call's.
 #[inline(always)]
-pub(crate) fn for_each_chunk(range: Range<usize>, vectors: Vectors, mut visit: impl FnMut(Chunk)) {
+pub(crate) fn for_each_chunk(
+    range: Range<usize>,
+    len: usize,
+    vectors: Vectors,
+    mut visit: impl FnMut(Chunk),
+) {
     let range = for_each_whole_chunk(
         range,
         vectors,
+        Some(if len <= MOST_PREFETCHED { len } else { 0 }),
         #[inline(always)]
         |chunk| visit(chunk),
     );
@@ -150,6 +170,7 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
         let rest = for_each_whole_chunk(
             range,
             vectors,
+            None,
             #[inline(always)]
             |chunk| self.fold_chunk::<J>(&mut totals, chunk),
         );
@@ -161,7 +182,8 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
             #[inline(always)]
             |chunk| self.fold_chunk::<J>(&mut totals, chunk),
         );
-        T::joined_lanes::<J>(totals)
+        // SAFETY: the processor has the context's vectors.
+        unsafe { T::joined_lanes::<J>(totals, vectors) }
     }
 
     #[inline(always)]
@@ -206,6 +228,7 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
         while let Some(range) = next {
             for_each_chunk(
                 range,
+                self.len,
                 self.context.vectors,
                 // SAFETY: the chunk lies within the row, and has the context's vectors. The plane holds
                 // the row, and no other thread of the team has this piece.
@@ -233,16 +256,4 @@ pub(crate) unsafe fn store_zeros<T: Stored + Default>(
         // SAFETY: the plane holds the row, and no other thread of the team has this piece.
         range.for_each(|index| unsafe { T::write_at(plane, index, T::default()) });
     }
-}
-
-/// Combines the first group of lanes as a balanced tree: each lane of the lower half with its twin in the upper half.
-#[inline(always)]
-pub fn in_halves<T: Number, J: Join>(lanes: T::Lanes) -> T {
-    macro_rules! joined {
-        ($lane:expr) => { T::lane(&lanes, $lane) };
-        ($lane:expr, $width:literal $(, $wider:literal)*) => {
-            J::join(joined!($lane $(, $wider)*), joined!($lane + $width $(, $wider)*))
-        };
-    }
-    joined!(0, 1, 2, 4)
 }

@@ -15,7 +15,7 @@ use core::marker::PhantomData;
 pub use context::{Context, Task, Team};
 pub use elements::{Elements, Indices, Mapped, Memory, Zipped};
 pub use hooks::{Assignable, Reducible};
-pub use loops::{Extreme, Join, Joining, Sum, in_halves};
+pub use loops::{Extreme, Join, Joining, Sum};
 pub(crate) use loops::{for_each_chunk, for_each_lane, store_zeros};
 
 use crate::Number;
@@ -201,7 +201,11 @@ impl<T: Number, S: Elements<T>> Row<'_, T, S> {
             #[inline(always)]
             || unsafe { self.elements.one(index) },
             #[inline(always)]
-            |replay| if replay.index == index { self.current(replay.len, index) } else { None },
+            |replay| {
+                // A product needs no branch, which would keep the replays from sharing a vector.
+                let is_asked_for = if replay.index == index { T::ONE } else { T::ABSENT };
+                Some(T::scaled(is_asked_for, self.current(replay.len, replay.index)?))
+            },
         )
     }
 

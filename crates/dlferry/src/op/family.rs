@@ -178,10 +178,11 @@ impl Member {
                 Form { is_optional: form.is_optional || is_beside_a_value, ..form }
             };
             let runs = passes.runs[usize::from(own.dtype == Some(DType::FLOAT64))];
-            let run = runs[self.passes[usize::from(is_backward)] as usize]?;
+            let pass = self.passes[usize::from(is_backward)];
             Some(Instance {
                 forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(),
-                run,
+                run: runs[pass as usize]?,
+                has_narrow_rows: matches!(pass, Pass::Reverse) && !passes.is_taped,
                 ..*own
             })
         };

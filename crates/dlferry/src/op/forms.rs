@@ -12,6 +12,7 @@ use dlferry_kernel::lend::{
 use dlferry_kernel::row::Context;
 
 use super::definition::ScalarValue;
+use super::link::is_same_dtype;
 use crate::element::checked_dtype;
 use crate::error::{Error, Result};
 use crate::{DType, Element, Fixed, Number, View, ViewMut};
@@ -58,13 +59,18 @@ impl Form {
         }
     }
 
-    /// The dtype in which the function is lent a tensor that holds `dtype`.
+    /// Whether it is a row of `f32`, which can read and write floats of 16 bits where they lie.
     #[inline(always)]
-    pub(super) fn lent_as(&self, dtype: DType) -> DType {
-        let is_narrow = dtype == DType::FLOAT16 || dtype == DType::BFLOAT16;
+    pub(super) const fn can_be_narrow(&self) -> bool {
+        matches!(self.container, Container::Row) && is_same_dtype(self.dtype, DType::FLOAT32)
+    }
+
+    /// The dtype in which the function is lent the tensor, where its rows of `f32` are lent as `rows`.
+    #[inline(always)]
+    pub(super) fn lent_as(&self, rows: DType) -> DType {
         match self.container {
             Container::Accumulator => DType::FLOAT64,
-            Container::Row if is_narrow && self.dtype == DType::FLOAT32 => dtype,
+            _ if self.can_be_narrow() => rows,
             _ => self.dtype,
         }
     }

@@ -56,7 +56,8 @@ pub(super) unsafe fn run(
     launcher: Launcher<'_>,
 ) -> Result<()> {
     let mut cores = PerTensor::new();
-    let Some(len) = as_one_block(function, instance, operands, &mut cores) else {
+    let rows = dtype_of_rows(function, instance, operands);
+    let Some(len) = as_one_block(function, (instance, rows), operands, &mut cores) else {
         // SAFETY: the walk needs of the memory just what this function does.
         return unsafe {
             super::job::run((definition, function), instance, operands, scalars, launcher)
@@ -72,6 +73,7 @@ pub(super) unsafe fn run(
                 function,
                 len,
                 tensors,
+                rows,
                 scratch: &[],
                 scalars,
                 level,
@@ -90,6 +92,25 @@ pub(super) unsafe fn run(
         return unsafe { run_widened(operands, &mut cores, level, run) };
     }
     run(&cores)
+}
+
+/// The dtype in which rows of `f32` are lent. A function is compiled for one format of all its rows, so
+/// if they differ, the narrow ones are widened for it.
+#[inline(always)]
+pub(super) fn dtype_of_rows(
+    function: &Function,
+    instance: &Instance,
+    operands: &[Option<Operand<'_>>],
+) -> DType {
+    let forms = instance.forms.iter().zip(operands.iter().take(function.tensors.len()));
+    let mut held = forms
+        .filter(|(form, _)| form.can_be_narrow())
+        .flat_map(|(_, it)| it)
+        .filter(|it| it.role != Role::Discard);
+    let narrow = instance.dtype.filter(|&dtype| SmallFloat::of_half(dtype).is_some());
+    narrow
+        .filter(|&dtype| instance.has_narrow_rows && held.all(|it| it.dtype == dtype))
+        .unwrap_or(DType::FLOAT32)
 }
 
 /// Runs one block, whose tensors of 16-bit floats pass through a buffer of `f32` on the stack.
@@ -138,7 +159,7 @@ unsafe fn run_widened(
 #[inline(always)]
 fn as_one_block<'a>(
     function: &Function,
-    instance: &Instance,
+    (instance, rows): (&Instance, DType),
     operands: &[Option<Operand<'a>>],
     cores: &mut PerTensor<Option<Cores<'a>>>,
 ) -> Option<usize> {
@@ -168,7 +189,7 @@ fn as_one_block<'a>(
             let is_written = at >= function.reads;
             let size = dtype.itemsize();
             let mut seen_size = size;
-            let seen = form.lent_as(dtype);
+            let seen = form.lent_as(rows);
             if dtype != seen {
                 (Some(dtype) == widened && seen == DType::FLOAT32).then_some(())?;
                 room = room.checked_sub(len)?;

@@ -62,6 +62,7 @@ pub(super) unsafe fn run(
         strides.extend(shape.iter().map(|_| 0));
         crate::layout::row_major(shape, strides);
     }
+    let rows = host::dtype_of_rows(function, instance, given);
     let mut leading = Lengths::new();
     let mut operands = PerTensor::new();
     // The place of each of the function's tensors among the operands, unless it is absent.
@@ -71,7 +72,14 @@ pub(super) unsafe fn run(
         match operand.filter(|operand| !is_optional || operand.role != Role::Discard) {
             Some(operand) => {
                 places.push(Some(operands.len()));
-                operands.push(describe(function, instance, at, operand, strides, &mut leading)?);
+                operands.push(describe(
+                    function,
+                    (instance, rows),
+                    at,
+                    operand,
+                    strides,
+                    &mut leading,
+                )?);
             }
             None if is_optional => places.push(None),
             None => bail!(NotATensor, "argument '{}' is required", function.tensors[at].name),
@@ -103,6 +111,7 @@ pub(super) unsafe fn run(
         function,
         instance,
         places: &places,
+        rows,
         scratch: scratch_shapes(definition, function, given, scalars)?,
         scalars,
         level,
@@ -155,6 +164,8 @@ struct Job<'a> {
     instance: &'a Instance,
     /// The place of each of the function's tensors among the operands, unless it is absent.
     places: &'a [Option<usize>],
+    /// The dtype in which rows of `f32` are lent.
+    rows: DType,
     scratch: Vec<Vec<usize>>,
     scalars: &'a [ScalarValue],
     level: Level,
@@ -191,6 +202,7 @@ impl Job<'_> {
                 function,
                 len,
                 tensors,
+                rows: self.rows,
                 scratch,
                 scalars,
                 level,
@@ -292,7 +304,7 @@ fn scratch_shapes(
 #[inline]
 fn describe<'a>(
     function: &'a Function,
-    instance: &Instance,
+    (instance, rows): (&Instance, DType),
     at: usize,
     Operand { data, mut dtype, mut shape, strides, role, .. }: Operand<'a>,
     row_major: &'a [isize],
@@ -319,7 +331,7 @@ fn describe<'a>(
         Some(rank) if suits && broadcast(&Plain, leading, &shape[..rank])? => {}
         _ => bail!(Shape, "'{name}' cannot be {dtype}{shape:?} in this call"),
     }
-    let seen = form.lent_as(dtype);
+    let seen = form.lent_as(rows);
     if dtype != seen {
         Conversion::new(dtype, seen, Mode::Cast)?;
         Conversion::new(seen, dtype, Mode::Cast)?;

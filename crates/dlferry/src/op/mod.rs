@@ -12,7 +12,8 @@
 //! | `call` | call a function on tensors: make the results, and borrow all the memory |
 //! | `host`, `job` | run a function over host memory that is given: as one block, or on the engine |
 //! | `team` | let threads share one call |
-//! | `block`, `indices`, `workspace` | check that some cores suit the user's function, and find room for the rest |
+//! | `block`, `indices` | run the function on some cores, and check the indices among them |
+//! | `sources`, `workspace` | check that those cores suit the function's types, and find room for the rest |
 //! | `passes` | the loops that call the function, on plain numbers or on numbers with derivatives |
 //! | `tape` | the gradient of a function with any loops |
 //! | `cuda` | run a function's CUDA body over device memory that is given |
@@ -38,6 +39,7 @@ mod passes;
 mod plan;
 mod scalar;
 pub(crate) mod shapes;
+mod sources;
 mod tape;
 mod team;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The loops that call a user's function: on plain numbers, or on numbers with derivatives.
 //!
 //! Each is compiled for the user's function and for each vector level. Training spends its time in the
-//! function and its gradient, so only those two are compiled for AVX-512 as well.
+//! function and its gradient, so only those two are compiled for AVX-512 and for rows of 16-bit floats.
 
 #![allow(unsafe_code)]
 
@@ -11,12 +11,13 @@ use dlferry_kernel::derive::{
 use dlferry_kernel::lend::{
     self, Callable, Container, MOST_PARAMETERS, Sources, call_with_tangents, local_places,
 };
-use dlferry_kernel::memory::Vectors;
+use dlferry_kernel::memory::{Format, Vectors};
 use dlferry_kernel::row::Context;
 
-use super::block::{Block, Calls, Numbers, Parameters};
+use super::block::Block;
 use super::definition::{Instance, Passes, Run};
 use super::forms::{Body, Form, FormList, forms_of};
+use super::sources::{Calls, Numbers, Parameters};
 use super::tape::{Recorded, Recording, Taped};
 use crate::error::{Error, Result, error};
 use crate::{DType, Number};
@@ -25,6 +26,8 @@ use crate::{DType, Number};
 pub trait Differentiable {
     /// `None` unless the function is generic over `Number`.
     const PASSES: Option<Passes> = None;
+    /// For each parameter, a number that it shares with those that the signature gives the same core.
+    const CORES: &[u8] = &[];
 }
 
 impl Instance {
@@ -34,6 +37,7 @@ impl Instance {
             dtype,
             forms: B::FORMS,
             run: |block| plainly(block, &B::with_scalars(block.scalars)),
+            has_narrow_rows: true,
         }
     }
 }
@@ -86,13 +90,16 @@ pub trait Reversible<N, const SLOTS: usize, const ROWS: usize> {
 
 impl<B, N: Recorded, const SLOTS: usize, const ROWS: usize> Reversible<N, SLOTS, ROWS> for B
 where
-    B: Body<Seeded<N, SLOTS>> + Body<Replayed<N, ROWS>> + Body<Taped<N>>,
+    B: Differentiable + Body<Seeded<N, SLOTS>> + Body<Replayed<N, ROWS>> + Body<Taped<N>>,
 {
     fn run(block: &mut Block<'_>) -> Result<()> {
         let scalars = block.scalars;
         if const { Seeds::of(&<B as Body<Taped<N>>>::OUTLINES).is_possible } {
             let first = <B as Body<Seeded<N, SLOTS>>>::with_scalars(scalars);
-            with_slots(block, &(first, <B as Body<Replayed<N, ROWS>>>::with_scalars(scalars)))
+            with_slots::<B, N, SLOTS, ROWS, _, _>(
+                block,
+                &(first, <B as Body<Replayed<N, ROWS>>>::with_scalars(scalars)),
+            )
         } else {
             with_tape(block, &<B as Body<Taped<N>>>::with_scalars(scalars))
         }
@@ -103,8 +110,12 @@ impl Parameters {
     const fn of<T, L: FormList<T>>() -> Self {
         let forms = forms_of::<T, L>();
         let mut is_dense = true;
+        let mut has_narrow_rows = false;
+        let mut twins = [0; _];
         let mut at = 0;
         while at < forms.len() {
+            has_narrow_rows |= forms[at].can_be_narrow();
+            twins[at] = at as u8;
             is_dense &= matches!(forms[at].container, Container::One) && forms[at].lanes == 1;
             at += 1;
         }
@@ -114,12 +125,15 @@ impl Parameters {
             are_buffered: [false; _],
             numbers: Numbers::Plain,
             is_dense,
+            has_narrow_rows,
+            twins,
         }
     }
 
     const fn with_derivatives<T: Number, L: FormList<T>>(numbers: Numbers) -> Self {
         let mut parameters = Self { numbers, ..Self::of::<T, L>() };
         parameters.is_dense &= !T::IS_TAPED;
+        parameters.has_narrow_rows &= matches!(numbers, Numbers::Slots) && T::PLANES == 1;
         let places = local_places(&L::OUTLINES);
         let mut at = 0;
         while at < MOST_PARAMETERS {
@@ -127,6 +141,20 @@ impl Parameters {
             at += 1;
         }
         parameters
+    }
+
+    /// Makes each row the twin of the first required row with the same number in `cores`.
+    const fn with_twins(mut self, cores: &[u8]) -> Self {
+        let mut pair = cores.len() * cores.len();
+        while pair > 0 {
+            pair -= 1;
+            let (at, twin) = (pair / cores.len(), pair % cores.len());
+            let (own, other) = (self.outlines[at], self.outlines[twin]);
+            if cores[at] == cores[twin] && own.is_row() && other.is_row() && !other.is_optional {
+                self.twins[at] = twin as u8;
+            }
+        }
+        self
     }
 
     /// Whether each element is just its values, with no derivatives.
@@ -171,21 +199,33 @@ macro_rules! for_each_call {
         let mut calls = Calls::of($block);
         calls.prepare($block, const { &$parameters })?;
         let calls = &calls;
-        $block.level.call_with_vectors::<$has_avx512, _>(
+        let work = {
             #[inline(always)]
-            move |$vectors: Vectors| {
+            move |$vectors: Vectors, format: Format| {
                 for index in 0..calls.len {
                     let $calls = calls;
                     let $sources = &inlined(
-                        // SAFETY: the calls are prepared for these parameters, and only those are asked for.
+                        // SAFETY: the calls are prepared for these parameters, and only those are asked
+                        // for. If they have rows of `f32`, this is their format.
                         #[inline(always)]
-                        move |at| unsafe { calls.source(const { &$parameters }, at, index) },
+                        move |at| unsafe { calls.source(const { &$parameters }, format, at, index) },
                     );
                     $call?;
                 }
                 Result::<()>::Ok(())
-            },
-        )?;
+            }
+        };
+        let level = $block.level;
+        // An unoptimised build would gain nothing from a copy of the loop for each format.
+        if const { $parameters.has_narrow_rows && cfg!(debug_assertions) } {
+            level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, calls.format))
+        } else if const { $parameters.has_narrow_rows } && calls.format == Format::Half {
+            level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, Format::Half))
+        } else if const { $parameters.has_narrow_rows } && calls.format == Format::Bfloat {
+            level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, Format::Bfloat))
+        } else {
+            level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, Format::Native))
+        }?;
         $block.is_done = true;
         Ok(())
     }};
@@ -218,7 +258,7 @@ fn tangents<T: Number, C: Callable<T, List: FormList<T>, Error = Error>>(
     })
 }
 
-fn with_slots<N: Number, const SLOTS: usize, const ROWS: usize, First, Again>(
+fn with_slots<B: Differentiable, N: Number, const SLOTS: usize, const ROWS: usize, First, Again>(
     block: &mut Block<'_>,
     functions: &(First, Again),
 ) -> Result<()>
@@ -236,7 +276,7 @@ where
     );
     macro_rules! run {
         ($has_avx512:literal) => {
-            for_each_call!(block, Parameters::with_derivatives::<_, First::List>(Numbers::Slots), avx512: $has_avx512, |_, sources, vectors| {
+            for_each_call!(block, Parameters::with_derivatives::<_, First::List>(Numbers::Slots).with_twins(B::CORES), avx512: $has_avx512, |_, sources, vectors| {
                 // SAFETY: the lists and the slots have been checked, and the planes hold each core.
                 unsafe { reverse((&functions.0, &functions.1), sources, vectors) }.map_err(explained)
             })

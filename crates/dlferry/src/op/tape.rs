@@ -181,7 +181,7 @@ unsafe impl<N: Recorded> Slopes<N> for Cause<N> {
         lanes
     }
 
-    fn total(lanes: Self::Lanes) -> Self {
+    unsafe fn total(lanes: Self::Lanes, _: Vectors) -> Self {
         lanes.into_iter().take(GROUP).fold(Self::NONE, Self::plus)
     }
 

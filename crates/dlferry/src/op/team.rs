@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -22,6 +23,9 @@ use crate::error::{Error, Result};
 
 /// A row of fewer elements is not worth waking a thread for.
 const LONG_ROW: usize = 1 << 16;
+
+/// A thread takes this many pieces at once, so that it seldom writes to memory that the others use.
+const BATCH: usize = 16;
 
 /// Whether threads can share a call that has these parameters, and gain by it. Each comes with the
 /// number of values in its core.
@@ -56,7 +60,7 @@ pub(super) fn share(
         }
         run(
             &own,
-            &Member { board: &board, thread, reductions: Cell::new(0), task: RefCell::new(None) },
+            &Member { board: &board, thread, reductions: Cell::new(0), share: RefCell::new(None) },
         )
     };
     threads.share(threads.most, &|numbers| {
@@ -76,24 +80,33 @@ struct Progress {
     task: Task,
     /// How many reductions came before this one. It is 0 for a result, which its address identifies.
     number: usize,
-    pieces: Dealer,
-    totals: Vec<OnceLock<f64>>,
+    pieces: usize,
+    batches: Dealer,
+    totals: Vec<OnceLock<[f64; BATCH]>>,
 }
 
 struct Member<'a> {
     board: &'a Board,
     thread: usize,
     reductions: Cell<usize>,
-    task: RefCell<Option<Arc<Progress>>>,
+    share: RefCell<Option<Share>>,
+}
+
+/// One thread's part in a task.
+struct Share {
+    task: Arc<Progress>,
+    /// The pieces that are left of its batch, and the totals of the others.
+    left: Range<usize>,
+    totals: [f64; BATCH],
 }
 
 impl Member<'_> {
-    fn with_task<R>(&self, work: impl FnOnce(&Progress) -> R) -> R {
-        work(self.task.borrow().as_ref().expect("a task has begun"))
+    fn with_share<R>(&self, work: impl FnOnce(&mut Share) -> R) -> R {
+        work(self.share.borrow_mut().as_mut().expect("a task has begun"))
     }
 }
 
-// SAFETY: all the threads find the same dealer for a result, and it gives out each piece once.
+// SAFETY: all the threads find the same dealer for a result, and it gives out each batch once.
 unsafe impl Team for Member<'_> {
     fn begin(&self, task: Task, pieces: usize) {
         let number = if task == Task::Reduction {
@@ -102,34 +115,48 @@ unsafe impl Team for Member<'_> {
             0
         };
         let mut tasks = self.board.tasks.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = tasks
-            .iter()
-            .rfind(|it| (it.task, it.number, it.totals.len()) == (task, number, pieces));
-        let progress = known.cloned().unwrap_or_else(|| {
-            let totals = vec![OnceLock::new(); pieces];
+        let known =
+            tasks.iter().rfind(|it| (it.task, it.number, it.pieces) == (task, number, pieces));
+        let task = known.cloned().unwrap_or_else(|| {
+            let count = pieces.div_ceil(BATCH);
+            let batches = Dealer::new(count, self.board.threads);
             let progress = Arc::new(Progress {
                 task,
                 number,
-                pieces: Dealer::new(pieces, self.board.threads),
-                totals,
+                pieces,
+                batches,
+                totals: vec![OnceLock::new(); count],
             });
             tasks.push(progress.clone());
             progress
         });
-        self.task.replace(Some(progress));
+        self.share.replace(Some(Share { task, left: 0..0, totals: [0.0; _] }));
     }
 
     fn claim(&self) -> Option<usize> {
-        self.with_task(|task| task.pieces.next(self.thread))
+        self.with_share(|Share { task, left, .. }| {
+            if left.start == left.end {
+                let first = task.batches.next(self.thread)? * BATCH;
+                *left = first..task.pieces.min(first + BATCH);
+            }
+            left.next()
+        })
     }
 
     fn publish(&self, piece: usize, total: f64) {
-        self.with_task(|task| _ = task.totals[piece].set(total));
+        self.with_share(|Share { task, left, totals }| {
+            totals[piece % BATCH] = total;
+            if left.start == left.end {
+                _ = task.totals[piece / BATCH].set(*totals);
+            }
+        });
     }
 
     fn wait_for(&self, piece: usize) -> f64 {
         loop {
-            if let Some(total) = self.with_task(|task| task.totals[piece].get().copied()) {
+            let total =
+                self.with_share(|it| Some(it.task.totals[piece / BATCH].get()?[piece % BATCH]));
+            if let Some(total) = total {
                 return total;
             }
             // The thread that has the piece may have failed, and its error is the one that is reported.

@@ -1,18 +1,9 @@
-//! Conversions and arithmetic of a group, in AVX2. AVX-512 gains little here, so it uses these too.
-
-#![allow(unsafe_code)]
+//! Conversions and arithmetic of a group, in AVX2.
 
 use core::arch::x86_64::*;
 
-use super::GROUP;
-
-/// Reads the bytes of an array of numbers as vectors, or the other way round.
-#[inline(always)]
-fn bits<A: Copy, B: Copy>(value: A) -> B {
-    const { assert!(size_of::<A>() == size_of::<B>()) };
-    // SAFETY: in this file both types are plain numbers, for which any bits are valid.
-    unsafe { core::mem::transmute_copy(&value) }
-}
+use super::bits;
+use crate::memory::GROUP;
 
 macro_rules! with_avx2 {
     ($(fn $name:ident $arguments:tt -> $result:ty $body:block)*) => {
