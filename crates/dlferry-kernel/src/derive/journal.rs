@@ -44,6 +44,7 @@ impl<'a, const LEN: usize> Cells<'a, LEN> {
 pub struct Journal<'a> {
     pub(super) reductions_seen: &'a Cell<usize>,
     pub(super) constants_seen: &'a Cell<usize>,
+    pub(super) has_assigned: &'a Cell<bool>,
     pub(super) constants: &'a [Cell<f64>; MOST_CONSTANTS],
     pub(super) notes: Cells<'a, NOTES>,
 }

@@ -17,7 +17,7 @@ use super::{Kind, Slopes, Slots, Tracked};
 use crate::Number;
 use crate::lend::{Callable, Container, List, Outline, Source, Sources, call_packed, local_places};
 use crate::memory::{Chunk, LANES, Plane, Stored, Vectors};
-use crate::row::{Context, for_each_chunk, for_each_lane};
+use crate::row::{Context, for_each_chunk, for_each_lane, store_zeros};
 use crate::unrolled::{MOST, unrolled};
 
 /// The numbers of the first run.
@@ -124,6 +124,7 @@ where
     let journal = Journal {
         reductions_seen: &Cell::new(0),
         constants_seen: &Cell::new(0),
+        has_assigned: &Cell::new(false),
         constants: &[const { Cell::new(0.0) }; MOST_CONSTANTS],
         notes: Cells::new(&notes),
     };
@@ -199,6 +200,16 @@ where
             }
         }
     });
+
+    // A call that has returned early has no gradient for its rows. With this case gone, the compiler also
+    // sees that the test which led to the return can be left out of the replays.
+    if journal.reductions_seen.get() == 0 && !journal.has_assigned.get() {
+        unrolled!(AT in 0..First::List::COUNT => if const { Seeds::is_row(&First::List::OUTLINES, AT) } {
+            // SAFETY: the plane holds the row's gradient.
+            unsafe { store_zeros::<N::Base>(sources(AT).gradient, sources(AT).len, None) };
+        });
+        return Ok(());
+    }
 
     // The rows of each length are replayed together, from the shortest up.
     let mut done = 0;
@@ -286,7 +297,9 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
     });
 
     let mut lanes = [N::Base::splat(Number::ZERO); ROWS];
-    for_each_lane!(lane in 0..chunk.width => {
+    // A group is replayed twice over. The compiler would write out a loop of so few steps, and then often
+    // fail to make vector instructions of it.
+    for_each_lane!(lane in 0..LANES => {
         let mut elements = [const { MaybeUninit::<Replayed<N, ROWS>>::uninit() }; MOST];
         unrolled!(AT in 0..C::List::COUNT => {
             if const { C::List::OUTLINES[AT].is_row() && C::List::OUTLINES[AT].is_active() } {
@@ -308,7 +321,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
         let gradients = const { [const { Cell::new(N::ABSENT) }; MOST] };
         let context = Context {
             journal: Some(Journal { reductions_seen: &Cell::new(0), constants_seen: &Cell::new(0), ..journal }),
-            replay: Some(Replay { len, index: chunk.index(lane), gradients: Cells::new(&gradients) }),
+            replay: Some(Replay { len, index: chunk.index(lane % chunk.width), gradients: Cells::new(&gradients) }),
             ..Context::new(chunk.vectors)
         };
         let value = {

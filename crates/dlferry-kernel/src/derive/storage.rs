@@ -152,6 +152,7 @@ impl<N: Number, D: Slopes<N>> Assignable for Tracked<N, D> {
                     replay.add(term.slopes);
                 }
             } else if let Some(journal) = context.journal {
+                journal.has_assigned.set(true);
                 add_slopes(
                     terms.fold::<Sum>().slopes,
                     #[inline(always)]

@@ -142,7 +142,7 @@ unsafe impl<E: Assignable> Parameter for RowMut<'_, E> {
     #[inline(always)]
     unsafe fn leave_unassigned(source: Source<'_>, context: Context<'_>) {
         // With a journal, the plane holds the result's gradient.
-        if context.journal.is_none() && source.planes[0].is_present() {
+        if context.journal.is_none() {
             // SAFETY: the source suits a result, so its plane holds the row for this call alone.
             unsafe { store_zeros::<E>(source.planes[0], source.len, context.team) }
         }

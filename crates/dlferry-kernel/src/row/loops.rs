@@ -9,7 +9,7 @@ use core::ops::Range;
 use super::pieces::{Pieces, Total, is_cut};
 use super::{Elements, Row, Task, Team};
 use crate::Number;
-use crate::memory::{Chunk, GROUP, LANES, Plane, Stored, Vectors};
+use crate::memory::{Chunk, Content, GROUP, LANES, Plane, Stored, Vectors};
 
 /// Calls `visit` with the chunks of all the lanes in a range, and gives the range that is left.
 #[inline(always)]
@@ -240,7 +240,7 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
     }
 }
 
-/// Sets a result that the function has not assigned.
+/// Sets a result that the function has not assigned, or the gradient of a row that it has not used.
 ///
 /// # Safety
 /// The plane must hold `len` values, to be written by this call alone.
@@ -251,6 +251,9 @@ pub(crate) unsafe fn store_zeros<T: Stored + Default>(
     len: usize,
     team: Option<&dyn Team>,
 ) {
+    if plane.content != Content::Values {
+        return;
+    }
     let mut pieces = Pieces::new(len, team, Task::Result(plane.start.addr()));
     while let Some(range) = pieces.next() {
         // SAFETY: the plane holds the row, and no other thread of the team has this piece.
