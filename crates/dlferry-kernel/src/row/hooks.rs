@@ -111,8 +111,8 @@ macro_rules! floats {
                 fn last_part(number: Self) -> $base { Self::primal(number) }
 
                 fn scaled(derivative: Self, factor: Self) -> Self {
-                    let product = if factor == Self::ABSENT { factor } else { derivative * factor };
-                    if derivative == Self::ABSENT { Self::ABSENT } else { product }
+                    let is_zero = (derivative == Self::ABSENT) | (factor == Self::ABSENT);
+                    if is_zero { Self::ABSENT } else { derivative * factor }
                 }
             }
 

@@ -216,6 +216,10 @@ impl Walk<'_> {
         let staged_bytes = staged.iter().copied().fold(0, add);
         let mut room = most.min(match crossed {
             None if staged.is_empty() => most,
+            // Nothing is copied, so the tile need not stay in L1.
+            None if staged.iter().all(|&at| self.operands[at].can_repeat()) => {
+                LARGE_TILE / all_bytes
+            }
             None => SMALL_TILE / all_bytes,
             Some(_) if self.order == Order::RowMajor => staged.len().min(2) * BAND / staged_bytes,
             Some(at) => {

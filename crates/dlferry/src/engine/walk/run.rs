@@ -15,6 +15,7 @@ use crate::element::Element;
 use crate::engine::axes::{Axes, Axis, Offset, for_each_offset, pieces, split_inner};
 use crate::engine::bounds::{Buffer, Cursor, Ends};
 use crate::engine::copy::{cast_row, item_loop};
+use crate::engine::simd::prefetch::LINE;
 use crate::engine::threads::Threads;
 use crate::engine::{DefaultFloatMode, MINIATURE};
 use crate::error::{Result, error};
@@ -171,7 +172,8 @@ impl Walk<'_> {
                         worker.run(Share { index, count }, &mut |block| kernel(block, &operands))
                     }?;
                     if is_split {
-                        partial_totals[index].get_or_init(|| worker.totals.clone());
+                        partial_totals[index]
+                            .get_or_init(|| worker.totals.iter().map(|it| it.to_vec()).collect());
                         worker.totals.iter_mut().for_each(|totals| totals.fill(0.0));
                     }
                 }
@@ -312,12 +314,44 @@ impl Walk<'_> {
     }
 }
 
+/// Totals that start at a cache line, since a vector that straddles two is slow to write.
+struct Sums {
+    values: Vec<f64>,
+    skipped: usize,
+}
+
+impl Sums {
+    fn new(count: usize) -> Result<Self> {
+        let spare = if count == 0 { 0 } else { LINE / size_of::<f64>() };
+        let mut values = Vec::<f64>::new();
+        let refusal = |_| error!(OutOfMemory, "cannot allocate {count} totals of a gradient");
+        values.try_reserve_exact(count.saturating_add(spare)).map_err(refusal)?;
+        let skipped = values.as_ptr().align_offset(LINE).min(spare);
+        values.resize(skipped + count, 0.0);
+        Ok(Self { values, skipped })
+    }
+}
+
+impl std::ops::Deref for Sums {
+    type Target = [f64];
+
+    fn deref(&self) -> &[f64] {
+        &self.values[self.skipped..]
+    }
+}
+
+impl std::ops::DerefMut for Sums {
+    fn deref_mut(&mut self) -> &mut [f64] {
+        &mut self.values[self.skipped..]
+    }
+}
+
 /// What one thread needs to run tiles. Each list has an entry for each stage.
 struct Worker<'a, const N: usize> {
     tiles: &'a Tiles<'a, N>,
     /// Each buffer, with the offset and the edges of the tile that it holds.
     buffers: Vec<(Buffer, Option<(isize, u64)>)>,
-    totals: Vec<Vec<f64>>,
+    totals: Vec<Sums>,
     /// The last plans for an even and an odd number of edges. Neighbouring tiles differ by one edge
     /// if at all, so two plans are seldom made again, and they take little memory.
     plans: [Option<TilePlan<N>>; 2],
@@ -329,14 +363,7 @@ impl<'a, const N: usize> Worker<'a, N> {
         for stage in &tiles.stages {
             buffers.push((Buffer::new(stage.buffer_bytes)?, None));
         }
-        let zeros = |&Stage { totals: count, .. }: &Stage| {
-            let mut totals = Vec::new();
-            let refusal = |_| error!(OutOfMemory, "cannot allocate {count} totals of a gradient");
-            totals.try_reserve_exact(count).map_err(refusal)?;
-            totals.resize(count, 0.0);
-            Ok(totals)
-        };
-        let totals = tiles.stages.iter().map(zeros).collect::<Result<_>>()?;
+        let totals = tiles.stages.iter().map(|it| Sums::new(it.totals)).collect::<Result<_>>()?;
         Ok(Self { tiles, buffers, totals, plans: [None, None] })
     }
 
