@@ -26,7 +26,6 @@ pub fn soft_dtw<T: Number>(
 /// Goes back through the table. Each cell shares its gradient among its three neighbours, by their
 /// weights in the soft minimum.
 #[dlferry::backward(scratch = "(n + m + 1, min(n, m) + 1), (3, min(n, m) + 1)")]
-#[expect(clippy::too_many_arguments)]
 fn soft_dtw_backward<T: Number>(
     a: &[T],
     b: &[T],

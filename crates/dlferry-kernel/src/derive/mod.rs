@@ -7,10 +7,12 @@
 //! | `storage` | how such a number is read, written and reduced |
 //! | `journal` | what is noted about a call's reductions |
 //! | `reverse` | the gradient of a function of values and rows |
+//! | `replay` | the part of that which runs for each element of the rows |
 //!
 //! The tape, which any other function needs, is in dlferry, since it allocates.
 
 mod journal;
+mod replay;
 mod reverse;
 mod slots;
 mod storage;

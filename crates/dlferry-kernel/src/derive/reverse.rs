@@ -11,13 +11,14 @@
 use core::cell::Cell;
 use core::mem::MaybeUninit;
 
-use super::journal::{Cells, Journal, MOST_CONSTANTS, MOST_REDUCTIONS, NOTES, Replay};
+use super::journal::{Cells, Journal, MOST_CONSTANTS, MOST_REDUCTIONS, NOTES};
+use super::replay::replay_rows;
 use super::storage::add_slopes;
 use super::{Kind, Slopes, Slots, Tracked};
 use crate::Number;
 use crate::lend::{Callable, Container, List, Outline, Source, Sources, call_packed, local_places};
-use crate::memory::{Chunk, LANES, Plane, Stored, Vectors};
-use crate::row::{Context, for_each_chunk, for_each_lane, store_zeros};
+use crate::memory::{Plane, Stored, Vectors};
+use crate::row::Context;
 use crate::unrolled::{MOST, unrolled};
 
 /// The numbers of the first run.
@@ -41,9 +42,9 @@ pub struct Seeds {
     pub rows: usize,
     has_rows: bool,
     /// The place of a row, if there is one.
-    first_row: usize,
+    pub(super) first_row: usize,
     /// The first slot of each input: in a replay for a row, and otherwise in the first run.
-    first: [Option<usize>; MOST],
+    pub(super) first: [Option<usize>; MOST],
 }
 
 impl Seeds {
@@ -73,7 +74,7 @@ impl Seeds {
                 Container::Row => true,
                 Container::One => !outline.is_active() || places[at].is_some(),
                 // A replay would write a whole slice again for each element.
-                _ => !outline.is_active() && !(outline.is_written && seeds.has_rows),
+                _ => !(outline.is_active() || outline.is_written && seeds.has_rows),
             };
             if outline.is_active() && !outline.is_written {
                 let used = if outline.is_row() { &mut seeds.rows } else { &mut seeds.slots };
@@ -85,7 +86,8 @@ impl Seeds {
         if seeds.is_possible && seeds.slots <= MOST { seeds } else { none }
     }
 
-    const fn is_row(outlines: &[Outline; MOST], at: usize) -> bool {
+    /// Whether a parameter is a row that gets a gradient.
+    pub(super) const fn is_row(outlines: &[Outline; MOST], at: usize) -> bool {
         outlines[at].is_row() && Self::of(outlines).first[at].is_some()
     }
 }
@@ -201,50 +203,16 @@ where
         }
     });
 
-    // A call that has returned early has no gradient for its rows. With this case gone, the compiler also
-    // sees that the test which led to the return can be left out of the replays.
-    if journal.reductions_seen.get() == 0 && !journal.has_assigned.get() {
-        unrolled!(AT in 0..First::List::COUNT => if const { Seeds::is_row(&First::List::OUTLINES, AT) } {
-            // SAFETY: the plane holds the row's gradient.
-            unsafe { store_zeros::<N::Base>(sources(AT).gradient, sources(AT).len, None) };
-        });
-        return Ok(());
-    }
-
-    // The rows of each length are replayed together, from the shortest up.
-    let mut done = 0;
-    while const { ROWS > 0 } {
-        let mut len = usize::MAX;
-        unrolled!(AT in 0..First::List::COUNT => if const { Seeds::is_row(&First::List::OUTLINES, AT) } {
-            let source = sources(AT);
-            if source.gradient.is_present() && source.len > done {
-                len = len.min(source.len);
-            }
-        });
-        if len == usize::MAX {
-            break;
-        }
-        // If the compiler can see that all the rows have one length, it need not compare them again.
-        let first = sources(const { Seeds::of(&First::List::OUTLINES).first_row }).len;
-        let mut are_alike = true;
-        unrolled!(AT in 0..First::List::COUNT => are_alike &= !outlines[AT].is_row() || sources(AT).len == first);
-        let len = if are_alike { first } else { len };
-        for_each_chunk(
-            0..len,
-            len,
-            vectors,
-            // SAFETY: the chunk lies within the rows of that length, and the sources are the caller's.
-            #[inline(always)]
-            |chunk| unsafe { replay(again, &lent, journal, &values, (len, chunk)) },
-        );
-        done = len;
+    if const { ROWS > 0 } {
+        // SAFETY: the sources are the caller's, with each active result's gradient in its planes.
+        unsafe { replay_rows(again, &lent, journal, &values, vectors) };
     }
     Ok(())
 }
 
 /// What a gradient's plane gets. Adding zero takes the sign off an absent derivative.
 #[inline(always)]
-fn written<N: Number>(gradient: N) -> N::Base {
+pub(super) fn written<N: Number>(gradient: N) -> N::Base {
     N::last_part(gradient) + Number::ZERO
 }
 
@@ -252,93 +220,8 @@ fn written<N: Number>(gradient: N) -> N::Base {
 #[inline(always)]
 fn pull_back<N: Number, const SLOTS: usize>(journal: Journal<'_>, reduction: usize) {
     let adjoint: N = journal.adjoint(reduction).get();
-    unrolled!(SLOT in 0..SLOTS => if SLOT < reduction || SLOT >= MOST_REDUCTIONS {
+    unrolled!(SLOT in 0..SLOTS => if !(reduction..MOST_REDUCTIONS).contains(&SLOT) {
         let cause = journal.adjoint::<N>(SLOT);
         cause.set(cause.get() + N::scaled(journal.slope(reduction, SLOT).get(), adjoint));
-    });
-}
-
-/// Writes one chunk of the gradients of the rows that have the length `len`.
-///
-/// # Safety
-/// The chunk must lie within that length. The sources must be as [`reverse`] needs them, with each
-/// active result's gradient in its planes.
-#[inline(always)]
-unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>>>(
-    function: &C,
-    sources: &impl Sources<'a>,
-    journal: Journal<'_>,
-    values: &[Cell<N>; MOST],
-    (len, chunk): (usize, Chunk),
-) {
-    let outlines = const { &C::List::OUTLINES };
-    let seeds = const { &Seeds::of(&C::List::OUTLINES) };
-    let mut numbers = [const { MaybeUninit::<N::Loaded>::uninit() }; MOST];
-    let mut constants = [const { MaybeUninit::<[u64; LANES]>::uninit() }; MOST];
-    unrolled!(AT in 0..C::List::COUNT => if const { C::List::OUTLINES[AT].is_row() } {
-        let source = sources(AT);
-        let is_read = source.len == len && (outlines[AT].is_active() || !outlines[AT].is_written);
-        let planes = if is_read { source.planes } else { Plane::ABSENT.alone() };
-        // SAFETY: planes that are present hold the chunk. An element of a row has at most 8 bytes.
-        // One of 4 bytes is read as an `f32`, which keeps an integer's bits and widens a narrow float.
-        unsafe {
-            let place = constants[AT].as_mut_ptr();
-            if const { C::List::OUTLINES[AT].is_active() } {
-                numbers[AT].write(N::load_lanes(planes, chunk));
-            } else {
-                match outlines[AT].size {
-                    1 => place.cast::<[u8; LANES]>().write(u8::load_lanes(planes, chunk)),
-                    2 => place.cast::<[u16; LANES]>().write(u16::load_lanes(planes, chunk)),
-                    4 => place.cast::<[f32; LANES]>().write(f32::load_lanes(planes, chunk)),
-                    _ => place.write(u64::load_lanes(planes, chunk)),
-                }
-            }
-        }
-    });
-
-    let mut lanes = [N::Base::splat(Number::ZERO); ROWS];
-    // A group is replayed twice over. The compiler would write out a loop of so few steps, and then often
-    // fail to make vector instructions of it.
-    for_each_lane!(lane in 0..LANES => {
-        let mut elements = [const { MaybeUninit::<Replayed<N, ROWS>>::uninit() }; MOST];
-        unrolled!(AT in 0..C::List::COUNT => {
-            if const { C::List::OUTLINES[AT].is_row() && C::List::OUTLINES[AT].is_active() } {
-                // SAFETY: the lanes of each active row have been loaded.
-                let value = N::loaded_lane(unsafe { numbers[AT].assume_init_ref() }, lane);
-                elements[AT].write(Tracked { value, slopes: Slopes::only(seeds.first[AT].unwrap_or(MOST), N::ONE) });
-            }
-        });
-        let current = {
-            #[inline(always)]
-            |at: usize| {
-                let buffer = match outlines[at].is_active() {
-                    true => elements[at].as_ptr().cast::<u8>(),
-                    false => constants[at].as_ptr().cast::<u8>().wrapping_add(lane * outlines[at].size),
-                };
-                Source { buffer: buffer.cast_mut(), ..sources(at) }
-            }
-        };
-        let gradients = const { [const { Cell::new(N::ABSENT) }; MOST] };
-        let context = Context {
-            journal: Some(Journal { reductions_seen: &Cell::new(0), constants_seen: &Cell::new(0), ..journal }),
-            replay: Some(Replay { len, index: chunk.index(lane % chunk.width), gradients: Cells::new(&gradients) }),
-            ..Context::new(chunk.vectors)
-        };
-        let value = {
-            #[inline(always)]
-            |at: usize, index: usize| Tracked::fixed(values[seeds.first[at].unwrap_or(0) + index].get())
-        };
-        // The function has not failed in its first run, which had the same values.
-        // SAFETY: each row's buffer has its current element, and each packed parameter has a local place.
-        _ = unsafe { call_packed(function, &current, context, value, #[inline(always)] |_, _, _| ()) };
-        unrolled!(ROW in 0..ROWS => N::Base::set_lane(&mut lanes[ROW], lane, written(gradients[ROW].get())));
-    });
-
-    unrolled!(AT in 0..C::List::COUNT => if const { Seeds::is_row(&C::List::OUTLINES, AT) } {
-        let source = sources(AT);
-        if source.len == len {
-            // SAFETY: the plane holds the row's gradient, and the chunk lies within the row.
-            unsafe { N::Base::store_lanes(source.gradient, chunk, lanes[seeds.first[AT].unwrap_or(0)]) };
-        }
     });
 }

@@ -55,6 +55,7 @@ const MOST_PREFETCHED: usize = 1 << 15;
 /// This is a call's last loop, and it computes much from values that are already in the cache. Memory
 /// would be idle, so the chunks prefetch what follows the row, which is usually the next call's.
 #[inline(always)]
+#[expect(clippy::redundant_closure, reason = "a call through `&mut` is not always inlined")]
 pub(crate) fn for_each_chunk(
     range: Range<usize>,
     len: usize,

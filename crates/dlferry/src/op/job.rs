@@ -242,7 +242,7 @@ impl Job<'_> {
                         threads,
                         function.instances[0].forms,
                         &tensors,
-                        &|tensors, team| run(1, tensors, Some(team), &mut Workspace::default()),
+                        |tensors, team| run(1, tensors, Some(team), &mut Workspace::default()),
                     )?,
                 }
                 if start.is_some_and(|start| start.elapsed() < BRIEF_RUN) {

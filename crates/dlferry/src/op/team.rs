@@ -44,7 +44,7 @@ pub(super) fn share(
     threads: Threads<'_>,
     forms: &[Form],
     tensors: &[Option<Cores<'_>>],
-    run: &(dyn Fn(&[Option<Cores<'_>>], &dyn Team) -> Result<()> + Sync),
+    run: impl Fn(&[Option<Cores<'_>>], &dyn Team) -> Result<()> + Sync,
 ) -> Result<()> {
     let board = Board { threads: threads.most, tasks: Mutex::default(), failure: OnceLock::new() };
     let take_part = |thread: usize| {

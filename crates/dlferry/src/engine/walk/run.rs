@@ -421,6 +421,7 @@ impl<'a, const N: usize> Worker<'a, N> {
             Err(panic) => Some(panic),
         };
 
+        #[cfg_attr(not(feature = "op"), expect(unused_variables, reason = "only operators sum"))]
         for (index, (&Stage { at, .. }, copies)) in zip(stages, copies).enumerate() {
             let operand = &walk.operands[at];
             // SAFETY: the kernel has finished with the buffer, which is made for the tile. The tile
