@@ -19,7 +19,7 @@ use super::host::PerTensor;
 use super::workspace::Workspace;
 use crate::engine::threads::{Dealer, Threads};
 use crate::engine::walk::Role;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 
 /// A row of fewer elements is not worth waking a thread for.
 const LONG_ROW: usize = 1 << 16;
@@ -58,10 +58,11 @@ pub(super) fn share(
                 cores.start = spare.room(cores.shape.iter().product(), cores.dtype.itemsize())?;
             }
         }
-        run(
-            &own,
-            &Member { board: &board, thread, reductions: Cell::new(0), share: RefCell::new(None) },
-        )
+        let member =
+            Member { board: &board, thread, reductions: Cell::new(0), share: RefCell::new(None) };
+        run(&own, &member)?;
+        member.begin_share(None);
+        Ok(())
     };
     threads.share(threads.most, &|numbers| {
         numbers.for_each(|thread| _ = take_part(thread).map_err(|error| board.failure.set(error)));
@@ -98,9 +99,18 @@ struct Share {
     /// The pieces that are left of its batch, and the totals of the others.
     left: Range<usize>,
     totals: [f64; BATCH],
+    /// Whether it has found that no piece is left.
+    is_done: bool,
 }
 
 impl Member<'_> {
+    /// A function could catch a panic of its own, and leave pieces unwritten. That fails the call.
+    fn begin_share(&self, share: Option<Share>) {
+        if self.share.replace(share).is_some_and(|last| !last.is_done) {
+            _ = self.board.failure.set(error!(Panic, "the Rust function panicked in a row"));
+        }
+    }
+
     fn with_share<R>(&self, work: impl FnOnce(&mut Share) -> R) -> R {
         work(self.share.borrow_mut().as_mut().expect("a task has begun"))
     }
@@ -130,13 +140,15 @@ unsafe impl Team for Member<'_> {
             tasks.push(progress.clone());
             progress
         });
-        self.share.replace(Some(Share { task, left: 0..0, totals: [0.0; _] }));
+        self.begin_share(Some(Share { task, left: 0..0, totals: [0.0; _], is_done: false }));
     }
 
     fn claim(&self) -> Option<usize> {
-        self.with_share(|Share { task, left, .. }| {
+        self.with_share(|Share { task, left, is_done, .. }| {
             if left.start == left.end {
-                let first = task.batches.next(self.thread)? * BATCH;
+                let batch = task.batches.next(self.thread);
+                *is_done = batch.is_none();
+                let first = batch? * BATCH;
                 *left = first..task.pieces.min(first + BATCH);
             }
             left.next()
@@ -144,7 +156,7 @@ unsafe impl Team for Member<'_> {
     }
 
     fn publish(&self, piece: usize, total: f64) {
-        self.with_share(|Share { task, left, totals }| {
+        self.with_share(|Share { task, left, totals, .. }| {
             totals[piece % BATCH] = total;
             if left.start == left.end {
                 _ = task.totals[piece / BATCH].set(*totals);

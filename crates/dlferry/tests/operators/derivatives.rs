@@ -42,6 +42,51 @@ fn a_right_backward_function_passes_and_a_wrong_one_does_not() -> Result<()> {
     Ok(())
 }
 
+/// With 16-bit floats its rows have two formats. A row that starts below zero gives zeros.
+#[op("(n), (n) -> (n), (n)", backward = amplified_backward)]
+fn amplified<T: Number>(x: Row<T>, gains: Row<f32>, y: RowMut<T>, squares: RowMut<T::Wide>) {
+    if gains.at(0) >= 0.0 {
+        y.assign(x * gains.map(|gain| T::of(gain.into())));
+        squares.assign((x * x).map(T::widen));
+    }
+}
+
+#[backward]
+fn amplified_backward<T: Number>(
+    x: Row<T>,
+    gains: Row<f32>,
+    grad_y: Row<T>,
+    grad_squares: Row<T::Wide>,
+    grad_x: RowMut<T>,
+) {
+    if gains.at(0) >= 0.0 {
+        grad_x.assign(
+            grad_y * gains.map(|gain| T::of(gain.into())) + (x + x) * grad_squares.map(T::narrow),
+        );
+    }
+}
+
+#[test]
+fn rows_can_differ_in_format_and_a_call_can_return_early() -> Result<()> {
+    for (len, dtype) in [3, 37]
+        .into_iter()
+        .flat_map(|len| [DType::FLOAT16, DType::BFLOAT16, DType::FLOAT64].map(|it| (len, it)))
+    {
+        let x = Tensor::full([len], 1.5)?.cast(dtype)?;
+        let gains = Tensor::from_vec([2, len], [vec![2.0_f32; len], vec![-1.0; len]].concat())?;
+        let (y, squares) = amplified::call(&x, &gains)?;
+        for (result, value) in [(y, 3.0), (squares, 2.25)] {
+            assert_eq!(
+                result.cast(DType::FLOAT64)?.to_vec::<f64>()?,
+                [vec![value; len], vec![0.0; len]].concat()
+            );
+        }
+        amplified::check_backward(&x, &gains)?;
+        amplified::check_backward(&waves(&[2, len])?.cast(dtype)?, &gains)?;
+    }
+    Ok(())
+}
+
 /// The sum of `rounds` values of a table, from `start` on, and around again at its end.
 #[op("(n), () -> ()", backward = window_backward, types = [f32])]
 fn window<T: Number>(table: &[T], start: &usize, rounds: usize, y: &mut T) {

@@ -1,5 +1,7 @@
 //! Rows and scratch.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use dlferry::{DType, ErrorKind, Number, Result, Row, RowMut, Scratch, Tensor, op};
 
 /// Around a group, a chunk, the first cut into pieces, and the first row that threads share.
@@ -103,6 +105,24 @@ fn a_panic_in_any_piece_of_a_row_is_the_error() -> Result<()> {
         values[at] = -1.0;
         let error = fussy::call(&Tensor::from_vec([len], values)?).unwrap_err();
         assert_eq!(error.to_string(), "fussy(): the Rust function panicked: a negative value");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_panic_that_the_function_catches_leaves_nothing_unwritten() -> Result<()> {
+    #[op("(n) -> (n)")]
+    fn stubborn(x: Row<f32>, y: RowMut<f32>) {
+        let checked = x.map(|x| if x < 0.0 { panic!("a negative value") } else { x });
+        _ = catch_unwind(AssertUnwindSafe(|| checked.sum()));
+        _ = catch_unwind(AssertUnwindSafe(|| y.assign(checked)));
+    }
+    let mut values = vec![1.0_f32; LENGTHS[LENGTHS.len() - 1]];
+    values[20] = -1.0;
+    // One thread sets the result to zeros. Threads that share the row fail.
+    match stubborn::call(&Tensor::from_slice([values.len()], &values)?) {
+        Ok(y) => assert_eq!(y.to_vec::<f32>()?, vec![0.0; values.len()]),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::Panic),
     }
     Ok(())
 }
