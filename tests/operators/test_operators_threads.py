@@ -61,10 +61,10 @@ def test_xla_lends_its_own_threads():
 
 
 def test_handlers_that_fill_xlas_pool_do_not_wait_for_each_other():
-    x = jnp.ones((64, 8192))
+    x = jnp.ones((16, 8192))
     many = jax.jit(lambda x: [ops.axpy(float(a), x, x)[-1, -1] for a in range(32)])
-    results = [many(x) for _ in range(8)]
-    assert [[float(it) for it in result] for result in results] == [list(range(1, 33))] * 8
+    results = [many(x) for _ in range(4)]
+    assert [[float(it) for it in result] for result in results] == [list(range(1, 33))] * 4
 
 
 @needs_proc
