@@ -9,7 +9,9 @@
 use super::x86;
 use super::{Chunk, GROUP, LANES, Vectors, in_groups, joined_up};
 use crate::Number;
-use crate::row::{Join, Joining};
+use crate::row::Join;
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+use crate::row::Joining;
 
 /// Returns what the x86 function gives, if the level has it.
 macro_rules! on_x86 {
