@@ -19,7 +19,8 @@ BOUNDARY_TESTS := $(patsubst %,tests/exchange/test_%.py,arguments autograd borro
 		lifetimes odd_sources release routes torch) \
 	$(patsubst %,tests/convert/test_%.py,containers convert jax_devices)
 OPERATOR_TESTS := $(patsubst %,tests/operators/test_%.py,operators operators_jax operators_torch \
-	operators_jax_meshes operators_parameters operators_threads operators_torch_arguments operators_torch_sharded)
+	operators_jax_meshes operators_parameters operators_threads operators_torch_arguments operators_torch_sharded \
+	derivatives_torch)
 
 # $(call without,WORDS) leaves out the tests that have any of them in their names.
 without = -k '$(foreach word,$(1),not $(word) and) test_'

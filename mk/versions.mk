@@ -44,7 +44,7 @@ test-operators-newest: .build/recent-peers/.ready
 
 test-operators-oldest test-operators-newest:
 	$(call install,. $(OPERATOR_PROJECTS) examples/extension,--python $(<D),$(UNOPTIMISED),$(<D))
-	$(<D)/bin/python -m pytest -q $(OPERATOR_TESTS) tests/operators/test_operators_compiled.py $(ARGS)
+	$(<D)/bin/python -m pytest -q $(OPERATOR_TESTS) $(patsubst %,tests/operators/test_%.py,operators_compiled derivatives_jax) $(ARGS)
 
 FETCHED_NEWEST_PYTHON := $(CURDIR)/.build/python3.15/bin/python3.15
 NEWEST_PYTHON ?= $(or $(shell command -v python3.15),$(FETCHED_NEWEST_PYTHON))

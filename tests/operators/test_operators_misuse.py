@@ -79,7 +79,7 @@ MISTAKES = {
     "the type of `x` does not suit its core": op('"() -> (2)"', ROW),
     "the type of `boxes` does not suit": op('"(n, 4) -> (n)"', "boxes: &[[T; 3]], y: &mut [T]"),
     "cannot return `T`": op('"(n) -> (n)"', ROW, "-> T { x[0] }"),
-    "cannot take `&mut bool`": op('"() -> ()"', "x: T, y: &mut bool"),
+    "`bool` cannot be the element type": op('"() -> ()"', "x: T, y: &mut bool"),
     "expected type, found function `g`": op('"(n) -> (n)", backward = g', ROW) + "fn g() {}",
     "`dy` is no tensor of `f`": with_backward("dy: &[T], grad_x: &mut [T]"),
     "`grad_x` is written, so take `&mut`": with_backward("grad_y: &[T], grad_x: &[T]"),

@@ -106,7 +106,7 @@ pub struct TensorParameter {
     pub slot: Option<Slot>,
 }
 
-/// One group of a derivative's tensors. [`family`](super::family) explains them.
+/// One group of a derivative's tensors. `family.rs` explains them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Slot {
     Results,
