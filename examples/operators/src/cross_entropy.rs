@@ -11,10 +11,10 @@ pub fn cross_entropy<T: Number>(
     #[default(-100)] ignore_index: isize,
 ) {
     let label = *labels;
+    assert!(label >= 0 || label == ignore_index, "a label is negative, and is not ignore_index");
     if label == ignore_index {
         return;
     }
-    assert!(label >= 0, "a label is negative, and is not ignore_index");
     let most = logits.max().constant();
     let total = logits.map(|logit| (logit - most).exp()).sum();
     *loss = (most - logits.at(label as usize) + total.ln()).widen();

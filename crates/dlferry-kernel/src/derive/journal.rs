@@ -81,11 +81,20 @@ impl<'a> Journal<'a> {
     }
 }
 
-/// A run of the function for one element of each row that has this length.
+/// A run of the function for one element of each row that has some length.
 #[derive(Clone, Copy)]
 pub struct Replay<'a> {
-    pub(crate) len: usize,
+    /// `None` if all the rows are known to have it.
+    pub(super) len: Option<usize>,
     pub(crate) index: usize,
     /// The gradient of each row's element, so far.
     pub(super) gradients: Cells<'a, MOST>,
+}
+
+impl Replay<'_> {
+    /// Whether a row of that length has an element in this run.
+    #[inline(always)]
+    pub(crate) fn covers(self, len: usize) -> bool {
+        self.len.is_none() || self.len == Some(len)
+    }
 }

@@ -18,7 +18,7 @@ use crate::unrolled::{MOST, unrolled};
 ///
 /// # Safety
 /// The sources must be as [`reverse`](super::reverse()) needs them, with each active result's gradient in
-/// its planes. The processor must have the vectors.
+/// its planes. The other arguments must be those of `reverse`.
 #[inline(always)]
 pub(super) unsafe fn replay_rows<
     'a,
@@ -30,10 +30,9 @@ pub(super) unsafe fn replay_rows<
     sources: &impl Sources<'a>,
     journal: Journal<'_>,
     values: &[Cell<N>; MOST],
-    vectors: Vectors,
+    (vectors, has_one_length): (Vectors, bool),
 ) {
-    // A call that has returned early has no gradient for its rows. With this case gone, the compiler also
-    // sees that the test which led to the return can be left out of the replays.
+    // A call that has returned early has no gradient for its rows.
     if journal.reductions_seen.get() == 0 && !journal.has_assigned.get() {
         unrolled!(AT in 0..C::List::COUNT => if const { Seeds::is_row(&C::List::OUTLINES, AT) } {
             // SAFETY: the plane holds the row's gradient.
@@ -55,18 +54,15 @@ pub(super) unsafe fn replay_rows<
         if len == usize::MAX {
             break;
         }
-        // If the compiler can see that all the rows have one length, it need not compare them again.
-        let first = sources(const { Seeds::of(&C::List::OUTLINES).first_row }).len;
-        let mut are_alike = true;
-        unrolled!(AT in 0..C::List::COUNT => are_alike &= !const { C::List::OUTLINES[AT].is_row() } || sources(AT).len == first);
-        let len = if are_alike { first } else { len };
         for_each_chunk(
             0..len,
             len,
             vectors,
             // SAFETY: the chunk lies within the rows of that length, and the sources are the caller's.
             #[inline(always)]
-            |chunk| unsafe { replay(function, sources, journal, values, (len, chunk)) },
+            |chunk| unsafe {
+                replay(function, sources, journal, values, (len, has_one_length, chunk))
+            },
         );
         done = len;
     }
@@ -82,7 +78,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
     sources: &impl Sources<'a>,
     journal: Journal<'_>,
     values: &[Cell<N>; MOST],
-    (len, chunk): (usize, Chunk),
+    (len, has_one_length, chunk): (usize, bool, Chunk),
 ) {
     let outlines = const { &C::List::OUTLINES };
     let seeds = const { &Seeds::of(&C::List::OUTLINES) };
@@ -90,7 +86,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
     let mut constants = [const { MaybeUninit::<[u64; LANES]>::uninit() }; MOST];
     unrolled!(AT in 0..C::List::COUNT => if const { C::List::OUTLINES[AT].is_row() } {
         let source = sources(AT);
-        let is_read = source.len == len && (outlines[AT].is_active() || !outlines[AT].is_written);
+        let is_read = (has_one_length || source.len == len) && (outlines[AT].is_active() || !outlines[AT].is_written);
         let planes = if is_read { source.planes } else { Plane::ABSENT.alone() };
         // SAFETY: planes that are present hold the chunk. An element of a row has at most 8 bytes.
         // One of 4 bytes is read as an `f32`, which keeps an integer's bits and widens a narrow float.
@@ -134,7 +130,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
         let gradients = const { [const { Cell::new(N::ABSENT) }; MOST] };
         let context = Context {
             journal: Some(Journal { reductions_seen: &Cell::new(0), constants_seen: &Cell::new(0), ..journal }),
-            replay: Some(Replay { len, index: chunk.index(lane % chunk.width), gradients: Cells::new(&gradients) }),
+            replay: Some(Replay { len: if has_one_length { None } else { Some(len) }, index: chunk.index(lane % chunk.width), gradients: Cells::new(&gradients) }),
             ..Context::new(chunk.vectors)
         };
         let value = {
@@ -149,7 +145,7 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
 
     unrolled!(AT in 0..C::List::COUNT => if const { Seeds::is_row(&C::List::OUTLINES, AT) } {
         let source = sources(AT);
-        if source.len == len {
+        if has_one_length || source.len == len {
             // SAFETY: the plane holds the row's gradient, and the chunk lies within the row.
             unsafe { N::Base::store_lanes(source.gradient, chunk, lanes[seeds.first[AT].unwrap_or(0)]) };
         }

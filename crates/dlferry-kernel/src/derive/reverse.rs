@@ -41,28 +41,18 @@ pub struct Seeds {
     pub slots: usize,
     pub rows: usize,
     has_rows: bool,
-    /// The place of a row, if there is one.
-    pub(super) first_row: usize,
     /// The first slot of each input: in a replay for a row, and otherwise in the first run.
     pub(super) first: [Option<usize>; MOST],
 }
 
 impl Seeds {
     pub const fn of(outlines: &[Outline; MOST]) -> Self {
-        let none = Self {
-            is_possible: false,
-            slots: 0,
-            rows: 0,
-            has_rows: false,
-            first_row: 0,
-            first: [None; _],
-        };
+        let none =
+            Self { is_possible: false, slots: 0, rows: 0, has_rows: false, first: [None; _] };
         let mut seeds = Self { is_possible: true, ..none };
         let mut at = 0;
         while at < MOST {
-            if outlines[at].is_row() && !seeds.has_rows {
-                (seeds.has_rows, seeds.first_row) = (true, at);
-            }
+            seeds.has_rows |= outlines[at].is_row();
             at += 1;
         }
         seeds.slots = if seeds.has_rows { MOST_REDUCTIONS } else { 0 };
@@ -102,19 +92,22 @@ impl Outline {
     }
 }
 
-/// Writes the gradient of each input, given that of each result.
+/// Writes the gradient of each input, given that of each result. `has_one_length` is a constant, which
+/// spares each replay a comparison that would keep it from using vectors.
 ///
 /// # Safety
 /// Both functions must have lists with the same outlines, apart from the sizes of their numbers, and
 /// the slots must be as [`Seeds::of`] counts them. A source that is not active must suit its
 /// parameter. The planes of an active input must hold its core as numbers `N`, and the gradient plane of
-/// any active source must hold its core as floats. Only an optional source can be missing, and the
-/// processor must have the vectors.
+/// any active source must hold its core as floats. Only an optional source can be missing, and then its
+/// planes must be absent. The processor must have the vectors. If `has_one_length` is true, all the rows
+/// that are present must be as long as each other.
 #[inline(always)]
 pub unsafe fn reverse<'a, N: Number, const SLOTS: usize, const ROWS: usize, First, Again>(
     (first, again): (&First, &Again),
     sources: &impl Sources<'a>,
     vectors: Vectors,
+    has_one_length: bool,
 ) -> Result<(), Failure<First::Error>>
 where
     First: Callable<Seeded<N, SLOTS>>,
@@ -205,7 +198,7 @@ where
 
     if const { ROWS > 0 } {
         // SAFETY: the sources are the caller's, with each active result's gradient in its planes.
-        unsafe { replay_rows(again, &lent, journal, &values, vectors) };
+        unsafe { replay_rows(again, &lent, journal, &values, (vectors, has_one_length)) };
     }
     Ok(())
 }

@@ -147,7 +147,7 @@ impl<N: Number, D: Slopes<N>> Assignable for Tracked<N, D> {
             );
             if is!(Elements) {
                 if let Some(replay) = context.replay
-                    && let Some(term) = terms.current(replay.len, replay.index)
+                    && let Some(term) = terms.current(replay)
                 {
                     replay.add(term.slopes);
                 }

@@ -19,6 +19,7 @@ pub use loops::{Extreme, Join, Joining, Sum};
 pub(crate) use loops::{for_each_chunk, for_each_lane, store_zeros};
 
 use crate::Number;
+use crate::derive::Replay;
 
 /// The elements along one axis of an operator's input, or what a closure makes of them.
 ///
@@ -161,7 +162,7 @@ impl<T: Number, S: Elements<T>> Row<'_, T, S> {
             #[inline(always)]
             || self.fold::<Sum>(),
             #[inline(always)]
-            |replay| self.current(replay.len, replay.index),
+            |replay| self.current(replay),
         )
     }
 
@@ -204,16 +205,20 @@ impl<T: Number, S: Elements<T>> Row<'_, T, S> {
             |replay| {
                 // A product needs no branch, which would keep the replays from sharing a vector.
                 let is_asked_for = if replay.index == index { T::ONE } else { T::ABSENT };
-                Some(T::scaled(is_asked_for, self.current(replay.len, replay.index)?))
+                Some(T::scaled(is_asked_for, self.current(replay)?))
             },
         )
     }
 
     /// The element that the function is replayed for, if this row has the length of the replay's.
     #[inline(always)]
-    pub(crate) fn current(self, len: usize, index: usize) -> Option<T> {
-        // SAFETY: a replay's index is less than its length, which is this row's.
-        if len == self.len { Some(unsafe { self.elements.one(index) }) } else { None }
+    pub(crate) fn current(self, replay: Replay<'_>) -> Option<T> {
+        // SAFETY: a replay's index lies within each row that it covers.
+        if replay.covers(self.len) {
+            Some(unsafe { self.elements.one(replay.index) })
+        } else {
+            None
+        }
     }
 
     #[inline(always)]

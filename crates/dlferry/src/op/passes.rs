@@ -111,11 +111,9 @@ impl Parameters {
         let forms = forms_of::<T, L>();
         let mut is_dense = true;
         let mut has_narrow_rows = false;
-        let mut twins = [0; _];
         let mut at = 0;
         while at < forms.len() {
             has_narrow_rows |= forms[at].can_be_narrow();
-            twins[at] = at as u8;
             is_dense &= matches!(forms[at].container, Container::One) && forms[at].lanes == 1;
             at += 1;
         }
@@ -126,7 +124,7 @@ impl Parameters {
             numbers: Numbers::Plain,
             is_dense,
             has_narrow_rows,
-            twins,
+            has_one_length: false,
         }
     }
 
@@ -143,16 +141,17 @@ impl Parameters {
         parameters
     }
 
-    /// Makes each row the twin of the first required row with the same number in `cores`.
-    const fn with_twins(mut self, cores: &[u8]) -> Self {
-        let mut pair = cores.len() * cores.len();
-        while pair > 0 {
-            pair -= 1;
-            let (at, twin) = (pair / cores.len(), pair % cores.len());
-            let (own, other) = (self.outlines[at], self.outlines[twin]);
-            if cores[at] == cores[twin] && own.is_row() && other.is_row() && !other.is_optional {
-                self.twins[at] = twin as u8;
+    /// Notes whether all the rows have the same number in `cores`, and so one length.
+    const fn with_cores(mut self, cores: &[u8]) -> Self {
+        self.has_one_length = !cores.is_empty();
+        let mut last = None;
+        let mut at = 0;
+        while at < cores.len() {
+            if self.outlines[at].is_row() {
+                self.has_one_length &= !matches!(last, Some(core) if core != cores[at]);
+                last = Some(cores[at]);
             }
+            at += 1;
         }
         self
     }
@@ -276,9 +275,11 @@ where
     );
     macro_rules! run {
         ($has_avx512:literal) => {
-            for_each_call!(block, Parameters::with_derivatives::<_, First::List>(Numbers::Slots).with_twins(B::CORES), avx512: $has_avx512, |_, sources, vectors| {
-                // SAFETY: the lists and the slots have been checked, and the planes hold each core.
-                unsafe { reverse((&functions.0, &functions.1), sources, vectors) }.map_err(explained)
+            for_each_call!(block, Parameters::with_derivatives::<_, First::List>(Numbers::Slots).with_cores(B::CORES), avx512: $has_avx512, |_, sources, vectors| {
+                let has_one_length = const { Parameters::of::<_, First::List>().with_cores(B::CORES).has_one_length };
+                // SAFETY: the lists, the slots and the lengths have been checked, and the planes hold
+                // each core.
+                unsafe { reverse((&functions.0, &functions.1), sources, vectors, has_one_length) }.map_err(explained)
             })
         };
     }

@@ -37,8 +37,8 @@ pub(super) struct Parameters {
     pub is_dense: bool,
     /// Whether the loop is compiled for rows of 16-bit floats too.
     pub has_narrow_rows: bool,
-    /// For each parameter, one that has its length. The compiler then knows that they are equal.
-    pub twins: [u8; MOST_PARAMETERS],
+    /// Whether all its rows must have one length.
+    pub has_one_length: bool,
 }
 
 impl Parameters {
@@ -198,13 +198,15 @@ impl<'a> Calls<'a> {
         let is_written = |(at, cores): (usize, &Option<Cores<'_>>)| {
             cores.as_ref().is_none_or(|it| it.role == Role::Read || written >> at & 1 == 1)
         };
-        let is_as_long = |(own, &twin): (&Tracks<'_>, &u8)| {
-            self.tracks
-                .get(usize::from(twin))
-                .is_some_and(|twin| !own.is_present || own.len == twin.len)
-        };
-        let is_suited = tensors.iter().enumerate().all(is_written)
-            && self.tracks.iter().zip(&parameters.twins).all(is_as_long);
+        let rows = self
+            .tracks
+            .iter()
+            .zip(parameters.forms)
+            .filter(|(it, form)| it.is_present && form.container == Container::Row);
+        let mut lens = rows.map(|(it, _)| it.len).filter(|_| parameters.has_one_length);
+        let first = lens.next();
+        let is_suited =
+            tensors.iter().enumerate().all(is_written) && lens.all(|len| Some(len) == first);
         if is_suited { Ok(()) } else { Err(unsuited()) }
     }
 
@@ -250,15 +252,9 @@ impl<'a> Calls<'a> {
         at: usize,
         call: usize,
     ) -> Source<'a> {
-        // SAFETY: `prepare` has listed each parameter, and has checked each twin.
-        let (tracks, form, twin) = unsafe {
-            let twin = usize::from(*parameters.twins.get_unchecked(at));
-            (
-                self.tracks.get_unchecked(at),
-                parameters.forms.get_unchecked(at),
-                self.tracks.get_unchecked(twin),
-            )
-        };
+        // SAFETY: `prepare` has listed each parameter.
+        let (tracks, form) =
+            unsafe { (self.tracks.get_unchecked(at), parameters.forms.get_unchecked(at)) };
         // All that is known while compiling is restated, so that the loop need not ask.
         let plane = {
             #[inline(always)]
@@ -293,7 +289,7 @@ impl<'a> Calls<'a> {
             ),
             buffer: tracks.buffer,
             is_buffer_filled: call > 0 && value.step | first.step | second.step == 0,
-            len: if form.container == Container::One { 1 } else { twin.len },
+            len: if form.container == Container::One { 1 } else { tracks.len },
             shape: tracks.shape,
         }
     }
