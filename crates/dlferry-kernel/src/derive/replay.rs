@@ -27,7 +27,7 @@ pub(super) unsafe fn replay_rows<
     C: Callable<Replayed<N, ROWS>>,
 >(
     function: &C,
-    sources: &impl Sources<'a>,
+    sources: impl Sources<'a>,
     journal: Journal<'_>,
     values: &[Cell<N>; MOST],
     (vectors, has_one_length): (Vectors, bool),
@@ -60,7 +60,7 @@ pub(super) unsafe fn replay_rows<
             vectors,
             // SAFETY: the chunk lies within the rows of that length, and the sources are the caller's.
             #[inline(always)]
-            |chunk| unsafe {
+            move |chunk| unsafe {
                 replay(function, sources, journal, values, (len, has_one_length, chunk))
             },
         );
@@ -75,7 +75,7 @@ pub(super) unsafe fn replay_rows<
 #[inline(always)]
 unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>>>(
     function: &C,
-    sources: &impl Sources<'a>,
+    sources: impl Sources<'a>,
     journal: Journal<'_>,
     values: &[Cell<N>; MOST],
     (len, has_one_length, chunk): (usize, bool, Chunk),
@@ -117,9 +117,10 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
                 elements[AT].write(Tracked { value, slopes: Slopes::only(seeds.first[AT].unwrap_or(MOST), N::ONE) });
             }
         });
+        let (elements, constants) = (&elements, &constants);
         let current = {
             #[inline(always)]
-            |at: usize| {
+            move |at: usize| {
                 let buffer = match outlines[at].is_active() {
                     true => elements[at].as_ptr().cast::<u8>(),
                     false => constants[at].as_ptr().cast::<u8>().wrapping_add(lane * outlines[at].size),
@@ -135,11 +136,11 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
         };
         let value = {
             #[inline(always)]
-            |at: usize, index: usize| Tracked::fixed(values[seeds.first[at].unwrap_or(0) + index].get())
+            move |at: usize, index: usize| Tracked::fixed(values[seeds.first[at].unwrap_or(0) + index].get())
         };
         // The function has not failed in its first run, which had the same values.
         // SAFETY: each row's buffer has its current element, and each packed parameter has a local place.
-        _ = unsafe { call_packed(function, &current, context, value, #[inline(always)] |_, _, _| ()) };
+        _ = unsafe { call_packed(function, current, context, value, #[inline(always)] |_, _, _| ()) };
         unrolled!(ROW in 0..ROWS => N::Base::set_lane(&mut lanes[ROW], lane, written(gradients[ROW].get())));
     });
 

@@ -105,7 +105,7 @@ impl Outline {
 #[inline(always)]
 pub unsafe fn reverse<'a, N: Number, const SLOTS: usize, const ROWS: usize, First, Again>(
     (first, again): (&First, &Again),
-    sources: &impl Sources<'a>,
+    sources: impl Sources<'a>,
     vectors: Vectors,
     has_one_length: bool,
 ) -> Result<(), Failure<First::Error>>
@@ -134,10 +134,11 @@ where
             unsafe { source.planes[0].start.copy_to_nonoverlapping(copies[AT].as_mut_ptr().cast(), outlines[AT].size) };
         }
     });
+    let copies = &copies;
     // An active row result is lent its gradient.
     let lent = {
         #[inline(always)]
-        |at: usize| {
+        move |at: usize| {
             let source = sources(at);
             let is_result = outlines[at].is_active() && outlines[at].is_written;
             match outlines[at].is_small_constant() {
@@ -154,7 +155,7 @@ where
     unsafe {
         call_packed(
             first,
-            &lent,
+            lent,
             context,
             #[inline(always)]
             |at, index| {
@@ -198,7 +199,7 @@ where
 
     if const { ROWS > 0 } {
         // SAFETY: the sources are the caller's, with each active result's gradient in its planes.
-        unsafe { replay_rows(again, &lent, journal, &values, (vectors, has_one_length)) };
+        unsafe { replay_rows(again, lent, journal, &values, (vectors, has_one_length)) };
     }
     Ok(())
 }

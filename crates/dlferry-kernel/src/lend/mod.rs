@@ -143,9 +143,12 @@ unsafe impl<T: Number<Wide = T>, P: Parameter<Element: MadeOf<T>>> Marked<T> for
 }
 
 /// Gives the source of the parameter at each place.
-pub trait Sources<'a>: Fn(usize) -> Source<'a> {}
+///
+/// It is always passed by value, and captures by value. Behind a reference, LLVM finds out what is
+/// constant in it too late to make vector instructions of a replay.
+pub trait Sources<'a>: Fn(usize) -> Source<'a> + Copy {}
 
-impl<'a, F: Fn(usize) -> Source<'a>> Sources<'a> for F {}
+impl<'a, F: Fn(usize) -> Source<'a> + Copy> Sources<'a> for F {}
 
 /// The types of a function's tensor parameters, and then of its scratch, as `(A, (B, ()))`.
 ///
@@ -162,7 +165,7 @@ pub unsafe trait List<T> {
     /// From `first` on, the sources must suit the parameters for as long as `'a`, and a core that is
     /// written must overlap no other. The processor must have the context's vectors.
     unsafe fn lend<'a, 's: 'a>(
-        sources: &impl Sources<'s>,
+        sources: impl Sources<'s>,
         first: usize,
         flags: &'a Self::Flags,
         context: Context<'a>,
@@ -171,7 +174,7 @@ pub unsafe trait List<T> {
     /// # Safety
     /// The arguments must be those of a call of `lend`, whose result is gone.
     unsafe fn finish<'a>(
-        sources: &impl Sources<'a>,
+        sources: impl Sources<'a>,
         first: usize,
         flags: &Self::Flags,
         context: Context<'_>,
@@ -186,10 +189,10 @@ unsafe impl<T> List<T> for () {
     type Flags = ();
 
     #[inline(always)]
-    unsafe fn lend<'a, 's: 'a>(_: &impl Sources<'s>, _: usize, (): &'a (), _: Context<'a>) {}
+    unsafe fn lend<'a, 's: 'a>(_: impl Sources<'s>, _: usize, (): &'a (), _: Context<'a>) {}
 
     #[inline(always)]
-    unsafe fn finish<'a>(_: &impl Sources<'a>, _: usize, (): &(), _: Context<'_>) {}
+    unsafe fn finish<'a>(_: impl Sources<'a>, _: usize, (): &(), _: Context<'_>) {}
 }
 
 /// The list with one more item in front, and without its last.
@@ -216,7 +219,7 @@ unsafe impl<T, M: Marked<T>, Rest: List<T>> List<T> for (M, Rest) {
 
     #[inline(always)]
     unsafe fn lend<'a, 's: 'a>(
-        sources: &impl Sources<'s>,
+        sources: impl Sources<'s>,
         first: usize,
         (flag, flags): &'a Self::Flags,
         context: Context<'a>,
@@ -230,7 +233,7 @@ unsafe impl<T, M: Marked<T>, Rest: List<T>> List<T> for (M, Rest) {
 
     #[inline(always)]
     unsafe fn finish<'a>(
-        sources: &impl Sources<'a>,
+        sources: impl Sources<'a>,
         first: usize,
         (flag, flags): &Self::Flags,
         context: Context<'_>,
@@ -263,7 +266,7 @@ pub trait Callable<T> {
 #[inline(always)]
 pub unsafe fn call<'a, T, C: Callable<T>>(
     function: &C,
-    sources: &impl Sources<'a>,
+    sources: impl Sources<'a>,
     context: Context<'_>,
 ) -> Result<(), C::Error> {
     let flags = Default::default();

@@ -58,7 +58,7 @@ impl Outline {
 #[inline(always)]
 pub unsafe fn call_packed<'a, T: Number, C: Callable<T>>(
     function: &C,
-    sources: &impl Sources<'a>,
+    sources: impl Sources<'a>,
     context: Context<'_>,
     read: impl Fn(usize, usize) -> T,
     write: impl Fn(usize, usize, T),
@@ -70,7 +70,7 @@ pub unsafe fn call_packed<'a, T: Number, C: Callable<T>>(
     // Where a parameter's numbers are packed, and how many there are.
     let room = {
         #[inline(always)]
-        |at: usize| match places[at] {
+        move |at: usize| match places[at] {
             Some(place) => (locals.wrapping_add(place), outlines[at].numbers),
             None => (sources(at).buffer.cast::<T>(), sources(at).len * outlines[at].numbers),
         }
@@ -89,14 +89,14 @@ pub unsafe fn call_packed<'a, T: Number, C: Callable<T>>(
     });
     let packed = {
         #[inline(always)]
-        |at: usize| match outlines[at].is_packed::<T>() {
+        move |at: usize| match outlines[at].is_packed::<T>() {
             true => Source { planes: Plane::of(room(at).0).alone(), ..sources(at) },
             false => sources(at),
         }
     };
     // SAFETY: each packed core has room of its own, which is filled if it is an input. The caller
     // promises that the other sources suit their parameters.
-    unsafe { call(function, &packed, context) }?;
+    unsafe { call(function, packed, context) }?;
     unrolled!(AT in 0..C::List::COUNT => {
         if const { C::List::OUTLINES[AT].is_packed::<T>() && C::List::OUTLINES[AT].is_written } {
             let Source { planes, gradient, .. } = sources(AT);
@@ -120,7 +120,7 @@ pub unsafe fn call_packed<'a, T: Number, C: Callable<T>>(
 #[inline(always)]
 pub unsafe fn call_with_tangents<'a, T: Number, C: Callable<T>>(
     function: &C,
-    sources: &impl Sources<'a>,
+    sources: impl Sources<'a>,
     context: Context<'_>,
 ) -> Result<(), C::Error> {
     // SAFETY: the planes hold each number that is asked for, and the caller vouches for the rest.

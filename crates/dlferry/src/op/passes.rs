@@ -203,7 +203,7 @@ macro_rules! for_each_call {
             move |$vectors: Vectors, format: Format| {
                 for index in 0..calls.len {
                     let $calls = calls;
-                    let $sources = &inlined(
+                    let $sources = inlined(
                         // SAFETY: the calls are prepared for these parameters, and only those are asked
                         // for. If they have rows of `f32`, this is their format.
                         #[inline(always)]

@@ -234,7 +234,7 @@ impl<N: Recorded> Recording<N> {
     pub unsafe fn differentiate<'a, C: Callable<Taped<N>, Error = Error>>(
         &self,
         function: &C,
-        sources: &impl Sources<'a>,
+        sources: impl Sources<'a>,
         vectors: Vectors,
     ) -> Result<()> {
         // The index of each input's first number, or 0 if nobody wants its gradient.
