@@ -74,10 +74,10 @@ impl Outline {
 
 /// Where one parameter's core is, in one call.
 ///
-/// It *suits* a parameter if it is present or the parameter is optional, and if its planes hold `len`
-/// elements. Only a row or an accumulator can have a plane that is absent or has totals, and only a
-/// row of `f32` one in a narrow format. An accumulator's plane holds `f64`, which is cleared first
-/// unless it has totals.
+/// It *suits* a parameter if its planes hold `len` elements. It can be missing only if the parameter is
+/// optional, and its planes are then absent. Otherwise only a row or an accumulator can have a plane that
+/// is absent or has totals, and only a row of `f32` one in a narrow format. An accumulator's plane holds
+/// `f64`, which is cleared first unless it has totals.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub is_present: bool,

@@ -161,8 +161,21 @@ unsafe impl<P: Parameter> Parameter for Option<P> {
         flag: &'a Cell<bool>,
         context: Context<'a>,
     ) -> Self::Lent<'a> {
-        // SAFETY: a source that is present suits `P` too.
-        if source.is_present { Some(unsafe { P::lend(source, flag, context) }) } else { None }
+        // SAFETY: a source that is present suits `P` too, and absent planes suit a row.
+        let lend = {
+            #[inline(always)]
+            move || Some(unsafe { P::lend(source, flag, context) })
+        };
+        if const { !P::OUTLINE.is_row() } {
+            return if source.is_present { lend() } else { None };
+        }
+        // If a row were made only where it is present, LLVM would keep the last replay's in its place.
+        // Each replay would then depend on the one before, and they could not share a vector.
+        let mut row = lend();
+        if !source.is_present {
+            row = None;
+        }
+        row
     }
 
     #[inline(always)]
