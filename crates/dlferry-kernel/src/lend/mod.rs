@@ -16,7 +16,7 @@ use core::cell::Cell;
 use core::marker::PhantomData;
 
 pub use accumulator::Accumulator;
-pub use packed::{MOST_LOCALS, call_packed, call_with_tangents, local_places};
+pub use packed::{MOST_LOCALS, call_packed, call_widened, call_with_tangents, local_places};
 pub use parameters::{Copied, Parameter};
 
 use crate::Number;

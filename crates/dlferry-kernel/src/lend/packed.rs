@@ -1,4 +1,4 @@
-//! Calls a function on numbers that carry derivatives.
+//! Calls a function on numbers that do not lie as it takes them, such as those that carry derivatives.
 //!
 //! In tensors, each part of such a number lies in a plane of its own. A row reads the planes where they
 //! are. Any other parameter refers to whole numbers, so its core is *packed* first: on the stack if it
@@ -10,7 +10,7 @@ use core::mem::MaybeUninit;
 
 use super::{Callable, Container, List, MOST_PARAMETERS, Outline, Source, Sources, call};
 use crate::Number;
-use crate::memory::Plane;
+use crate::memory::{Format, Plane, Stored};
 use crate::row::Context;
 use crate::unrolled::unrolled;
 
@@ -135,4 +135,36 @@ pub unsafe fn call_with_tangents<'a, T: Number, C: Callable<T>>(
             |at, index, number| T::write_at(sources(at).planes[0], index, number),
         )
     }
+}
+
+/// Calls a function of single values, where a value of `f32` may lie in a narrow format.
+///
+/// # Safety
+/// The sources must be as [`call`] needs them, apart from those formats.
+#[inline(always)]
+pub unsafe fn call_widened<'a, T, C: Callable<T>>(
+    function: &C,
+    sources: impl Sources<'a>,
+    context: Context<'_>,
+) -> Result<(), C::Error> {
+    let mut values = [0.0_f32; MOST_PARAMETERS];
+    let values = values.as_mut_ptr();
+    let widened = {
+        #[inline(always)]
+        move |at: usize| match sources(at) {
+            source if source.planes[0].format == Format::Native || !source.is_present => source,
+            source => Source { planes: Plane::of(values.wrapping_add(at)).alone(), ..source },
+        }
+    };
+    // SAFETY: a narrow plane holds one value of `f32`, which has a place of its own among `values`.
+    unsafe {
+        unrolled!(AT in 0..C::List::COUNT => if const { !C::List::OUTLINES[AT].is_written } && sources(AT).planes[0].format != Format::Native {
+            values.add(AT).write(f32::read_at(sources(AT).planes, 0));
+        });
+        call(function, widened, context)?;
+        unrolled!(AT in 0..C::List::COUNT => if const { C::List::OUTLINES[AT].is_written } && sources(AT).planes[0].format != Format::Native {
+            f32::write_at(sources(AT).planes[0], 0, values.add(AT).read());
+        });
+    }
+    Ok(())
 }

@@ -161,8 +161,8 @@ unsafe impl<P: Parameter> Parameter for Option<P> {
         flag: &'a Cell<bool>,
         context: Context<'a>,
     ) -> Self::Lent<'a> {
-        // SAFETY: a source that is present suits `P` too, and absent planes suit a row.
         let lend = {
+            // SAFETY: a source that is present suits `P` too, and absent planes suit a row.
             #[inline(always)]
             move || Some(unsafe { P::lend(source, flag, context) })
         };

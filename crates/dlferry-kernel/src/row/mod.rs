@@ -213,8 +213,8 @@ impl<T: Number, S: Elements<T>> Row<'_, T, S> {
     /// The element that the function is replayed for, if this row has the length of the replay's.
     #[inline(always)]
     pub(crate) fn current(self, replay: Replay<'_>) -> Option<T> {
-        // SAFETY: a replay's index lies within each row that it covers.
         if replay.covers(self.len) {
+            // SAFETY: a replay's index lies within each row that it covers.
             Some(unsafe { self.elements.one(replay.index) })
         } else {
             None

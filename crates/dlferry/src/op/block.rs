@@ -38,8 +38,8 @@ pub struct Block<'a> {
     pub(super) len: usize,
     /// For each of the function's tensors, unless it is absent.
     pub(super) tensors: &'a [Option<Cores<'a>>],
-    /// The dtype of all its rows of `f32`.
-    pub(super) rows: DType,
+    /// The dtype of all the tensors that can be narrow.
+    pub(super) floats: DType,
     /// The shape of each core of its scratch.
     pub(super) scratch: &'a [Vec<usize>],
     pub(super) scalars: &'a [ScalarValue],

@@ -167,8 +167,8 @@ pub struct Instance {
     /// One for each tensor, and then for each core of scratch.
     pub forms: &'static [Form],
     pub run: Run,
-    /// Whether `run` takes rows of 16-bit floats as they are.
-    pub has_narrow_rows: bool,
+    /// Whether `run` takes 16-bit floats as they are, where a form can be narrow.
+    pub takes_narrow: bool,
 }
 
 /// The length of a core's axis.

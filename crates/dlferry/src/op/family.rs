@@ -182,7 +182,7 @@ impl Member {
             Some(Instance {
                 forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(),
                 run: runs[pass as usize]?,
-                has_narrow_rows: matches!(pass, Pass::Reverse) && !passes.is_taped,
+                takes_narrow: matches!(pass, Pass::Reverse) && !passes.is_taped,
                 ..*own
             })
         };

@@ -34,6 +34,8 @@ pub struct Form {
     pub holds_indices: bool,
     /// Whether they are indices that must not be negative.
     pub is_unsigned_index: bool,
+    /// Whether its values of `f32` can be floats of 16 bits in memory, which are converted in registers.
+    pub can_be_narrow: bool,
 }
 
 impl Form {
@@ -56,21 +58,16 @@ impl Form {
             is_active: false,
             holds_indices: E::IS_INDEX,
             is_unsigned_index: E::IS_UNSIGNED_INDEX,
+            can_be_narrow: false,
         }
     }
 
-    /// Whether it is a row of `f32`, which can read and write floats of 16 bits where they lie.
+    /// The dtype in which the function is lent the tensor, where those that can be narrow are lent as `floats`.
     #[inline(always)]
-    pub(super) const fn can_be_narrow(&self) -> bool {
-        matches!(self.container, Container::Row) && is_same_dtype(self.dtype, DType::FLOAT32)
-    }
-
-    /// The dtype in which the function is lent the tensor, where its rows of `f32` are lent as `rows`.
-    #[inline(always)]
-    pub(super) fn lent_as(&self, rows: DType) -> DType {
+    pub(super) fn lent_as(&self, floats: DType) -> DType {
         match self.container {
             Container::Accumulator => DType::FLOAT64,
-            _ if self.can_be_narrow() => rows,
+            _ if self.can_be_narrow => floats,
             _ => self.dtype,
         }
     }
@@ -164,7 +161,34 @@ unsafe impl<T, F: Formed<T>, Rest: FormList<T>> FormList<T> for (F, Rest) {
 
 /// The forms of just the parameters.
 pub const fn forms_of<T, L: FormList<T>>() -> &'static [Form] {
-    const { &L::FORMS }.split_at(L::COUNT).0
+    const { &with_narrow_ones(L::FORMS, L::COUNT) }.split_at(L::COUNT).0
+}
+
+/// Whether each core is one value.
+#[inline(always)]
+pub(super) const fn is_dense(forms: &[Form]) -> bool {
+    let mut at = 0;
+    while at < forms.len() && matches!(forms[at].container, Container::One) && forms[at].lanes == 1
+    {
+        at += 1;
+    }
+    at == forms.len()
+}
+
+/// Marks the rows of `f32`, or the values of `f32` if there is nothing else.
+const fn with_narrow_ones(
+    mut forms: [Form; MOST_PARAMETERS],
+    count: usize,
+) -> [Form; MOST_PARAMETERS] {
+    let is_dense = is_dense(forms.split_at(count).0);
+    let mut at = 0;
+    while at < count {
+        let Form { container, dtype, .. } = forms[at];
+        forms[at].can_be_narrow = (is_dense || matches!(container, Container::Row))
+            && is_same_dtype(dtype, DType::FLOAT32);
+        at += 1;
+    }
+    forms
 }
 
 const MISSHAPEN: &str = "a view's elements take the rest of its core's axes";

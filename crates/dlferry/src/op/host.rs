@@ -8,6 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::block::{Block, Cores};
 use super::definition::{Definition, Function, Instance, Length, MAX_AXES, ScalarValue};
+use super::forms::is_dense;
 use super::workspace::Workspace;
 use crate::DType;
 use crate::engine::threads::Threads;
@@ -56,8 +57,8 @@ pub(super) unsafe fn run(
     launcher: Launcher<'_>,
 ) -> Result<()> {
     let mut cores = PerTensor::new();
-    let rows = dtype_of_rows(function, instance, operands);
-    let Some(len) = as_one_block(function, (instance, rows), operands, &mut cores) else {
+    let floats = dtype_of_floats(function, instance, operands);
+    let Some(len) = as_one_block(function, (instance, floats), operands, &mut cores) else {
         // SAFETY: the walk needs of the memory just what this function does.
         return unsafe {
             super::job::run((definition, function), instance, operands, scalars, launcher)
@@ -73,7 +74,7 @@ pub(super) unsafe fn run(
                 function,
                 len,
                 tensors,
-                rows,
+                floats,
                 scratch: &[],
                 scalars,
                 level,
@@ -94,22 +95,25 @@ pub(super) unsafe fn run(
     run(&cores)
 }
 
-/// The dtype in which rows of `f32` are lent. A function is compiled for one format of all its rows, so
-/// if they differ, the narrow ones are widened for it.
+/// The dtype in which the tensors that can be narrow are lent. A function is compiled for one format of
+/// them all, so if they differ, the narrow ones are widened for it. So are single values of float16, since
+/// the compiler does not find the processor's instructions for them.
 #[inline(always)]
-pub(super) fn dtype_of_rows(
+pub(super) fn dtype_of_floats(
     function: &Function,
     instance: &Instance,
     operands: &[Option<Operand<'_>>],
 ) -> DType {
     let forms = instance.forms.iter().zip(operands.iter().take(function.tensors.len()));
     let mut held = forms
-        .filter(|(form, _)| form.can_be_narrow())
+        .filter(|(form, _)| form.can_be_narrow)
         .flat_map(|(_, it)| it)
         .filter(|it| it.role != Role::Discard);
-    let narrow = instance.dtype.filter(|&dtype| SmallFloat::of_half(dtype).is_some());
+    let narrow = instance.dtype.filter(|&dtype| {
+        dtype == DType::BFLOAT16 || dtype == DType::FLOAT16 && !is_dense(instance.forms)
+    });
     narrow
-        .filter(|&dtype| instance.has_narrow_rows && held.all(|it| it.dtype == dtype))
+        .filter(|&dtype| instance.takes_narrow && held.all(|it| it.dtype == dtype))
         .unwrap_or(DType::FLOAT32)
 }
 
@@ -159,7 +163,7 @@ unsafe fn run_widened(
 #[inline(always)]
 fn as_one_block<'a>(
     function: &Function,
-    (instance, rows): (&Instance, DType),
+    (instance, floats): (&Instance, DType),
     operands: &[Option<Operand<'a>>],
     cores: &mut PerTensor<Option<Cores<'a>>>,
 ) -> Option<usize> {
@@ -189,7 +193,7 @@ fn as_one_block<'a>(
             let is_written = at >= function.reads;
             let size = dtype.itemsize();
             let mut seen_size = size;
-            let seen = form.lent_as(rows);
+            let seen = form.lent_as(floats);
             if dtype != seen {
                 (Some(dtype) == widened && seen == DType::FLOAT32).then_some(())?;
                 room = room.checked_sub(len)?;

@@ -11,6 +11,7 @@ use dlferry_kernel::row::Team;
 
 use super::block::{Block, Cores};
 use super::definition::{Definition, Function, Instance, ScalarValue};
+use super::forms::is_dense;
 use super::host::{self, Launcher, Operand, PerTensor, Poll};
 use super::shapes::{Lengths, Plain, Shapes, broadcast};
 use super::team;
@@ -62,7 +63,7 @@ pub(super) unsafe fn run(
         strides.extend(shape.iter().map(|_| 0));
         crate::layout::row_major(shape, strides);
     }
-    let rows = host::dtype_of_rows(function, instance, given);
+    let mut floats = host::dtype_of_floats(function, instance, given);
     let mut leading = Lengths::new();
     let mut operands = PerTensor::new();
     // The place of each of the function's tensors among the operands, unless it is absent.
@@ -74,7 +75,7 @@ pub(super) unsafe fn run(
                 places.push(Some(operands.len()));
                 operands.push(describe(
                     function,
-                    (instance, rows),
+                    (instance, floats),
                     at,
                     operand,
                     strides,
@@ -103,6 +104,13 @@ pub(super) unsafe fn run(
         }
         has_sums = true;
     }
+    // A single value is added up only after it has been written, and must not be rounded before that.
+    if has_sums && is_dense(instance.forms) {
+        floats = DType::FLOAT32;
+        for (form, place) in instance.forms.iter().zip(&places) {
+            place.inspect(|&at| operands[at].seen = form.lent_as(floats));
+        }
+    }
     let cores = places.iter().map(|place| place.map(|at| operands[at].core()));
     let work_of_a_call = host::work_of_a_call(function, cores.clone()).max(1);
     let work = calls.saturating_mul(work_of_a_call);
@@ -111,7 +119,7 @@ pub(super) unsafe fn run(
         function,
         instance,
         places: &places,
-        rows,
+        floats,
         scratch: scratch_shapes(definition, function, given, scalars)?,
         scalars,
         level,
@@ -164,8 +172,8 @@ struct Job<'a> {
     instance: &'a Instance,
     /// The place of each of the function's tensors among the operands, unless it is absent.
     places: &'a [Option<usize>],
-    /// The dtype in which rows of `f32` are lent.
-    rows: DType,
+    /// The dtype of all the tensors that can be narrow.
+    floats: DType,
     scratch: Vec<Vec<usize>>,
     scalars: &'a [ScalarValue],
     level: Level,
@@ -202,7 +210,7 @@ impl Job<'_> {
                 function,
                 len,
                 tensors,
-                rows: self.rows,
+                floats: self.floats,
                 scratch,
                 scalars,
                 level,
@@ -304,7 +312,7 @@ fn scratch_shapes(
 #[inline]
 fn describe<'a>(
     function: &'a Function,
-    (instance, rows): (&Instance, DType),
+    (instance, floats): (&Instance, DType),
     at: usize,
     Operand { data, mut dtype, mut shape, strides, role, .. }: Operand<'a>,
     row_major: &'a [isize],
@@ -331,7 +339,7 @@ fn describe<'a>(
         Some(rank) if suits && broadcast(&Plain, leading, &shape[..rank])? => {}
         _ => bail!(Shape, "'{name}' cannot be {dtype}{shape:?} in this call"),
     }
-    let seen = form.lent_as(rows);
+    let seen = form.lent_as(floats);
     if dtype != seen {
         Conversion::new(dtype, seen, Mode::Cast)?;
         Conversion::new(seen, dtype, Mode::Cast)?;

@@ -345,7 +345,6 @@ const fn for_instances(passes: Option<Passes>, function: &Function) -> Option<Pa
     Some(needed)
 }
 
-#[inline(always)]
 pub(super) const fn is_same_dtype(a: DType, b: DType) -> bool {
     a.code() == b.code() && a.bits() == b.bits()
 }

@@ -1,7 +1,7 @@
 //! The loops that call a user's function: on plain numbers, or on numbers with derivatives.
 //!
 //! Each is compiled for the user's function and for each vector level. Training spends its time in the
-//! function and its gradient, so only those two are compiled for AVX-512 and for rows of 16-bit floats.
+//! function and its gradient, so only those two are compiled for AVX-512 and for 16-bit floats.
 
 #![allow(unsafe_code)]
 
@@ -16,7 +16,7 @@ use dlferry_kernel::row::Context;
 
 use super::block::Block;
 use super::definition::{Instance, Passes, Run};
-use super::forms::{Body, Form, FormList, forms_of};
+use super::forms::{Body, Form, FormList, forms_of, is_dense};
 use super::sources::{Calls, Numbers, Parameters};
 use super::tape::{Recorded, Recording, Taped};
 use crate::error::{Error, Result, error};
@@ -37,7 +37,7 @@ impl Instance {
             dtype,
             forms: B::FORMS,
             run: |block| plainly(block, &B::with_scalars(block.scalars)),
-            has_narrow_rows: true,
+            takes_narrow: true,
         }
     }
 }
@@ -109,12 +109,10 @@ where
 impl Parameters {
     const fn of<T, L: FormList<T>>() -> Self {
         let forms = forms_of::<T, L>();
-        let mut is_dense = true;
-        let mut has_narrow_rows = false;
+        let mut takes_narrow = false;
         let mut at = 0;
         while at < forms.len() {
-            has_narrow_rows |= forms[at].can_be_narrow();
-            is_dense &= matches!(forms[at].container, Container::One) && forms[at].lanes == 1;
+            takes_narrow |= forms[at].can_be_narrow;
             at += 1;
         }
         Self {
@@ -122,8 +120,8 @@ impl Parameters {
             outlines: const { &L::OUTLINES },
             are_buffered: [false; _],
             numbers: Numbers::Plain,
-            is_dense,
-            has_narrow_rows,
+            is_dense: is_dense(forms),
+            takes_narrow,
             has_one_length: false,
         }
     }
@@ -131,11 +129,15 @@ impl Parameters {
     const fn with_derivatives<T: Number, L: FormList<T>>(numbers: Numbers) -> Self {
         let mut parameters = Self { numbers, ..Self::of::<T, L>() };
         parameters.is_dense &= !T::IS_TAPED;
-        parameters.has_narrow_rows &= matches!(numbers, Numbers::Slots) && T::PLANES == 1;
+        parameters.takes_narrow &= matches!(numbers, Numbers::Slots) && T::PLANES == 1;
         let places = local_places(&L::OUTLINES);
         let mut at = 0;
         while at < MOST_PARAMETERS {
             parameters.are_buffered[at] = L::OUTLINES[at].is_packed::<T>() && places[at].is_none();
+            // A single value with no derivative is lent as it lies.
+            if at < L::COUNT && parameters.forms[at].can_be_narrow {
+                parameters.takes_narrow &= L::OUTLINES[at].is_row() || L::OUTLINES[at].is_active();
+            }
             at += 1;
         }
         parameters
@@ -205,7 +207,7 @@ macro_rules! for_each_call {
                     let $calls = calls;
                     let $sources = inlined(
                         // SAFETY: the calls are prepared for these parameters, and only those are asked
-                        // for. If they have rows of `f32`, this is their format.
+                        // for. If any can be narrow, this is its format.
                         #[inline(always)]
                         move |at| unsafe { calls.source(const { &$parameters }, format, at, index) },
                     );
@@ -216,11 +218,11 @@ macro_rules! for_each_call {
         };
         let level = $block.level;
         // An unoptimised build would gain nothing from a copy of the loop for each format.
-        if const { $parameters.has_narrow_rows && cfg!(debug_assertions) } {
+        if const { $parameters.takes_narrow && cfg!(debug_assertions) } {
             level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, calls.format))
-        } else if const { $parameters.has_narrow_rows } && calls.format == Format::Half {
+        } else if const { $parameters.takes(Format::Half) } && calls.format == Format::Half {
             level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, Format::Half))
-        } else if const { $parameters.has_narrow_rows } && calls.format == Format::Bfloat {
+        } else if const { $parameters.takes_narrow } && calls.format == Format::Bfloat {
             level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, Format::Bfloat))
         } else {
             level.call_with_vectors::<$has_avx512, _>(#[inline(always)] move |vectors| work(vectors, Format::Native))
@@ -242,8 +244,15 @@ fn plainly<T, C: Callable<T, List: FormList<T>, Error = Error>>(
 ) -> Result<()> {
     const { assert!(Parameters::of::<T, C::List>().are_plain()) };
     for_each_call!(block, Parameters::of::<T, C::List>(), avx512: true, |calls, sources, vectors| {
-        // SAFETY: the sources suit the parameters, and what one call is lent is gone before the next.
-        unsafe { lend::call(function, sources, Context { team: calls.team, ..Context::new(vectors) }) }
+        let context = Context { team: calls.team, ..Context::new(vectors) };
+        // SAFETY: the sources suit the parameters, except that those of a dense function may be narrow.
+        // What one call is lent is gone before the next.
+        unsafe {
+            match const { Parameters::of::<T, C::List>().is_dense } {
+                true => lend::call_widened(function, sources, context),
+                false => lend::call(function, sources, context),
+            }
+        }
     })
 }
 

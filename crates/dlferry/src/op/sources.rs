@@ -35,13 +35,26 @@ pub(super) struct Parameters {
     pub numbers: Numbers,
     /// Whether each core is one value. The steps are then constants, so the loop can use vectors.
     pub is_dense: bool,
-    /// Whether the loop is compiled for rows of 16-bit floats too.
-    pub has_narrow_rows: bool,
+    /// Whether the loop is compiled for 16-bit floats too.
+    pub takes_narrow: bool,
     /// Whether all its rows must have one length.
     pub has_one_length: bool,
 }
 
 impl Parameters {
+    /// Whether the loop is compiled for a narrow format.
+    pub const fn takes(&self, format: Format) -> bool {
+        self.takes_narrow && !(self.is_dense && matches!(format, Format::Half))
+    }
+
+    /// Whether a parameter is a result that needs no memory if nobody wants it.
+    #[inline(always)]
+    fn can_drop(&self, form: &Form) -> bool {
+        let is_packed = form.is_active && self.numbers != Numbers::Plain;
+        form.is_written
+            && (is_packed || matches!(form.container, Container::Row | Container::Accumulator))
+    }
+
     /// Whether a parameter's gradient always has memory, which spares the loop a test for each value.
     #[inline(always)]
     fn is_gradient_certain(&self, form: &Form) -> bool {
@@ -82,7 +95,7 @@ const NO_TRACKS: Tracks<'_> = Tracks {
 pub(super) struct Calls<'a> {
     pub len: usize,
     pub team: Option<&'a dyn Team>,
-    /// That of all the rows of `f32`.
+    /// That of all the tensors that can be narrow.
     pub format: Format,
     tracks: ArrayVec<Tracks<'a>, MOST_PARAMETERS>,
 }
@@ -90,7 +103,7 @@ pub(super) struct Calls<'a> {
 impl<'a> Calls<'a> {
     #[inline(always)]
     pub fn of(block: &Block<'a>) -> Self {
-        let format = match block.rows {
+        let format = match block.floats {
             DType::FLOAT16 => Format::Half,
             DType::BFLOAT16 => Format::Bfloat,
             _ => Format::Native,
@@ -102,11 +115,11 @@ impl<'a> Calls<'a> {
     /// calls will write every tensor that is to be written.
     #[inline(never)]
     pub fn prepare(&mut self, block: &mut Block<'a>, parameters: &Parameters) -> Result<()> {
-        let Block { function, tensors, scratch, rows, .. } = *block;
-        let has_rows = parameters.forms.iter().any(Form::can_be_narrow);
-        if has_rows
-            && rows != DType::FLOAT32
-            && (self.format == Format::Native || !parameters.has_narrow_rows)
+        let Block { function, tensors, scratch, floats, .. } = *block;
+        let has_narrow = parameters.forms.iter().any(|form| form.can_be_narrow);
+        if has_narrow
+            && floats != DType::FLOAT32
+            && (self.format == Format::Native || !parameters.takes(self.format))
         {
             return Err(unsuited());
         }
@@ -151,10 +164,10 @@ impl<'a> Calls<'a> {
                 written |= u64::from(form.is_written) << tensor;
                 let has_even_steps = !parameters.is_dense
                     || self.len == 1
-                    || cores.step == form.dtype.itemsize() as isize;
+                    || cores.step == form.size_in(self.format) as isize;
                 let is_as_long = std::ptr::eq(cores.shape, shape) || cores.shape == shape;
                 cores
-                    .track(form, rows)
+                    .track(form, floats)
                     .filter(|_| is_first && has_even_steps && is_as_long)
                     .ok_or_else(unsuited)
             };
@@ -177,10 +190,7 @@ impl<'a> Calls<'a> {
             if parameters.are_buffered[at] {
                 tracks.buffer = block.workspace.room(len, parameters.outlines[at].size)?;
             }
-            let is_packed = form.is_active && parameters.numbers != Numbers::Plain;
-            let may_be_absent =
-                is_packed || matches!(form.container, Container::Row | Container::Accumulator);
-            if !(tracks.planes[0].first.is_present() || form.is_written && may_be_absent) {
+            if !(tracks.planes[0].first.is_present() || parameters.can_drop(form)) {
                 // An input of this kind is a result's gradient, which a backward function is
                 // differentiated by. The function is linear in it, so any value would do. It is 1, as
                 // the function may skip a gradient of 0.
@@ -220,14 +230,14 @@ impl<'a> Calls<'a> {
         (form, values): (&Form, usize),
         value: Option<f32>,
     ) -> Result<Track> {
-        let size = form.dtype.itemsize();
+        let size = form.size_in(self.format);
         let (count, step) =
             if parameters.is_dense { (self.len, size as isize) } else { (values, 0) };
-        let format = if form.can_be_narrow() { self.format } else { Format::Native };
+        let format = if form.can_be_narrow { self.format } else { Format::Native };
         let first = Plane { format, ..Plane::of(workspace.room(count, size)?) };
         let Some(value) = value else { return Ok(Track { first, step }) };
         for index in 0..count {
-            // SAFETY: there is aligned room for `count` values of the form's dtype, or of a narrower one.
+            // SAFETY: there is aligned room for `count` values of the form's dtype, in the plane's format.
             unsafe {
                 match form.dtype {
                     DType::FLOAT32 => f32::write_at(first, index, value),
@@ -243,7 +253,7 @@ impl<'a> Calls<'a> {
     ///
     /// # Safety
     /// `prepare` must have succeeded for these parameters, and they must have one at `at`. The block
-    /// must have that call, and `format` must be that of its rows.
+    /// must have that call, and `format` must be that of these calls, unless nothing can be narrow.
     #[inline(always)]
     pub unsafe fn source(
         &self,
@@ -259,10 +269,10 @@ impl<'a> Calls<'a> {
         let plane = {
             #[inline(always)]
             |Track { first, step }: Track, can_add: bool, is_certain: bool| {
-                let step = if parameters.is_dense { form.dtype.itemsize() as isize } else { step };
+                let step = if parameters.is_dense { form.size_in(format) as isize } else { step };
                 Plane {
                     start: first.start.wrapping_offset(step.wrapping_mul(call as isize)),
-                    format: if form.can_be_narrow() { format } else { Format::Native },
+                    format: if form.can_be_narrow { format } else { Format::Native },
                     content: match can_add {
                         true => first.content,
                         false if is_certain || first.is_present() => Content::Values,
@@ -278,7 +288,7 @@ impl<'a> Calls<'a> {
         Source {
             is_present: tracks.is_present || !form.is_optional,
             planes: [
-                plane(value, form.can_add(), !form.is_written && !form.is_optional),
+                plane(value, form.can_add(), !(form.is_optional || parameters.can_drop(form))),
                 plane(first, false, false),
                 plane(second, false, false),
             ],
@@ -296,6 +306,16 @@ impl<'a> Calls<'a> {
 }
 
 impl Form {
+    /// The bytes of a value, where those that can be narrow have that format.
+    #[inline(always)]
+    fn size_in(&self, format: Format) -> usize {
+        if self.can_be_narrow && format != Format::Native {
+            size_of::<u16>()
+        } else {
+            self.dtype.itemsize()
+        }
+    }
+
     /// The form of the tensor that has a parameter's gradient.
     pub(super) fn of_gradient(&self, is_taped: bool) -> Self {
         let container = match self.container {
@@ -308,14 +328,14 @@ impl Form {
 }
 
 impl Cores<'_> {
-    /// `None` unless the cores suit a tensor of that form, where rows of `f32` are lent as `rows`.
+    /// `None` unless the cores suit a tensor of that form, where those that can be narrow hold `floats`.
     #[inline(always)]
-    fn track(&self, form: &Form, rows: DType) -> Option<Track> {
+    fn track(&self, form: &Form, floats: DType) -> Option<Track> {
         let content = match (self.role, self.dtype) {
             (role, _) if (role == Role::Read) == form.is_written => return None,
             (Role::Discard, _) if form.can_add() => return Some(NO_TRACK),
             (Role::Sum, DType::FLOAT64) if form.can_add() => Content::Totals,
-            (_, dtype) if dtype != form.lent_as(rows) => return None,
+            (_, dtype) if dtype != form.lent_as(floats) => return None,
             _ => Content::Values,
         };
         Some(Track { first: Plane { content, ..Plane::of(self.start) }, step: self.step })
