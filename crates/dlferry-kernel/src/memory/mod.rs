@@ -44,6 +44,8 @@ pub enum Format {
 
 /// What is behind a [`Plane`].
 #[derive(Clone, Copy, PartialEq)]
+// A whole word leaves no padding to copy.
+#[repr(usize)]
 pub enum Content {
     /// The values, in its format.
     Values,

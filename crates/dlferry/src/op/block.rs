@@ -44,7 +44,8 @@ pub struct Block<'a> {
     pub(super) scratch: &'a [Vec<usize>],
     pub(super) scalars: &'a [ScalarValue],
     pub(super) level: Level,
-    pub(super) team: Option<&'a dyn Team>,
+    /// It is one word, since reading two that were just written stalls a small call.
+    pub(super) team: Option<&'a &'a dyn Team>,
     pub(super) workspace: &'a mut Workspace,
     /// Whether every element of every written core has been set. It starts as false.
     pub(super) is_done: bool,
@@ -62,26 +63,32 @@ impl Block<'_> {
     pub(super) unsafe fn run(mut self, instance: &Instance) -> Result<()> {
         let function = self.function;
         // SAFETY: the inputs are initialised.
-        unsafe { self.check_indices(0..function.reads) }?;
+        unsafe { self.check_indices(function, 0..function.reads) }?;
         // The tensors hold plain numbers, which a panic cannot leave invalid.
         catch_unwind(AssertUnwindSafe(|| (instance.run)(&mut self))).map_err(panicked)??;
         if !self.is_done {
             bail!(Panic, "the function was never called");
         }
         // SAFETY: the results have now been set. A team has none that hold indices in a row.
-        unsafe { self.check_indices(function.reads..function.tensors.len()) }
+        unsafe { self.check_indices(function, function.reads..function.tensors.len()) }
     }
 
+    /// `function` is the block's, which is a constant only until the block has been lent out.
+    ///
     /// # Safety
     /// The cores of those tensors must have been set.
     #[inline(always)]
-    unsafe fn check_indices(&self, tensors: std::ops::Range<usize>) -> Result<()> {
+    unsafe fn check_indices(
+        &self,
+        function: &Function,
+        tensors: std::ops::Range<usize>,
+    ) -> Result<()> {
         for at in tensors {
-            let form = &self.function.instances[0].forms[at];
+            let form = &function.instances[0].forms[at];
             if form.holds_indices
                 && let Some(cores) = self.tensors[at].as_ref().filter(|it| it.role != Role::Discard)
             {
-                let name = self.function.tensors[at].name;
+                let name = function.tensors[at].name;
                 // SAFETY: the block has `len` cores, which the caller says have been set.
                 unsafe { indices::check(name, form, cores, self.len, self.level) }?;
             }

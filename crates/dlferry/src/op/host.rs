@@ -104,17 +104,21 @@ pub(super) fn dtype_of_floats(
     instance: &Instance,
     operands: &[Option<Operand<'_>>],
 ) -> DType {
-    let forms = instance.forms.iter().zip(operands.iter().take(function.tensors.len()));
-    let mut held = forms
-        .filter(|(form, _)| form.can_be_narrow)
-        .flat_map(|(_, it)| it)
-        .filter(|it| it.role != Role::Discard);
-    let narrow = instance.dtype.filter(|&dtype| {
-        dtype == DType::BFLOAT16 || dtype == DType::FLOAT16 && !is_dense(instance.forms)
-    });
+    let narrow = match instance.dtype {
+        Some(DType::BFLOAT16) if instance.takes_narrow => DType::BFLOAT16,
+        Some(DType::FLOAT16) if instance.takes_narrow && !is_dense(instance.forms) => {
+            DType::FLOAT16
+        }
+        _ => return DType::FLOAT32,
+    };
+    for (form, operand) in instance.forms.iter().zip(operands).take(function.tensors.len()) {
+        if form.can_be_narrow
+            && operand.is_some_and(|it| it.role != Role::Discard && it.dtype != narrow)
+        {
+            return DType::FLOAT32;
+        }
+    }
     narrow
-        .filter(|&dtype| instance.takes_narrow && held.all(|it| it.dtype == dtype))
-        .unwrap_or(DType::FLOAT32)
 }
 
 /// Runs one block, whose tensors of 16-bit floats pass through a buffer of `f32` on the stack.
@@ -231,7 +235,10 @@ fn as_one_block<'a>(
 /// Calls `step` with each number below `count`, until it gives `None`. The first few calls are written
 /// out, so that all that an operator's definition says about those tensors is a constant in each.
 #[inline(always)]
-fn for_each_unrolled(count: usize, mut step: impl FnMut(usize) -> Option<()>) -> Option<()> {
+pub(super) fn for_each_unrolled(
+    count: usize,
+    mut step: impl FnMut(usize) -> Option<()>,
+) -> Option<()> {
     if count > 0 {
         step(0)?;
     }
@@ -241,7 +248,7 @@ fn for_each_unrolled(count: usize, mut step: impl FnMut(usize) -> Option<()>) ->
     if count > 2 {
         step(2)?;
     }
-    (3..count).try_for_each(step)
+    if count > 3 { (3..count).try_for_each(step) } else { Some(()) }
 }
 
 /// Guesses the work of one call from the cores' shapes. The guess is the larger of visiting each value

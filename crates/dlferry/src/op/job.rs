@@ -214,7 +214,7 @@ impl Job<'_> {
                 scratch,
                 scalars,
                 level,
-                team,
+                team: team.as_ref(),
                 workspace,
                 is_done: false,
             };

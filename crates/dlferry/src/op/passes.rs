@@ -198,7 +198,10 @@ const fn are_alike(a: &[Form], b: &[Form]) -> bool {
 macro_rules! for_each_call {
     ($block:ident, $parameters:expr, avx512: $has_avx512:literal, |$calls:pat_param, $sources:ident, $vectors:ident| $call:expr) => {{
         let mut calls = Calls::of($block);
-        calls.prepare($block, const { &$parameters })?;
+        match const { matches!($parameters.numbers, Numbers::Plain) && !cfg!(debug_assertions) } {
+            true => calls.prepare($block, const { &$parameters }),
+            false => calls.prepare_any($block, const { &$parameters }),
+        }?;
         let calls = &calls;
         let work = {
             #[inline(always)]
@@ -244,7 +247,7 @@ fn plainly<T, C: Callable<T, List: FormList<T>, Error = Error>>(
 ) -> Result<()> {
     const { assert!(Parameters::of::<T, C::List>().are_plain()) };
     for_each_call!(block, Parameters::of::<T, C::List>(), avx512: true, |calls, sources, vectors| {
-        let context = Context { team: calls.team, ..Context::new(vectors) };
+        let context = Context { team: calls.team.copied(), ..Context::new(vectors) };
         // SAFETY: the sources suit the parameters, except that those of a dense function may be narrow.
         // What one call is lent is gone before the next.
         unsafe {

@@ -10,6 +10,7 @@ use dlferry_kernel::row::Team;
 use super::block::{Block, Cores};
 use super::definition::Wire;
 use super::forms::Form;
+use super::host::for_each_unrolled;
 use super::workspace::Workspace;
 use crate::DType;
 use crate::engine::walk::Role;
@@ -43,6 +44,7 @@ pub(super) struct Parameters {
 
 impl Parameters {
     /// Whether the loop is compiled for a narrow format.
+    #[inline(always)]
     pub const fn takes(&self, format: Format) -> bool {
         self.takes_narrow && !(self.is_dense && matches!(format, Format::Half))
     }
@@ -66,8 +68,16 @@ impl Parameters {
 /// A plane for each call of a block.
 #[derive(Clone, Copy)]
 struct Track {
-    first: Plane,
+    start: *mut u8,
     step: isize,
+    content: Content,
+}
+
+impl Track {
+    #[inline(always)]
+    fn is_present(self) -> bool {
+        self.content != Content::Absent
+    }
 }
 
 /// A [`Source`] for each call of a block.
@@ -81,7 +91,7 @@ struct Tracks<'a> {
     shape: &'a [usize],
 }
 
-const NO_TRACK: Track = Track { first: Plane::ABSENT, step: 0 };
+const NO_TRACK: Track = Track { start: std::ptr::null_mut(), step: 0, content: Content::Absent };
 const NO_TRACKS: Tracks<'_> = Tracks {
     is_present: false,
     planes: [NO_TRACK; 3],
@@ -94,7 +104,7 @@ const NO_TRACKS: Tracks<'_> = Tracks {
 /// The calls of a block, whose memory suits some [`Parameters`].
 pub(super) struct Calls<'a> {
     pub len: usize,
-    pub team: Option<&'a dyn Team>,
+    pub team: Option<&'a &'a dyn Team>,
     /// That of all the tensors that can be narrow.
     pub format: Format,
     tracks: ArrayVec<Tracks<'a>, MOST_PARAMETERS>,
@@ -113,9 +123,11 @@ impl<'a> Calls<'a> {
 
     /// Finds the memory of each parameter. It fails unless that suits the parameter, and unless the
     /// calls will write every tensor that is to be written.
-    #[inline(never)]
+    ///
+    /// A small call gains by a copy of this that is made for its parameters.
+    #[inline(always)]
     pub fn prepare(&mut self, block: &mut Block<'a>, parameters: &Parameters) -> Result<()> {
-        let Block { function, tensors, scratch, floats, .. } = *block;
+        let Block { tensors, floats, .. } = *block;
         let has_narrow = parameters.forms.iter().any(|form| form.can_be_narrow);
         if has_narrow
             && floats != DType::FLOAT32
@@ -124,44 +136,94 @@ impl<'a> Calls<'a> {
             return Err(unsuited());
         }
         block.workspace.reset();
-        let is_reverse = matches!(parameters.numbers, Numbers::Slots | Numbers::Taped);
         let mut written = 0_u64;
-        for (at, form) in parameters.forms.iter().enumerate() {
-            let own =
-                Wire { model: at as u8, planes: [Some(at as u8), None, None], gradient: None };
-            let wire = function.wires.get(at).unwrap_or(&own);
-            let shape = match tensors.get(usize::from(wire.model)) {
-                Some(cores) => cores.as_ref().map(|cores| cores.shape),
-                None => scratch.get(usize::from(wire.model) - tensors.len()).map(Vec::as_slice),
-            };
-            let Some(shape) = shape else {
-                if !form.is_optional {
-                    return Err(unsuited());
-                }
-                self.tracks.push(NO_TRACKS);
-                continue;
-            };
-            let values = shape.iter().fold(1_usize, |values, &len| values.saturating_mul(len));
-            let len = if form.lanes == 1 { values } else { values / form.lanes };
-            if len * form.lanes != values || form.container == Container::One && len != 1 {
+        let mut outcome = Ok(());
+        for_each_unrolled(
+            parameters.forms.len(),
+            #[inline(always)]
+            |at| {
+                outcome = self.add(block, parameters, at, &mut written);
+                outcome.is_ok().then_some(())
+            },
+        );
+        outcome?;
+        let is_written = |(at, cores): (usize, &Option<Cores<'_>>)| {
+            cores.as_ref().is_none_or(|it| it.role == Role::Read || written >> at & 1 == 1)
+        };
+        // Each parameter of a plain function has the tensor at its own place, and has checked its role.
+        let are_all_written = match parameters.numbers {
+            Numbers::Plain => tensors.len() <= parameters.forms.len(),
+            _ => tensors.iter().enumerate().all(is_written),
+        };
+        let is_suited =
+            are_all_written && (!parameters.has_one_length || self.have_one_length(parameters));
+        if is_suited { Ok(()) } else { Err(unsuited()) }
+    }
+
+    fn have_one_length(&self, parameters: &Parameters) -> bool {
+        let is_row =
+            |(it, form): &(&Tracks<'_>, &Form)| it.is_present && form.container == Container::Row;
+        let mut lens =
+            self.tracks.iter().zip(parameters.forms).filter(is_row).map(|(it, _)| it.len);
+        let first = lens.next();
+        lens.all(|len| Some(len) == first)
+    }
+
+    /// The copy of [`prepare`](Self::prepare) that all derivatives share.
+    #[inline(never)]
+    pub fn prepare_any(&mut self, block: &mut Block<'a>, parameters: &Parameters) -> Result<()> {
+        self.prepare(block, parameters)
+    }
+
+    /// Finds the memory of the next parameter. `written` has a bit for each tensor that one writes.
+    #[inline(always)]
+    fn add(
+        &mut self,
+        block: &mut Block<'a>,
+        parameters: &Parameters,
+        at: usize,
+        written: &mut u64,
+    ) -> Result<()> {
+        let Block { function, tensors, scratch, floats, .. } = *block;
+        let form = &parameters.forms[at];
+        let is_reverse = matches!(parameters.numbers, Numbers::Slots | Numbers::Taped);
+        let own = Wire { model: at as u8, planes: [Some(at as u8), None, None], gradient: None };
+        let wire =
+            function.wires.get(at).filter(|_| parameters.numbers != Numbers::Plain).unwrap_or(&own);
+        let shape = match tensors.get(usize::from(wire.model)) {
+            Some(cores) => cores.as_ref().map(|cores| cores.shape),
+            None => scratch.get(usize::from(wire.model) - tensors.len()).map(Vec::as_slice),
+        };
+        let Some(shape) = shape else {
+            if !form.is_optional {
                 return Err(unsuited());
             }
-            // The threads of a team share just the results that the definition says are rows.
-            let is_row = |form: &Form| form.container == Container::Row;
-            if self.team.is_some()
-                && (parameters.numbers != Numbers::Plain
-                    || function.instances[0].forms.get(at).map(is_row) != Some(is_row(form)))
-            {
-                return Err(unsuited());
-            }
-            let mut track = |tensor: Option<u8>, form: &Form| {
+            self.tracks.push(NO_TRACKS);
+            return Ok(());
+        };
+        let values = shape.iter().fold(1_usize, |values, &len| values.saturating_mul(len));
+        let len = if form.lanes == 1 { values } else { values / form.lanes };
+        if len * form.lanes != values || form.container == Container::One && len != 1 {
+            return Err(unsuited());
+        }
+        // The threads of a team share just the results that the definition says are rows.
+        let is_row = |form: &Form| form.container == Container::Row;
+        if self.team.is_some()
+            && (parameters.numbers != Numbers::Plain
+                || function.instances[0].forms.get(at).map(is_row) != Some(is_row(form)))
+        {
+            return Err(unsuited());
+        }
+        let mut track = {
+            #[inline(always)]
+            |tensor: Option<u8>, form: &Form| {
                 let Some((tensor, Some(cores))) =
                     tensor.and_then(|at| Some((at, tensors.get(usize::from(at))?)))
                 else {
                     return Ok(NO_TRACK);
                 };
-                let is_first = !form.is_written || written >> tensor & 1 == 0;
-                written |= u64::from(form.is_written) << tensor;
+                let is_first = !form.is_written || *written >> tensor & 1 == 0;
+                *written |= u64::from(form.is_written) << tensor;
                 let has_even_steps = !parameters.is_dense
                     || self.len == 1
                     || cores.step == form.size_in(self.format) as isize;
@@ -170,54 +232,38 @@ impl<'a> Calls<'a> {
                     .track(form, floats)
                     .filter(|_| is_first && has_even_steps && is_as_long)
                     .ok_or_else(unsuited)
-            };
-            let mut tracks = Tracks { is_present: true, len, shape, ..NO_TRACKS };
-            if !(is_reverse && form.is_active && form.is_written) {
-                tracks.planes[0] = track(wire.planes[0], form)?;
             }
-            if parameters.numbers != Numbers::Plain && form.is_active {
-                if !form.is_written {
-                    tracks.planes[1] = track(wire.planes[1], form)?;
-                    tracks.planes[2] = track(wire.planes[2], form)?;
-                }
-                if is_reverse {
-                    tracks.gradient = track(
-                        wire.gradient,
-                        &form.of_gradient(parameters.numbers == Numbers::Taped),
-                    )?;
-                }
-            }
-            if parameters.are_buffered[at] {
-                tracks.buffer = block.workspace.room(len, parameters.outlines[at].size)?;
-            }
-            if !(tracks.planes[0].first.is_present() || parameters.can_drop(form)) {
-                // An input of this kind is a result's gradient, which a backward function is
-                // differentiated by. The function is linear in it, so any value would do. It is 1, as
-                // the function may skip a gradient of 0.
-                let value = (!form.is_written).then_some(1.0);
-                tracks.planes[0] =
-                    self.stand_in(block.workspace, parameters, (form, values), value)?;
-            }
-            if parameters.is_gradient_certain(form) && !tracks.gradient.first.is_present() {
-                let value = form.is_written.then_some(0.0);
-                tracks.gradient =
-                    self.stand_in(block.workspace, parameters, (form, values), value)?;
-            }
-            self.tracks.push(tracks);
-        }
-        let is_written = |(at, cores): (usize, &Option<Cores<'_>>)| {
-            cores.as_ref().is_none_or(|it| it.role == Role::Read || written >> at & 1 == 1)
         };
-        let rows = self
-            .tracks
-            .iter()
-            .zip(parameters.forms)
-            .filter(|(it, form)| it.is_present && form.container == Container::Row);
-        let mut lens = rows.map(|(it, _)| it.len).filter(|_| parameters.has_one_length);
-        let first = lens.next();
-        let is_suited =
-            tensors.iter().enumerate().all(is_written) && lens.all(|len| Some(len) == first);
-        if is_suited { Ok(()) } else { Err(unsuited()) }
+        let mut tracks = Tracks { is_present: true, len, shape, ..NO_TRACKS };
+        if !(is_reverse && form.is_active && form.is_written) {
+            tracks.planes[0] = track(wire.planes[0], form)?;
+        }
+        if parameters.numbers != Numbers::Plain && form.is_active {
+            if !form.is_written {
+                tracks.planes[1] = track(wire.planes[1], form)?;
+                tracks.planes[2] = track(wire.planes[2], form)?;
+            }
+            if is_reverse {
+                tracks.gradient =
+                    track(wire.gradient, &form.of_gradient(parameters.numbers == Numbers::Taped))?;
+            }
+        }
+        if parameters.are_buffered[at] {
+            tracks.buffer = block.workspace.room(len, parameters.outlines[at].size)?;
+        }
+        if !(tracks.planes[0].is_present() || parameters.can_drop(form)) {
+            // An input of this kind is a result's gradient, which a backward function is
+            // differentiated by. The function is linear in it, so any value would do. It is 1, as
+            // the function may skip a gradient of 0.
+            let value = (!form.is_written).then_some(1.0);
+            tracks.planes[0] = self.stand_in(block.workspace, parameters, (form, values), value)?;
+        }
+        if parameters.is_gradient_certain(form) && !tracks.gradient.is_present() {
+            let value = form.is_written.then_some(0.0);
+            tracks.gradient = self.stand_in(block.workspace, parameters, (form, values), value)?;
+        }
+        self.tracks.push(tracks);
+        Ok(())
     }
 
     /// Room for a core of that many values, where no tensor stands behind it. It is filled with
@@ -235,7 +281,8 @@ impl<'a> Calls<'a> {
             if parameters.is_dense { (self.len, size as isize) } else { (values, 0) };
         let format = if form.can_be_narrow { self.format } else { Format::Native };
         let first = Plane { format, ..Plane::of(workspace.room(count, size)?) };
-        let Some(value) = value else { return Ok(Track { first, step }) };
+        let track = Track { start: first.start, step, content: Content::Values };
+        let Some(value) = value else { return Ok(track) };
         for index in 0..count {
             // SAFETY: there is aligned room for `count` values of the form's dtype, in the plane's format.
             unsafe {
@@ -246,7 +293,7 @@ impl<'a> Calls<'a> {
                 }
             }
         }
-        Ok(Track { first, step })
+        Ok(track)
     }
 
     /// Where a parameter's core is in one call.
@@ -268,14 +315,15 @@ impl<'a> Calls<'a> {
         // All that is known while compiling is restated, so that the loop need not ask.
         let plane = {
             #[inline(always)]
-            |Track { first, step }: Track, can_add: bool, is_certain: bool| {
-                let step = if parameters.is_dense { form.size_in(format) as isize } else { step };
+            |track: Track, can_add: bool, is_certain: bool| {
+                let step =
+                    if parameters.is_dense { form.size_in(format) as isize } else { track.step };
                 Plane {
-                    start: first.start.wrapping_offset(step.wrapping_mul(call as isize)),
+                    start: track.start.wrapping_offset(step.wrapping_mul(call as isize)),
                     format: if form.can_be_narrow { format } else { Format::Native },
                     content: match can_add {
-                        true => first.content,
-                        false if is_certain || first.is_present() => Content::Values,
+                        true => track.content,
+                        false if is_certain || track.is_present() => Content::Values,
                         false => Content::Absent,
                     },
                 }
@@ -338,7 +386,7 @@ impl Cores<'_> {
             (_, dtype) if dtype != form.lent_as(floats) => return None,
             _ => Content::Values,
         };
-        Some(Track { first: Plane { content, ..Plane::of(self.start) }, step: self.step })
+        Some(Track { start: self.start, step: self.step, content })
     }
 }
 
