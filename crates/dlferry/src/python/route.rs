@@ -1,6 +1,6 @@
 //! Which way in suits each Python type, decided once.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -42,14 +42,16 @@ const CACHE_PROBES: usize = 8;
 
 /// Open addressing with no removal. An entry holds its type, so that the address is never
 /// reused; a program that makes types without end just finds the cache full.
-static CACHE: [OnceLock<(Py<PyType>, TypeInfo)>; CACHE_SLOTS] =
-    [const { OnceLock::new() }; CACHE_SLOTS];
+/// It is on the heap, since an empty slot is not zeros and would take room in the library's file.
+static CACHE: LazyLock<Box<[Slot]>> =
+    LazyLock::new(|| (0..CACHE_SLOTS).map(|_| Slot::new()).collect());
 
-fn slots(
-    class: *mut ffi::PyTypeObject,
-) -> impl Iterator<Item = &'static OnceLock<(Py<PyType>, TypeInfo)>> {
+type Slot = OnceLock<(Py<PyType>, TypeInfo)>;
+
+fn slots(class: *mut ffi::PyTypeObject) -> impl Iterator<Item = &'static Slot> {
     let first = class.addr().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
-    (0..CACHE_PROBES).map(move |probe| &CACHE[(first + probe) % CACHE_SLOTS])
+    let cache = &CACHE[..CACHE_SLOTS];
+    (0..CACHE_PROBES).map(move |probe| &cache[(first + probe) % CACHE_SLOTS])
 }
 
 #[inline]

@@ -148,10 +148,16 @@ impl<'a> Operand<'a> {
         })
     }
 
+    /// Only operators sum, so a build without them has none of that code.
+    #[inline(always)]
+    fn is_summed(&self) -> bool {
+        cfg!(feature = "op") && self.role == Role::Sum
+    }
+
     /// Whether calls that follow each other can be given the very same core.
     #[inline]
     fn can_repeat(&self) -> bool {
-        self.can_add && matches!(self.role, Role::Sum | Role::Discard)
+        cfg!(feature = "op") && self.can_add && matches!(self.role, Role::Sum | Role::Discard)
     }
 
     #[inline]

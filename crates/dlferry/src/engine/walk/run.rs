@@ -346,7 +346,7 @@ impl std::ops::DerefMut for Sums {
     }
 }
 
-/// What one thread needs to run tiles. Each list has an entry for each stage.
+/// What one thread needs to run tiles. Each list has an entry for each stage, but only operators have totals.
 struct Worker<'a, const N: usize> {
     tiles: &'a Tiles<'a, N>,
     /// Each buffer, with the offset and the edges of the tile that it holds.
@@ -363,7 +363,8 @@ impl<'a, const N: usize> Worker<'a, N> {
         for stage in &tiles.stages {
             buffers.push((Buffer::new(stage.buffer_bytes)?, None));
         }
-        let totals = tiles.stages.iter().map(|it| Sums::new(it.totals)).collect::<Result<_>>()?;
+        let stages = tiles.stages.iter().filter(|_| cfg!(feature = "op"));
+        let totals = stages.map(|it| Sums::new(it.totals)).collect::<Result<_>>()?;
         Ok(Self { tiles, buffers, totals, plans: [None, None] })
     }
 
@@ -375,7 +376,7 @@ impl<'a, const N: usize> Worker<'a, N> {
     unsafe fn run(&mut self, share: Share, kernel: Kernel<'_, N>) -> Result<()> {
         let tiles = self.tiles;
         let stores_totals =
-            share.count <= tiles.groups && tiles.stages.iter().any(|stage| stage.totals > 0);
+            share.count <= tiles.groups && tiles.walk.operands.iter().any(Operand::is_summed);
         for number in tiles.numbers(share) {
             // SAFETY: the tile is in this share alone, and so is its group if that is stored.
             unsafe {
@@ -399,7 +400,7 @@ impl<'a, const N: usize> Worker<'a, N> {
         let mut seen = walk.cursors(&tile.offset);
         for (index, (&Stage { at, totals, .. }, copies)) in zip(stages, &*copies).enumerate() {
             let (buffer, holds) = &mut self.buffers[index];
-            seen[at] = match totals > 0 && walk.operands[at].can_add {
+            seen[at] = match totals > 0 && walk.operands[at].can_repeat() {
                 true => Cursor::of_buffer(self.totals[index].as_mut_ptr(), totals),
                 false => buffer.start(),
             };
@@ -427,7 +428,7 @@ impl<'a, const N: usize> Worker<'a, N> {
             // SAFETY: the kernel has finished with the buffer, which is made for the tile. The tile
             // is inside the operand, and no other thread has it.
             unsafe {
-                if operand.role == Role::Sum {
+                if operand.is_summed() {
                     #[cfg(feature = "op")]
                     if !operand.can_add {
                         let (buffer, totals) = (&self.buffers[index].0, &mut self.totals[index]);

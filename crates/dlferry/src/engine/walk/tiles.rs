@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::plan::closest_axis;
-use super::{Block, Order, Role, Share, Walk};
+use super::{Block, Order, Share, Walk};
 use crate::dtype::DType;
 use crate::engine::axes::{Axes, Axis, Offset};
 use crate::engine::cast::Cast;
@@ -95,20 +95,21 @@ impl<'a, const N: usize> Tiles<'a, N> {
         let stage = |&at: &usize| {
             let operand = &walk.operands[at];
             let mut buffer_bytes = lay_out(&mut seen, at, operand.seen, walk.keeps_repeats(at));
-            if operand.can_repeat() && operand.role == Role::Sum {
+            if operand.can_repeat() && operand.is_summed() {
                 // The kernel is given the totals, which are laid out in the same way.
                 buffer_bytes = 0;
             }
-            let totals = match operand.role {
-                Role::Sum => lay_out(&mut totals, at, DType::FLOAT64, true) / size_of::<f64>(),
-                _ => 0,
+            let totals = match operand.is_summed() {
+                true => lay_out(&mut totals, at, DType::FLOAT64, true) / size_of::<f64>(),
+                false => 0,
             };
             Stage { at, buffer_bytes, totals }
         };
         let stages: Vec<_> = staged.iter().map(stage).collect();
 
         // Every operand that is summed repeats along the same axes.
-        let summed = stages.iter().find(|stage| stage.totals > 0);
+        let summed =
+            stages.iter().find(|stage| walk.operands[stage.at].is_summed() && stage.totals > 0);
         let is_summed = |axis: usize| summed.is_some_and(|it| axes[axis].strides[it.at] == 0);
         let counts = axes.iter().zip(&seen).map(|(axis, tile)| axis.len.div_ceil(tile.len));
         let mut cuts: Vec<_> = counts.enumerate().filter(|(_, count)| *count > 1).collect();
@@ -206,7 +207,7 @@ impl<'a, const N: usize> Tiles<'a, N> {
         });
 
         let mut adding = Axes::new();
-        let (layout, dtype) = if operand.role == Role::Sum {
+        let (layout, dtype) = if operand.is_summed() {
             adding.push(Axis::new(operand.core().iter().product(), 1, 1));
             for (axis, totals) in tile.iter().zip(&self.totals) {
                 let src = axis.strides[at] / operand.seen.itemsize() as isize;

@@ -18,7 +18,8 @@ macro_rules! levels {
                 work(Vectors::$level)
             }
             // Only an available level is ever chosen, and asking about that is the quicker test.
-            let is_chosen = CHOSEN.load(Ordering::Relaxed) == Level::$level as u8;
+            let levels = Level::$level as u8..=Level::Avx512 as u8;
+            let is_chosen = levels.contains(&CHOSEN.load(Ordering::Relaxed));
             assert!(is_chosen || $is_available(), "only an available level is handed out");
             // SAFETY: the processor has those features.
             unsafe { call(work) }

@@ -4,14 +4,14 @@ pub(super) mod blocks;
 pub(super) mod levels;
 pub(super) mod loops;
 
-#[inline]
+#[cold]
 pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("f16c")
         && is_x86_feature_detected!("fma")
 }
 
-#[inline]
+#[cold]
 pub(super) fn has_avx512() -> bool {
     has_avx2()
         && is_x86_feature_detected!("avx512f")

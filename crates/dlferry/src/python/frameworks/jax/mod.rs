@@ -12,7 +12,6 @@
 
 mod private;
 
-use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::intern;
@@ -327,18 +326,19 @@ fn compute_stream(py: Python<'_>, device: Device) -> PyResult<Option<KeptStream>
 
 /// The compute stream of `gpu`, which is JAX's object for `device`. XLA is asked only once.
 fn compute_stream_of(gpu: &Object<'_>, device: Device) -> PyResult<Option<Stream>> {
-    type Known = BTreeMap<i32, (Py<PyAny>, Option<Stream>)>;
-    static KNOWN: Mutex<Known> = Mutex::new(BTreeMap::new());
+    type Known = Vec<(Device, Py<PyAny>, Option<Stream>)>;
+    static KNOWN: Mutex<Known> = Mutex::new(Vec::new());
     let py = gpu.py();
     let mut known = KNOWN.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
-    Ok(match known.get(&device.id()) {
-        Some((asked, stream)) if asked.is(gpu) => *stream,
+    Ok(match known.iter().find(|(it, ..)| *it == device) {
+        Some((_, asked, stream)) if asked.is(gpu) => *stream,
         _ => {
             // A new thread is outside the caller's traces, meshes and other settings.
             let asked = gpu.clone().unbind();
             let ask = |py: Python<'_>| ask_for_stream(asked.bind(py)).ok().flatten();
             let stream = on_new_thread(py, ask)?.flatten();
-            known.insert(device.id(), (asked, stream));
+            known.retain(|(it, ..)| *it != device);
+            known.push((device, asked, stream));
             stream
         }
     })
