@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import programs
 from support.forge import Forged
+from support.frameworks import aligned
 from support.switch import USES_PRIVATE_APIS
 from support.threads import on_a_joined_thread
 
@@ -159,8 +160,8 @@ ORIGINS = {
     "beside its lazy clone": lambda x, _: lazily_cloned(x, keep=True),
     "a result of Rust's": lambda x, _: ex.add(x, torch.zeros(LARGE)),
     "a copy by convert": lambda x, _: dlferry.convert(x, "torch", copy=True),
-    "from NumPy": lambda x, _: torch.from_numpy(x.numpy().copy()),
-    "converted from NumPy": lambda x, _: dlferry.convert(x.numpy().copy(), "torch"),
+    "from NumPy": lambda x, _: torch.from_numpy(aligned(x.numpy())),
+    "converted from NumPy": lambda x, _: dlferry.convert(aligned(x.numpy()), "torch"),
     "shared": lambda x, _: x.share_memory_(),
     "mapped": memory_mapped,
 }
