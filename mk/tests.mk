@@ -5,6 +5,10 @@
 	test-resnet wire-env resnet example-ray example-resnet test-each-feature test-heavy-adapters \
 	test-neon
 
+# The long runs of pytest use two processes. Each file stays in one, since its tests share fixtures.
+# `ARGS="-n 0"` runs them in pytest's own process, as a debugger needs.
+IN_PARALLEL := -n 2 --dist loadfile
+
 test-rust: env
 	cargo test --features "$(TEST_FEATURES:%=dlferry/%)"
 	cargo test -p dlferry-operators --no-default-features
@@ -13,7 +17,7 @@ test-rust: env
 test-python test-public-apis: OPERATORS_PROFILE := $(UNOPTIMISED)
 
 test-python: env package example probe operators probe-operators cuda-example
-	$(PY) -m pytest -q $(ARGS)
+	$(PY) -m pytest -q $(IN_PARALLEL) $(ARGS)
 
 BOUNDARY_TESTS := $(patsubst %,tests/exchange/test_%.py,arguments autograd borrows example \
 		lifetimes odd_sources release routes torch) \
@@ -27,12 +31,13 @@ without = -k '$(foreach word,$(1),not $(word) and) test_'
 
 # What a release of PyTorch or JAX would leave of dlferry, if it renamed all of its private names.
 test-public-apis: env package example probe operators probe-operators
-	DLFERRY_PRIVATE_APIS=0 $(PY) -m pytest -q -m 'not holds_memory' $(BOUNDARY_TESTS) \
+	DLFERRY_PRIVATE_APIS=0 $(PY) -m pytest -q $(IN_PARALLEL) -m 'not holds_memory' $(BOUNDARY_TESTS) \
 		$(OPERATOR_TESTS) $(patsubst %,tests/convert/test_%.py,batches convert_pairs) $(ARGS)
 
 test-compiled: env probe-operators
 	$(call install,examples/operators)
-	$(PY) -m pytest -q $(patsubst %,tests/operators/test_operators%.py,_compiled _misuse) \
+	$(PY) -m pytest -q $(IN_PARALLEL) \
+		$(patsubst %,tests/operators/test_operators%.py,_compiled _misuse) \
 		tests/operators/test_operators.py tests/operators/test_examples.py $(ARGS)
 
 QUICK_RELEASE := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16

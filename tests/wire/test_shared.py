@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -88,4 +89,9 @@ def test_nothing_is_left_when_every_process_is_killed(tmp_path):
     # Memory that no name links to is freed with its last descriptor.
     assert links == b"0\n"
     # Elsewhere `multiprocessing` passes the descriptor, and leaves its own socket.
-    assert all(sys.platform != "linux" and "pymp" in path.name for path in names() - before)
+    left = {path for path in names() - before if sys.platform == "linux" or "pymp" not in path.name}
+    # Tests in other processes use /dev/shm too, but their names go away.
+    deadline = time.monotonic() + 60
+    while left := left & names():
+        assert time.monotonic() < deadline, left
+        time.sleep(0.01)
