@@ -385,16 +385,22 @@ fn methods(function: &Function, is_checkable: bool) -> TokenStream {
     let parameters = quote!(#(#parameters),*);
     let arguments = quote!(&[#(#inputs.into()),*], &[#(#scalars),*]);
     let count = results.len();
-    let check = is_checkable.then(|| quote! {
-        /// Compares the gradients that the backward function gives for these arguments with those that
-        /// `backward = auto` would derive. It is for a test, and is sharpest in float64.
-        ///
-        /// # Errors
-        /// If the call fails, or the two differ in the first half of their digits.
-        #[inline]
-        #[allow(clippy::useless_conversion)]
-        pub fn check_backward(#parameters) -> ::dlferry::Result<()> {
-            __op::check_backward::<#count>(&__DEFINITION, <Self as __op::Differentiable>::PASSES, #arguments)
+    let check = is_checkable.then(|| {
+        quote! {
+            /// Compares the gradients that the backward function gives for these arguments with those that
+            /// `backward = auto` would derive. It is for a test, and is sharpest in float64.
+            ///
+            /// # Errors
+            /// If the call fails, or the two differ in the first half of their digits.
+            #[inline]
+            #[allow(clippy::useless_conversion)]
+            pub fn check_backward(#parameters) -> ::dlferry::Result<()> {
+                static __DERIVED: ::std::sync::OnceLock<::core::option::Option<__op::Function>> =
+                    ::std::sync::OnceLock::new();
+                __op::check_backward::<#count>(
+                    &__DEFINITION, <Self as __op::Differentiable>::PASSES, &__DERIVED, #arguments
+                )
+            }
         }
     });
     quote! {

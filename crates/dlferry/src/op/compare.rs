@@ -1,5 +1,7 @@
 //! Compares a backward function that is written by hand with the derived one.
 
+use std::sync::OnceLock;
+
 use super::call::{Call, Outline, about, call};
 use super::definition::{Definition, Function, Passes, ScalarValue, Slot};
 use super::family::MEMBERS;
@@ -7,10 +9,12 @@ use super::link::has_gradient;
 use crate::error::{Result, bail};
 use crate::{DType, Tensor};
 
-/// What an operator's `check_backward` does. `passes` are those of its forward function.
+/// What an operator's `check_backward` does. `passes` are those of its forward function. The
+/// derived gradient is kept in `derived`, since a function's description is never freed.
 pub fn check_backward<const RESULTS: usize>(
     definition: &Definition,
     passes: Option<Passes>,
+    derived: &OnceLock<Option<Function>>,
     inputs: &[Option<&Tensor>],
     scalars: &[ScalarValue],
 ) -> Result<()> {
@@ -18,9 +22,9 @@ pub fn check_backward<const RESULTS: usize>(
     let forward = &definition.forward;
     let compare = || {
         let written = definition.derivative(0)?;
-        let Some(derived) = passes
-            .and_then(|it| MEMBERS[0].make(forward, forward, &it, &|at| has_gradient(written, at)))
-        else {
+        let derive =
+            || MEMBERS[0].make(forward, forward, &passes?, &|at| has_gradient(written, at));
+        let Some(derived) = derived.get_or_init(derive) else {
             bail!(Unsupported, "no gradient can be derived for what its backward function takes");
         };
         let weights = results
@@ -30,7 +34,7 @@ pub fn check_backward<const RESULTS: usize>(
             .collect::<Result<Vec<_>>>()?;
         let gradients =
             |function| gradients(definition, function, (inputs, scalars), results, &weights);
-        let derived = gradients(&derived)?;
+        let derived = gradients(derived)?;
         for (origin, own) in gradients(written)? {
             if let Some((_, derived)) = derived.iter().find(|(it, _)| *it == origin) {
                 expect_close(forward.tensors[origin].name, &own, derived)?;

@@ -116,7 +116,8 @@ impl Definition {
 
 impl Member {
     /// This function, made from `base`, which is the forward function or a backward one. `is_needed`
-    /// says which of the forward function's results it is to differentiate.
+    /// says which of the forward function's results it is to differentiate. The result's parts are
+    /// never freed, so the caller makes it once and keeps it.
     pub(super) fn make(
         &self,
         forward: &Function,
