@@ -42,9 +42,11 @@ test-free-threaded bench-threads: override export CARGO_TARGET_DIR := $(FREE_TAR
 test-operators-oldest: .build/recent-torch-2-11/.ready
 test-operators-newest: .build/recent-peers/.ready
 
+# The training demo is left to `test-compiled`, since it takes minutes on unoptimised operators.
 test-operators-oldest test-operators-newest:
 	$(call install,. $(OPERATOR_PROJECTS) examples/extension,--python $(<D),$(UNOPTIMISED),$(<D))
-	$(<D)/bin/python -m pytest -q $(OPERATOR_TESTS) $(patsubst %,tests/operators/test_%.py,operators_compiled derivatives_jax) $(ARGS)
+	$(<D)/bin/python -m pytest -q $(IN_PARALLEL) $(OPERATOR_TESTS) $(call without,the_training_demo) \
+		$(patsubst %,tests/operators/test_%.py,operators_compiled derivatives_jax) $(ARGS)
 
 FETCHED_NEWEST_PYTHON := $(CURDIR)/.build/python3.15/bin/python3.15
 NEWEST_PYTHON ?= $(or $(shell command -v python3.15),$(FETCHED_NEWEST_PYTHON))
