@@ -5,7 +5,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 from support import pools, sharing
 from support.forge import Forged
+from support.stress import eventually
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
@@ -91,7 +91,4 @@ def test_nothing_is_left_when_every_process_is_killed(tmp_path):
     # Elsewhere `multiprocessing` passes the descriptor, and leaves its own socket.
     left = {path for path in names() - before if sys.platform == "linux" or "pymp" not in path.name}
     # Tests in other processes use /dev/shm too, but their names go away.
-    deadline = time.monotonic() + 60
-    while left := left & names():
-        assert time.monotonic() < deadline, left
-        time.sleep(0.01)
+    assert eventually(lambda: not left & names(), seconds=60), left
