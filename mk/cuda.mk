@@ -1,6 +1,34 @@
-# CUDA. Only `test-gpu` and `bench-cuda` need a GPU.
+# CUDA. Only `test-gpu`, `bench-cuda` and `bench-gpu` need a GPU.
 
-.PHONY: test-double gpu-wheels gpu-bundle test-gpu-bundle gpu-env test-gpu bench-cuda
+.PHONY: gpu-target ptx test-ptx test-double gpu-wheels gpu-bundle test-gpu-bundle gpu-env test-gpu bench-cuda
+
+# A sysroot with Rust's GPU target, for the compiler that is in use.
+GPU_SYSROOT := $(CURDIR)/.build/nvptx-$(word 2,$(shell rustc --version))
+export CARGO_TARGET_NVPTX64_NVIDIA_CUDA_RUSTFLAGS := --sysroot $(GPU_SYSROOT)
+
+# Only the targets that use kernels spend the time to compile them, and those cannot do without.
+export DLFERRY_GPU ?= off
+WITH_KERNELS := operators probe-operators ptx gpu-wheels test-compiled
+$(WITH_KERNELS): export DLFERRY_GPU := $(if $(filter file,$(origin DLFERRY_GPU)),required,$(DLFERRY_GPU))
+$(WITH_KERNELS): gpu-target
+
+gpu-target: | $(GPU_SYSROOT)
+
+$(GPU_SYSROOT):
+	$(PYTHON) scripts/gpu_target.py $@
+
+# The tests also compile each kernel for the host, where the double of the driver finds it.
+TWINS = $(abspath $(VENV))/twins
+test-python test-double test-public-apis test-compiled sanitized-modules: export DLFERRY_GPU_DOUBLE = $(TWINS)
+
+## ptx: write the kernels of examples/operators to .build/ptx
+ptx:
+	rm -rf .build/ptx
+	touch examples/operators/build.rs
+	DLFERRY_GPU_PTX=$(CURDIR)/.build/ptx cargo check -q -p dlferry-operators --no-default-features
+
+test-ptx: env ptx
+	$(PY) -m pytest -q tests/cuda/test_ptx.py $(ARGS)
 
 # JAX's CUDA plugin, of the locked JAX's release. It is kept apart, or every test would load it.
 JAX_CUDA := .build/jax-cuda
@@ -11,7 +39,7 @@ $(JAX_CUDA)/.ready: $(VENV)/.dev
 		jax-cuda13-plugin==$$release jax-cuda13-pjrt==$$release
 	touch $@
 
-test-double: $(JAX_CUDA)/.ready package cuda-example probe-operators
+test-double: $(JAX_CUDA)/.ready package cuda-example operators probe-operators
 	PYTHONPATH=$(abspath $(JAX_CUDA)) $(PY) -m pytest -q tests/cuda/gpu --double $(ARGS)
 
 # `make gpu-wheels` needs Rust and no GPU. With WHEELS=.build/wheels, or a copy of that folder,

@@ -14,7 +14,7 @@ test-rust: env
 	cargo test -p dlferry-operators --no-default-features
 
 # `test-compiled` tests the optimised operators, which take a minute longer to build.
-test-python test-public-apis: OPERATORS_PROFILE := $(UNOPTIMISED)
+test-python test-public-apis test-double: OPERATORS_PROFILE := $(UNOPTIMISED)
 
 test-python: env package example probe operators probe-operators cuda-example
 	$(PY) -m pytest -q $(IN_PARALLEL) $(ARGS)

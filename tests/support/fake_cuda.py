@@ -30,12 +30,14 @@ DEFAULT, PER_THREAD = 1, 2
 DRIVER, ALIASES = "libcuda.so.1", ["libcuda.so", "libnvidia-ml.so.1"]
 # What the double lacks of these, such as registering kernels, is left to the real ones.
 OVERLAID = ["libcudart.so.13", "libcudnn.so.9"]
+# The libraries that `dlferry-build` makes for the double, which have each kernel for the host.
+TWINS = Path(os.environ.get("DLFERRY_GPU_DOUBLE") or Path(sys.prefix, "twins"))
 _folder = tempfile.TemporaryDirectory()
 
 
 def _link(soname, folder, *inputs):
     output = folder / Path(soname).name
-    options = ["-shared", "-fPIC", "-pthread", "-Wall", "-Werror", "-Wl,--no-as-needed"]
+    options = ["-shared", "-fPIC", "-pthread", "-O1", "-Wall", "-Werror", "-Wl,--no-as-needed"]
     command = [os.environ.get("CC", "cc"), *options, f"-Wl,-soname,{soname}", "-o", output]
     subprocess.run([*command, *inputs], check=True)
     return output
@@ -70,7 +72,8 @@ def build(*flags):
 def load(folder):
     """Must come before PyTorch is imported."""
     names = [DRIVER, *ALIASES, *OVERLAID]
-    return [C.CDLL(f"{folder}/{name}", C.RTLD_GLOBAL) for name in names][0]
+    paths = [*(f"{folder}/{name}" for name in names), *map(str, TWINS.glob("*.so"))]
+    return [C.CDLL(path, C.RTLD_GLOBAL) for path in paths][0]
 
 
 def on_double(test):
@@ -152,6 +155,11 @@ class Double:
         self.device_waits = C.c_int.in_dll(c, "fake_device_waits")
         self.init_status = C.c_int.in_dll(c, "fake_init_status")
         self.launch_status = C.c_int.in_dll(c, "fake_launch_status")
+        self.loaded_modules = C.c_int.in_dll(c, "fake_loaded_modules")
+        self.atomics = C.c_int.in_dll(c, "fake_atomics")
+        self.largest_block = C.c_int.in_dll(c, "fake_largest_block")
+        self.last_block_size = C.c_int.in_dll(c, "fake_last_block_size")
+        self.stack_limit = size.in_dll(c, "fake_stack_limit")
         self.finish = c.fake_finish
         c.fake_set_device(0)
         self.trace()

@@ -1,6 +1,7 @@
 //! What the function of a [dlferry](https://docs.rs/dlferry) operator can use. Use it through `dlferry`.
 //!
-//! This crate is `no_std`, so that the same function can be compiled for a GPU.
+//! This crate is `no_std`. When an operator is compiled for a GPU, it stands in for `dlferry`, and the
+//! configuration `dlferry_gpu` is set.
 
 // | Module | Job |
 // |---|---|
@@ -10,6 +11,9 @@
 // | `row` | `Row` and `RowMut` |
 // | `lend` | make the Rust types of a function's parameters, for one call |
 // | `derive` | numbers that carry derivatives, and the gradients that need no tape |
+// | `scalar` | the types of scalar parameters |
+// | `launch` | what the host tells a kernel |
+// | `gpu` | the kernels, which are compiled only with `dlferry_gpu` |
 
 #![no_std]
 #![deny(unsafe_code)]
@@ -34,6 +38,13 @@ pub mod cast;
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod derive;
+mod error_kind;
+#[cfg(dlferry_gpu)]
+#[allow(missing_docs)]
+mod gpu;
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod launch;
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod lend;
@@ -48,9 +59,15 @@ pub mod number;
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod row;
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod scalar;
 mod unrolled;
 
 pub use boolean::Bool;
+pub use error_kind::ErrorKind;
+#[cfg(dlferry_gpu)]
+pub use gpu::names::*;
 #[doc(inline)]
 pub use lend::{Accumulator, Scratch};
 #[doc(inline)]

@@ -1,4 +1,4 @@
-//! The code that stands beside a function.
+//! The code that stands beside a function on the host, and the parts of it that a GPU needs too.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -8,6 +8,7 @@ use syn::spanned::Spanned;
 use syn::{Error, Expr, Ident, Path, Result, Type, parse_quote};
 
 use crate::function::{Function, INTEGERS, Parameter, Role, spelled, type_name};
+use crate::kernels::{self, Element, Kernel};
 use crate::options::{BackwardOptions, Gradient, Options};
 use crate::signature::{Signature, scratch_cores};
 
@@ -24,13 +25,16 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
     let text = &options.signature;
     let types = options.types.as_deref();
     let own = instances(function, types, quote!(#name));
-    let forward = declaration(function, &cores, &own, &options.cuda);
+    let [forward_kernels, backward_kernels, derivative_kernels] = options.kernels(function);
+    let gpu = kernels::support(&forward_kernels, options.is_cpu_only);
+    let forward = declaration(function, &cores, &own, &options.cuda, &forward_kernels);
     let gradient = match &options.gradient {
         Gradient::Missing => quote!(__op::Gradient::Missing),
         Gradient::NotDifferentiable => quote!(__op::Gradient::NotDifferentiable),
         Gradient::Derived(_) => quote!(__op::Gradient::Derived),
         Gradient::Backward(backward) => {
             let instances = instances(function, types, quote!(#backward));
+            let kernels = kernels::include(&backward_kernels);
             quote_spanned! {backward.span()=> {
                 const DECLARED: __op::Function = <#backward as __op::Backward>::DECLARED;
                 const TENSORS: [__op::TensorParameter; DECLARED.tensors.len()] =
@@ -40,6 +44,7 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
                     tensors: &TENSORS,
                     scalars: __op::link_scalars(&__FORWARD, &DECLARED),
                     instances: #instances,
+                    kernels: #kernels,
                     ..DECLARED
                 }, DECLARED.name, __AXES))
             }}
@@ -55,7 +60,7 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
     let number = unique_number(name);
     Ok(with_body(
         function,
-        &cores,
+        (&cores, &derivative_kernels),
         "The operator that is made of the function of this name.",
         quote! {
             const __AXES: &[&str] = &[#(#axes),*];
@@ -76,6 +81,7 @@ pub fn operator(function: &Function, options: &Options) -> Result<TokenStream> {
                     [<#name as __op::Differentiable>::PASSES, #backward_passes],
                 ),
                 derivatives: || &__DERIVATIVES,
+                gpu: #gpu,
             };
             impl ::dlferry::Operator for #name {
                 const DEFINITION: &'static __op::Definition = &__DEFINITION;
@@ -93,10 +99,10 @@ pub fn backward(function: &Function, options: &BackwardOptions) -> Result<TokenS
     let name = &function.name;
     let mut cores: Vec<_> = function.tensors().map(|_| quote!(&[])).collect();
     cores.extend(scratch_cores(options.scratch.as_ref(), function)?);
-    let declared = declaration(function, &cores, &quote!(&[]), &options.cuda);
+    let declared = declaration(function, &cores, &quote!(&[]), &options.cuda, &[]);
     Ok(with_body(
         function,
-        &[],
+        (&[], &kernels::for_derivatives(function, None)),
         "What lets an operator name the function of this name as its `backward`.",
         quote! {
             impl __op::Backward for #name {
@@ -160,14 +166,70 @@ fn check(function: &Function, options: &Options) -> Result<()> {
 }
 
 /// The type of the function's name, with `Body` and `more` implemented. `cores` are those that the
-/// signature gives its tensors, if it has one.
+/// signature gives its tensors, if it has one. The kernels are those of its derivatives.
 fn with_body(
     function: &Function,
-    cores: &[TokenStream],
+    (cores, kernels): (&[TokenStream], &[Kernel]),
     doc: &str,
     more: TokenStream,
 ) -> TokenStream {
-    let Function { name, visibility, generics, .. } = function;
+    let Function { name, visibility, .. } = function;
+    let body = body(function, Side::Host);
+    let kernels = kernels::include(kernels);
+    let passes = function.is_over_numbers.then(|| {
+        quote! {
+            const PASSES: ::core::option::Option<__op::Passes> = {
+                const SEEDS: __op::Seeds = __op::Seeds::of(&<#name as __op::Body<f32>>::OUTLINES);
+                ::core::option::Option::Some(__op::Passes::of::<#name, { SEEDS.slots }, { SEEDS.rows }>(#kernels))
+            };
+        }
+    });
+    let cores = core_numbers(cores);
+    let generic = generic_mask(function);
+    let scalars = function.scalars().count();
+    quote! {
+        #[doc = #doc]
+        #[allow(non_camel_case_types, dead_code)]
+        #visibility struct #name {}
+
+        #[allow(clippy::unnecessary_cast)]
+        const _: () = {
+            use ::dlferry::__private::op as __op;
+
+            #body
+
+            impl __op::Differentiable for #name {
+                #passes
+                const CORES: &[u8] = &[#(#cores),*];
+                const GENERIC: u16 = #generic;
+                const SCALARS: usize = #scalars;
+            }
+            #more
+        };
+    }
+}
+
+/// For each core, a number that it shares with the cores that are spelled as it is.
+pub fn core_numbers(cores: &[TokenStream]) -> Vec<u8> {
+    let cores: Vec<_> = cores.iter().map(ToString::to_string).collect();
+    cores.iter().flat_map(|core| cores.iter().position(|it| it == core)).map(|at| at as u8).collect()
+}
+
+/// A bit for each core whose elements are `T`.
+pub fn generic_mask(function: &Function) -> u16 {
+    function.cores().enumerate().map(|(at, (_, tensor))| u16::from(tensor.is_generic) << at).sum()
+}
+
+/// What a file is being compiled for.
+#[derive(PartialEq)]
+pub enum Side {
+    Host,
+    Gpu,
+}
+
+/// The implementation of `Body`. Only the host ties the parameters to dtypes.
+pub fn body(function: &Function, side: Side) -> TokenStream {
+    let Function { name, generics, .. } = function;
     let local = |parameter: &Ident| format_ident!("__{}", parameter);
     let marked = function.cores().map(|(_, tensor)| {
         let lender = &tensor.lender;
@@ -187,52 +249,34 @@ fn with_body(
         None => (quote!(__T), quote!(<__T>), quote!()),
     };
     let mut bounds = generics.clone().make_where_clause().clone();
-    let mut passes = quote!();
     if function.is_over_numbers {
         bounds
             .predicates
             .push(parse_quote!(#element: ::dlferry::Number<Wide = #element> + 'static));
-        passes = quote! {
-            const PASSES: ::core::option::Option<__op::Passes> = {
-                const SEEDS: __op::Seeds = __op::Seeds::of(&<#name as __op::Body<f32>>::OUTLINES);
-                ::core::option::Option::Some(__op::Passes::of::<#name, { SEEDS.slots }, { SEEDS.rows }>())
-            };
-        };
     }
-    let cores: Vec<_> = cores.iter().map(ToString::to_string).collect();
-    let cores =
-        cores.iter().flat_map(|core| cores.iter().position(|it| it == core)).map(|at| at as u8);
     let outcome =
         quote_spanned!(name.span()=> __op::Outcome::into_result(#name #turbofish(#arguments)));
+    let (forms, formed) = match side {
+        Side::Host => (
+            quote!(const FORMS: &'static [__op::Form] = __op::forms_of::<#element, #list>();),
+            quote!(List: __op::FormList<#element>,),
+        ),
+        Side::Gpu => Default::default(),
+    };
     quote! {
-        #[doc = #doc]
-        #[allow(non_camel_case_types, dead_code)]
-        #visibility struct #name {}
+        impl #header __op::Body<#element> for #name #bounds {
+            #forms
+            const OUTLINES: [__op::Outline; __op::MOST_PARAMETERS] =
+                <#list as __op::List<#element>>::OUTLINES;
 
-        #[allow(clippy::unnecessary_cast)]
-        const _: () = {
-            use ::dlferry::__private::op as __op;
-
-            impl #header __op::Body<#element> for #name #bounds {
-                const FORMS: &'static [__op::Form] = __op::forms_of::<#element, #list>();
-                const OUTLINES: [__op::Outline; __op::MOST_PARAMETERS] =
-                    <#list as __op::List<#element>>::OUTLINES;
-
-                #[inline(always)]
-                fn with_scalars(
-                    __scalars: &[__op::ScalarValue],
-                ) -> impl __op::Callable<#element, List: __op::FormList<#element>, Error = ::dlferry::Error> {
-                    #scalars
-                    __op::callable::<#element, #list>(#[inline(always)] move |#pattern| #outcome)
-                }
+            #[inline(always)]
+            fn with_scalars(
+                __scalars: &[__op::ScalarValue],
+            ) -> impl __op::Callable<#element, #formed Error = ::dlferry::Error> {
+                #scalars
+                __op::callable::<#element, #list, ::dlferry::Error>(#[inline(always)] move |#pattern| #outcome)
             }
-
-            impl __op::Differentiable for #name {
-                #passes
-                const CORES: &[u8] = &[#(#cores),*];
-            }
-            #more
-        };
+        }
     }
 }
 
@@ -254,7 +298,7 @@ fn arguments<'a>(
 }
 
 /// A scalar's type as a `ScalarType`. If it is none, the compiler's error points at the type.
-fn as_scalar(kind: &Type) -> TokenStream {
+pub fn as_scalar(kind: &Type) -> TokenStream {
     quote_spanned!(kind.span()=> <#kind as __op::ScalarType>)
 }
 
@@ -275,7 +319,9 @@ fn declaration(
     cores: &[TokenStream],
     instances: &TokenStream,
     cuda: &[Path],
+    kernels: &[Kernel],
 ) -> TokenStream {
+    let kernels = kernels::include(kernels);
     let cuda = cuda.iter().map(|body| cuda_body(function, body));
     let reads = function.tensors_that(false).count();
     let position = |name: &Ident| function.arguments().position(|it| it.name == *name);
@@ -313,6 +359,8 @@ fn declaration(
         scalars: &[#(#scalars),*],
         instances: #instances,
         cuda: &[#(#cuda),*],
+        kernels: #kernels,
+        pass: ::core::option::Option::None,
     })
 }
 
@@ -345,24 +393,13 @@ fn cuda_body(function: &Function, body: &Path) -> TokenStream {
 
 /// The instances of `body`, for the types that the operator's `function` has.
 fn instances(function: &Function, types: Option<&[Type]>, body: TokenStream) -> TokenStream {
-    let instance = |held: TokenStream, seen: TokenStream| {
-        let dtype = quote!(::core::option::Option::Some(::dlferry::DType::of::<#held>()));
+    let all = kernels::elements(function, types).into_iter().map(|Element { held, seen }| {
+        let dtype = match held {
+            Some(held) => quote!(::core::option::Option::Some(::dlferry::DType::of::<#held>())),
+            None => quote!(::core::option::Option::None),
+        };
         quote!(__op::Instance::of::<#body, #seen>(#dtype))
-    };
-    let all = match (&function.element, types) {
-        (None, _) => vec![quote!(__op::Instance::of::<#body, ()>(::core::option::Option::None))],
-        (_, Some(types)) if function.is_over_numbers => types
-            .iter()
-            .map(|it| instance(quote!(#it), quote!(<#it as ::dlferry::Number>::Wide)))
-            .collect(),
-        (_, Some(types)) => types.iter().map(|it| instance(quote!(#it), quote!(#it))).collect(),
-        (_, None) => vec![
-            instance(quote!(f32), quote!(f32)),
-            instance(quote!(f64), quote!(f64)),
-            instance(quote!(__op::f16), quote!(f32)),
-            instance(quote!(__op::bf16), quote!(f32)),
-        ],
-    };
+    });
     quote!(const { &[#(#all),*] })
 }
 

@@ -27,6 +27,8 @@ pub struct Function {
     /// Whether that is bound by `Number` and not by `Float`, so that it can carry derivatives.
     pub is_over_numbers: bool,
     pub parameters: Vec<Parameter>,
+    /// Tells it from any other function in its package.
+    pub fingerprint: u32,
 }
 
 pub struct Parameter {
@@ -100,7 +102,7 @@ fn is_bound_by(generics: &Generics, name: &str) -> bool {
 impl Function {
     /// Reads the function, takes `#[default]` off its parameters, and marks it for inlining, since
     /// only inlined code gets the processor's vector instructions.
-    pub fn take_from(item: &mut ItemFn) -> Result<Self> {
+    pub fn take_from(item: &mut ItemFn, fingerprint: u32) -> Result<Self> {
         let take_defaults = |input: &mut FnArg| match input {
             FnArg::Typed(typed) => typed.attrs.extract_if(.., |it| is(it, "default")).collect(),
             FnArg::Receiver(_) => Vec::new(),
@@ -139,6 +141,7 @@ impl Function {
             generics: item.sig.generics.clone(),
             parameters: parameters.collect::<Result<_>>()?,
             element,
+            fingerprint,
             is_over_numbers: is_bound_by(&item.sig.generics, "Number")
                 && !is_bound_by(&item.sig.generics, "Float"),
         };

@@ -6,13 +6,18 @@
 
 mod choice;
 mod expand;
+mod for_gpu;
 mod function;
+mod kernels;
 mod options;
 mod signature;
 
 use proc_macro::TokenStream;
-use quote::ToTokens;
+use quote::quote;
+use syn::parse::Parse;
 use syn::{ItemEnum, ItemFn, parse_macro_input};
+
+use function::Function;
 
 /// Makes an operator of a function that computes one *core* of its results.
 ///
@@ -77,7 +82,8 @@ use syn::{ItemEnum, ItemFn, parse_macro_input};
 /// | `not_differentiable` | the results are constants to autograd; with no `backward` either, asking for a gradient is an error |
 /// | `scratch = "(n), (n, m + 1)"` | the cores of the `Scratch` parameters |
 /// | `types = [u8, i32]` | what `T` stands for, each as it is |
-/// | `cuda = f`, `cuda = [f, g]` | on a GPU, the first of these that takes the call's dtypes queues the work |
+/// | `cpu_only` | the function is left out when its file is compiled for a GPU, so it can use `std` |
+/// | `cuda = f`, `cuda = [f, g]` | on a GPU, the first of these that takes the call's dtypes queues the work, in place of the function's own kernels |
 ///
 /// Without `types`, `T` stands for float16, bfloat16, float32 and float64, and the function sees
 /// the first two as `f32`. A tensor of `T::Wide` is float32 for those two.
@@ -90,10 +96,7 @@ use syn::{ItemEnum, ItemFn, parse_macro_input};
 /// every element of the results, and only queue work on the stream, since a graph may capture it.
 #[proc_macro_attribute]
 pub fn op(options: TokenStream, item: TokenStream) -> TokenStream {
-    let mut item = parse_macro_input!(item as ItemFn);
-    let function = function::Function::take_from(&mut item);
-    let added = function.and_then(|function| expand::operator(&function, &syn::parse(options)?));
-    beside(&item, added)
+    beside(options, item, |function, options| expand::operator(function, &options).map(Expansion::Beside))
 }
 
 /// Marks the function that computes an operator's gradients, for one core.
@@ -130,13 +133,10 @@ pub fn op(options: TokenStream, item: TokenStream) -> TokenStream {
 /// A result of float16 or bfloat16 is read as the `f32` that the operator's function wrote, before
 /// it was rounded. A CUDA body widens nothing, so it reads the rounded result.
 ///
-/// Its options are `scratch` and `cuda`, as for [`macro@op`].
+/// Its options are `scratch`, `cpu_only` and `cuda`, as for [`macro@op`].
 #[proc_macro_attribute]
 pub fn backward(options: TokenStream, item: TokenStream) -> TokenStream {
-    let mut item = parse_macro_input!(item as ItemFn);
-    let function = function::Function::take_from(&mut item);
-    let added = function.and_then(|function| expand::backward(&function, &syn::parse(options)?));
-    beside(&item, added)
+    beside(options, item, |function, options| expand::backward(function, &options).map(Expansion::Beside))
 }
 
 /// Lets an operator take an enum as a scalar. Python passes a variant's name in snake case.
@@ -168,9 +168,45 @@ pub fn choice(item: TokenStream) -> TokenStream {
         .into()
 }
 
+/// What [`macro@op`] stands for when a file is compiled for a GPU.
+#[doc(hidden)]
+#[proc_macro_attribute]
+pub fn op_for_gpu(options: TokenStream, item: TokenStream) -> TokenStream {
+    beside(options, item, |function, options: options::Options| match options.is_cpu_only {
+        true => Ok(Expansion::Instead(for_gpu::left_out(function))),
+        false => for_gpu::operator(function, &options).map(Expansion::Beside),
+    })
+}
+
+/// What [`macro@backward`] stands for when a file is compiled for a GPU.
+#[doc(hidden)]
+#[proc_macro_attribute]
+pub fn backward_for_gpu(options: TokenStream, item: TokenStream) -> TokenStream {
+    beside(options, item, |function, options: options::BackwardOptions| match options.is_cpu_only {
+        true => Ok(Expansion::Instead(for_gpu::left_out(function))),
+        false => Ok(Expansion::Beside(for_gpu::backward(function))),
+    })
+}
+
+/// The code that an attribute writes, and whether the function stays.
+enum Expansion {
+    Beside(proc_macro2::TokenStream),
+    Instead(proc_macro2::TokenStream),
+}
+
 /// The function is kept after an error too, so that the error is the only one.
-fn beside(item: &ItemFn, added: syn::Result<proc_macro2::TokenStream>) -> TokenStream {
-    let mut tokens = item.to_token_stream();
-    tokens.extend(added.unwrap_or_else(syn::Error::into_compile_error));
-    tokens.into()
+fn beside<Options: Parse>(
+    options: TokenStream,
+    item: TokenStream,
+    expand: impl FnOnce(&Function, Options) -> syn::Result<Expansion>,
+) -> TokenStream {
+    let fingerprint = kernels::fingerprint(&options, &item);
+    let mut item = parse_macro_input!(item as ItemFn);
+    let function = Function::take_from(&mut item, fingerprint);
+    let added = match function.and_then(|function| expand(&function, syn::parse(options)?)) {
+        Ok(Expansion::Instead(tokens)) => return tokens.into(),
+        Ok(Expansion::Beside(tokens)) => tokens,
+        Err(error) => error.into_compile_error(),
+    };
+    quote!(#item #added).into()
 }

@@ -4,12 +4,16 @@ use syn::parse::{Parse, ParseStream};
 use syn::punctuated::Punctuated;
 use syn::{Error, Ident, LitStr, Path, Result, Token, Type, bracketed};
 
+use crate::function::Function;
+use crate::kernels::{self, Kernel};
+
 pub struct Options {
     pub signature: LitStr,
     pub gradient: Gradient,
     pub types: Option<Vec<Type>>,
     pub scratch: Option<LitStr>,
     pub cuda: Vec<Path>,
+    pub is_cpu_only: bool,
 }
 
 /// What stands between the brackets of `#[backward(...)]`.
@@ -17,6 +21,7 @@ pub struct Options {
 pub struct BackwardOptions {
     pub scratch: Option<LitStr>,
     pub cuda: Vec<Path>,
+    pub is_cpu_only: bool,
 }
 
 pub enum Gradient {
@@ -25,6 +30,25 @@ pub enum Gradient {
     Backward(Path),
     /// It has the word `auto`.
     Derived(Path),
+}
+
+impl Options {
+    /// The GPU kernels of the operator's function, of its backward function, and of the derivatives that
+    /// are made from the operator's function.
+    pub fn kernels(&self, function: &Function) -> [Vec<Kernel>; 3] {
+        let elements = kernels::elements(function, self.types.as_deref());
+        let forward = kernels::for_elements(function, ("forward", None), &function.name, &elements, true);
+        let (backward, is_derived) = match &self.gradient {
+            // A backward function may take no gradient for some of several results.
+            Gradient::Backward(backward) => (
+                kernels::for_elements(function, ("backward", None), backward, &elements, true),
+                function.tensors_that(true).count() > 1,
+            ),
+            other => (Vec::new(), matches!(other, Gradient::Derived(_))),
+        };
+        let derivatives = if is_derived { kernels::for_derivatives(function, Some(&elements)) } else { Vec::new() };
+        [forward, backward, derivatives]
+    }
 }
 
 impl Parse for Options {
@@ -38,6 +62,7 @@ impl Parse for Options {
             types: None,
             scratch: None,
             cuda: Vec::new(),
+            is_cpu_only: false,
         };
         while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
             let name: Ident = input.parse()?;
@@ -62,8 +87,9 @@ impl Parse for Options {
                 }
                 "scratch" if options.scratch.is_none() => options.scratch = Some(text(input)?),
                 "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
+                "cpu_only" if !options.is_cpu_only => options.is_cpu_only = true,
                 _ => {
-                    let message = "expected `backward = ...`, `not_differentiable`, `types = [...]`, `scratch = \"...\"` or `cuda = ...`, each once";
+                    let message = "expected `backward = ...`, `not_differentiable`, `types = [...]`, `scratch = \"...\"`, `cpu_only` or `cuda = ...`, each once";
                     return Err(Error::new(name.span(), message));
                 }
             }
@@ -80,9 +106,10 @@ impl Parse for BackwardOptions {
             match name.to_string().as_str() {
                 "scratch" if options.scratch.is_none() => options.scratch = Some(text(input)?),
                 "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
+                "cpu_only" if !options.is_cpu_only => options.is_cpu_only = true,
                 _ => {
                     let message =
-                        "the only options here are `scratch = \"...\"` and `cuda = ...`, each once";
+                        "the only options here are `scratch = \"...\"`, `cpu_only` and `cuda = ...`, each once";
                     return Err(Error::new(name.span(), message));
                 }
             }

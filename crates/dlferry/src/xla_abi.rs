@@ -19,6 +19,7 @@ pub const API_MAJOR: c_int = 0;
 pub const MINORS: RangeInclusive<c_int> = 1..=5;
 
 pub const EXTENSION_METADATA: c_int = 1;
+pub const HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE: u32 = 1;
 pub const STAGE_EXECUTE: c_int = 3;
 pub const ARG_BUFFER: c_int = 1;
 pub const RET_BUFFER: c_int = 1;
@@ -102,7 +103,11 @@ pub struct XLA_FFI_Api {
     pub XLA_FFI_Error_Destroy: unsafe extern "C" fn(*mut XLA_FFI_Error_Destroy_Args),
     register: *const c_void,
     pub XLA_FFI_Stream_Get: unsafe extern "C" fn(*mut XLA_FFI_Stream_Get_Args) -> *mut c_void,
-    unused: [*const c_void; 6],
+    unused: [*const c_void; 4],
+    pub XLA_FFI_DeviceMemory_Allocate:
+        unsafe extern "C" fn(*mut XLA_FFI_DeviceMemory_Allocate_Args) -> *mut c_void,
+    pub XLA_FFI_DeviceMemory_Free:
+        unsafe extern "C" fn(*mut XLA_FFI_DeviceMemory_Free_Args) -> *mut c_void,
     pub XLA_FFI_ThreadPool_Schedule:
         unsafe extern "C" fn(*mut XLA_FFI_ThreadPool_Schedule_Args) -> *mut c_void,
     pub XLA_FFI_ThreadPool_NumThreads:
@@ -121,6 +126,25 @@ pub struct XLA_FFI_Error_Destroy_Args {
 }
 
 pub type XLA_FFI_Task = unsafe extern "C" fn(*mut c_void);
+
+#[repr(C)]
+pub struct XLA_FFI_DeviceMemory_Allocate_Args {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub ctx: *mut c_void,
+    pub size: usize,
+    pub alignment: usize,
+    pub data: *mut c_void,
+}
+
+#[repr(C)]
+pub struct XLA_FFI_DeviceMemory_Free_Args {
+    pub struct_size: usize,
+    pub extension_start: *mut Extension,
+    pub ctx: *mut c_void,
+    pub size: usize,
+    pub data: *mut c_void,
+}
 
 #[repr(C)]
 pub struct XLA_FFI_ThreadPool_Schedule_Args {
@@ -208,13 +232,13 @@ pub struct XLA_FFI_CallFrame {
 impl XLA_FFI_CallFrame {
     /// Says whether XLA only asks what the handler is, and if so tells it.
     ///
-    /// No handler declares itself fit for command buffers, so XLA never captures one. A CUDA body
-    /// may allocate, which a command buffer refuses, or upload, which a replay would not repeat.
+    /// XLA captures a handler in its command buffers only if `is_capturable` is set. The handler must then
+    /// do nothing but launch kernels: it must not allocate, and a replay would not repeat an upload.
     ///
     /// # Safety
     /// The frame must be XLA's, in a call that has not returned.
     #[inline]
-    pub unsafe fn answer_query(&self) -> bool {
+    pub unsafe fn answer_query(&self, is_capturable: bool) -> bool {
         let extension = self.extension_start;
         // SAFETY: an extension starts with its type, and this type has metadata for us to fill in.
         unsafe {
@@ -223,7 +247,7 @@ impl XLA_FFI_CallFrame {
             }
             let metadata = (*extension.cast::<XLA_FFI_Metadata_Extension>()).metadata;
             let theirs = if self.api.is_null() { 0 } else { (*self.api).api_version.minor_version };
-            (*metadata).traits = 0;
+            (*metadata).traits = if is_capturable { HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE } else { 0 };
             (*metadata).api_version = XLA_FFI_Api_Version {
                 struct_size: size_of::<XLA_FFI_Api_Version>(),
                 extension_start: null_mut(),

@@ -2,9 +2,9 @@
 
 use dlferry::{Result, Tensor};
 
-use crate::kepler::kepler;
-use crate::lookup::lookup;
-use crate::soft_dtw::soft_dtw;
+use crate::operators::kepler::kepler;
+use crate::operators::lookup::lookup;
+use crate::operators::soft_dtw::soft_dtw;
 
 /// Values from -1 to 1 with no pattern, which differ from one length to another.
 fn waves(shape: &[usize]) -> Result<Tensor> {

@@ -9,6 +9,7 @@
 // other blocking streams take turns with the legacy stream, whenever something is queued on that.
 
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -19,6 +20,7 @@
 #include <unistd.h>
 
 enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NO_CONTEXT = 201, NOT_READY = 600 };
+enum { NOT_FOUND = 500, NO_RESOURCES = 701, ASSERTION = 710 };
 enum { UNSUPPORTED = 801, IN_CAPTURE = 900, RUINED_CAPTURE = 901, IN_BLOCKING_CAPTURE = 906 };
 enum { GLOBAL_MODE = 0, NON_BLOCKING = 1, PER_THREAD = 2 };
 enum { DEVICES = 2, MAX_STREAMS = 512, MAX_BLOCKS = 1 << 16, MAX_PINNED = 1 << 10 };
@@ -27,7 +29,7 @@ typedef struct Stream Stream;
 typedef struct { Stream *stream; size_t position; int is_captured; } Event;
 typedef struct Object { void (*release)(void *), *given; struct Object *next; } Object;
 typedef struct {
-    enum { COPY, SET, AXPY, WAIT, FREE, CALL, STALL } kind;
+    enum { COPY, SET, AXPY, KERNEL, WAIT, FREE, CALL, STALL } kind;
     void *out, *x, *y;
     size_t bytes;
     float a;
@@ -51,11 +53,14 @@ static Block blocks[MAX_BLOCKS];
 static int stream_count = DEVICES, block_count, contexts[DEVICES];
 static _Thread_local int *current, is_traced, capture_mode;
 static _Thread_local Stream *per_thread[DEVICES];
+// After an assertion the device runs nothing more, and every wait for it fails.
+static int sticky_status;
 static char trace[1 << 16], faults[1 << 12];
 
 // The tests read and set these.
 int fake_init_status, fake_launch_status, fake_live_events, fake_device_waits;
-size_t fake_live_bytes, fake_memory_limit = SIZE_MAX;
+int fake_loaded_modules, fake_atomics, fake_largest_block = 1024, fake_last_block_size;
+size_t fake_stack_limit = 1024, fake_live_bytes, fake_memory_limit = SIZE_MAX;
 
 static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define LOCKED int guard __attribute__((cleanup(unlock), unused)) = pthread_mutex_lock(&lock)
@@ -70,6 +75,8 @@ static void append(char *text, size_t room, const char *format, ...) {
 #define TRACE(...) (is_traced ? append(trace, sizeof trace, __VA_ARGS__) : (void)0)
 #define FAULT(...) append(faults, sizeof faults, __VA_ARGS__)
 #define NEEDS_CONTEXT if (!current) return FAULT("%s with no context\n", __func__), NO_CONTEXT
+
+#include "threads.c"
 
 static int is_legacy(Stream *handle) { return (uintptr_t)handle < PER_THREAD; }
 
@@ -138,6 +145,7 @@ static int advance(Stream *stream, size_t position, int heeds_stalls) {
         if (w.kind == STALL && heeds_stalls && now() < w.until) return 0;
         if (w.kind == WAIT && !advance(w.event.stream, w.event.position, heeds_stalls)) return 0;
         if (w.kind == CALL) ((void (*)(void *))w.out)(w.x);
+        if (w.kind == KERNEL) run_kernel(w.out);
         if (w.kind == FREE) release(block_at(w.out));
         if (w.kind == COPY) memmove(touch(w.out, w.bytes), touch(w.x, w.bytes), w.bytes);
         if (w.kind == SET || w.kind == AXPY) {
@@ -244,7 +252,7 @@ int cuCtxSetCurrent(int *context) { return current = context, OK; }
 int cuGetErrorString(int status, const char **text) { return *text = "from the test double", OK; }
 
 int cuGetErrorName(int status, const char **text) {
-    *text = status == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_UNKNOWN";
+    *text = status == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : status == ASSERTION ? "CUDA_ERROR_ASSERT" : "CUDA_ERROR_UNKNOWN";
     return OK;
 }
 
@@ -275,7 +283,7 @@ int cuCtxSynchronize(void) {
         for (int i = 0; i < stream_count; i++) positions[i] = streams[i].queued;
     }
     while (!has_reached(positions)) usleep(200);
-    return OK;
+    return sticky_status;
 }
 
 int cuStreamCreate(Stream **out, unsigned flags) {
@@ -364,7 +372,7 @@ int cuStreamSynchronize(Stream *handle) {
     Stream *stream = resolve(handle);
     if (stream->graph) FAULT("synchronised a capturing stream\n");
     TRACE("host waits for %s\n", stream->name);
-    return run(stream, stream->queued), OK;
+    return run(stream, stream->queued), sticky_status;
 }
 
 int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
@@ -397,7 +405,7 @@ int cuEventQuery(Event *event) {
 int cuEventSynchronize(Event *event) {
     LOCKED;
     if (event->stream) TRACE("host waits for %s\n", event->stream->name), run(event->stream, event->position);
-    return OK;
+    return sticky_status;
 }
 
 int cuMemAlloc_v2(void **out, size_t bytes) {
@@ -453,28 +461,57 @@ int cuMemcpyDtoHAsync_v2(void *out, void *in, size_t bytes, Stream *handle) {
     int status = enqueue("download", handle, (Work){COPY, out, in, .bytes = bytes});
     if (status != OK || is_pinned(out)) return status;
     LOCKED;
-    return run(resolve(handle), resolve(handle)->queued), OK;
+    return run(resolve(handle), resolve(handle)->queued), sticky_status;
 }
 
+// A module has one function. That is the `axpy` of examples/cuda, or one of dlferry's kernels, whose twin
+// for the host has been loaded before.
+typedef struct { int *context; char name[256]; unsigned argument_bytes; void *twin; } Module;
+
 #ifndef OLD_DRIVER
-int cuModuleLoadData(int **module, const void *image) {
+int cuModuleLoadData(Module **out, const char *image) {
     LOCKED;
     NEEDS_CONTEXT;
     forbid_during_capture(__func__);
-    return *module = current, OK;
+    Module *module = *out = calloc(1, sizeof *module);
+    *module = (Module){current, "axpy"};
+    const char *entry = strstr(image, ".visible .entry dlferry_kernel_");
+    if (!entry) return OK;
+    fake_loaded_modules++;
+    const char *format = ".visible .entry %255[^(](\n.param .align 8 .b8 argument[%u]";
+    if (sscanf(entry, format, module->name, &module->argument_bytes) != 2) return INVALID;
+    if (module->argument_bytes > MOST_ARGUMENT_BYTES) return INVALID;
+    module->twin = dlsym(RTLD_DEFAULT, module->name);
+    return module->twin ? OK : (FAULT("%s was not compiled for the double\n", module->name), NOT_FOUND);
 }
 #endif
 
-int cuModuleGetFunction(int **function, int *module, const char *name) {
-    return *function = module, strcmp(name, "axpy") ? INVALID : OK;
+int cuModuleGetFunction(Module **function, Module *module, const char *name) {
+    return *function = module, strcmp(name, module->name) ? NOT_FOUND : OK;
 }
 
-// The one kernel is the example's.
-int cuLaunchKernel(int *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+int cuFuncGetAttribute(int *value, int attribute, Module *function) {
+    enum { MOST_THREADS_IN_BLOCK = 0 };
+    return *value = fake_largest_block, attribute == MOST_THREADS_IN_BLOCK ? OK : INVALID;
+}
+
+int cuCtxGetLimit(size_t *value, int limit) { return *value = fake_stack_limit, limit ? INVALID : OK; }
+int cuCtxSetLimit(int limit, size_t value) { return fake_stack_limit = value, limit ? INVALID : OK; }
+
+int cuLaunchKernel(Module *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **given,
                    void **extra) {
+    static _Atomic unsigned launches;
     if (fake_launch_status) return fake_launch_status;
-    if (function != current || !grid_x || !block_x) return INVALID;
-    void *out = *(void **)given[0], *x = *(void **)given[2], *y = *(void **)given[3];
-    return enqueue("kernel", stream, (Work){AXPY, out, x, y, 4 * *(size_t *)given[4], *(float *)given[1]});
+    if (function->context != current || !grid_x || grid_x > INT32_MAX || !block_x || shared > 48 << 10) return INVALID;
+    if (!function->twin) {
+        void *out = *(void **)given[0], *x = *(void **)given[2], *y = *(void **)given[3];
+        return enqueue("kernel", stream, (Work){AXPY, out, x, y, 4 * *(size_t *)given[4], *(float *)given[1]});
+    }
+    if (block_x > (unsigned)fake_largest_block) return NO_RESOURCES;
+    Launch *launch = malloc(sizeof *launch + function->argument_bytes);
+    *launch = (Launch){function->twin, grid_x, block_x, shared, function->argument_bytes, launches++ % 2};
+    memcpy(launch->argument, given[0], function->argument_bytes);
+    fake_last_block_size = block_x;
+    return enqueue(function->name + strlen("dlferry_kernel_"), stream, (Work){KERNEL, launch});
 }

@@ -5,8 +5,6 @@
 
 #include "driver.c"
 
-#include <dlfcn.h>
-
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_MEMORY = 2 };
 #define TOTAL_BYTES (1ul << 34)
 

@@ -56,6 +56,12 @@ impl<'a> Journal<'a> {
         self.constants.get(self.constants_seen.replace(self.constants_seen.get() + 1))
     }
 
+    #[cfg(dlferry_gpu)]
+    #[inline(always)]
+    pub(crate) fn reductions_so_far(self) -> usize {
+        self.reductions_seen.get()
+    }
+
     /// The slot of the next reduction, unless there are too many.
     #[inline(always)]
     pub(super) fn next_reduction(self) -> Option<usize> {

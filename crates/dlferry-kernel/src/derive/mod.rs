@@ -22,3 +22,17 @@ pub use journal::{Journal, MOST_CONSTANTS, MOST_REDUCTIONS, Replay};
 pub use reverse::{Failure, Replayed, Seeded, Seeds, reverse};
 pub use slots::{Dual, Slots};
 pub use tracked::{Kind, Slopes, Tracked};
+
+/// A way to run a function on numbers with derivatives.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pass {
+    /// It writes the tangents of the results.
+    Tangent,
+    /// It writes their second derivatives along two directions.
+    SecondTangent,
+    /// It writes the gradients of the inputs.
+    Reverse,
+    /// It writes the tangents of those gradients.
+    ReverseTangent,
+}
+

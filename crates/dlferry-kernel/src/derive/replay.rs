@@ -36,7 +36,7 @@ pub(super) unsafe fn replay_rows<
     if journal.reductions_seen.get() == 0 && !journal.has_assigned.get() {
         unrolled!(AT in 0..C::List::COUNT => if const { Seeds::is_row(&C::List::OUTLINES, AT) } {
             // SAFETY: the plane holds the row's gradient.
-            unsafe { store_zeros::<N::Base>(sources(AT).gradient, sources(AT).len, None) };
+            unsafe { store_zeros::<N::Base>(sources(AT).gradient, sources(AT).len, Context::new(vectors)) };
         });
         return;
     }
@@ -106,9 +106,10 @@ unsafe fn replay<'a, N: Number, const ROWS: usize, C: Callable<Replayed<N, ROWS>
     });
 
     let mut lanes = [N::Base::splat(Number::ZERO); ROWS];
-    // A group is replayed twice over. The compiler would write out a loop of so few steps, and then often
-    // fail to make vector instructions of it.
-    for_each_lane!(lane in 0..LANES => {
+    // On the CPU a group is replayed twice over. The compiler would write out a loop of so few steps, and
+    // then often fail to make vector instructions of it.
+    let replays = if cfg!(dlferry_gpu) { chunk.width } else { LANES };
+    for_each_lane!(lane in 0..replays => {
         let mut elements = [const { MaybeUninit::<Replayed<N, ROWS>>::uninit() }; MOST];
         unrolled!(AT in 0..C::List::COUNT => {
             if const { C::List::OUTLINES[AT].is_row() && C::List::OUTLINES[AT].is_active() } {

@@ -68,6 +68,7 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
         slopes
     }
 
+    #[cfg(not(dlferry_gpu))]
     #[inline(always)]
     unsafe fn added_chunk(
         mut totals: Self::Lanes,
@@ -81,6 +82,7 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
         totals
     }
 
+    #[cfg(not(dlferry_gpu))]
     #[inline(always)]
     unsafe fn added_groups(mut lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes {
         // SAFETY: the processor has the vectors.
@@ -90,6 +92,7 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
         lanes
     }
 
+    #[cfg(not(dlferry_gpu))]
     #[inline(always)]
     unsafe fn total(lanes: Self::Lanes, vectors: Vectors) -> Self {
         let mut slopes = Self::NONE;
@@ -98,6 +101,18 @@ unsafe impl<N: Number, const COUNT: usize, const KIND: u8> Slopes<N> for Slots<N
             unrolled!(AT in 0..COUNT => slopes.0[AT] = N::joined_lanes::<Sum>(lanes[AT], vectors))
         };
         slopes
+    }
+
+    /// The compiler cannot drop an exchange between threads, even of an absent slope. So the slots of the
+    /// reductions that are yet to come are passed over here.
+    #[cfg(dlferry_gpu)]
+    #[inline(always)]
+    fn added_across(mut self, group: Vectors) -> Self {
+        let unused = group.reductions..super::MOST_REDUCTIONS;
+        unrolled!(AT in 0..COUNT => if KIND != Kind::Reductions as u8 || !unused.contains(&AT) {
+            self.0[AT] = N::joined_across::<Sum>(self.0[AT], group);
+        });
+        self
     }
 
     #[inline(always)]

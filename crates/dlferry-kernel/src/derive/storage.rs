@@ -8,7 +8,7 @@ use super::{Kind, Replay, Slopes, Tracked};
 use crate::Number;
 use crate::memory::{Chunk, Plane, Planes, Stored, Vectors};
 use crate::row::{
-    Assignable, Context, Elements, Join, Memory, Reducible, Row, RowMut, Sum, for_each_lane,
+    Assignable, Context, Elements, Join, Memory, Reducible, Row, RowMut, for_each_lane,
 };
 use crate::unrolled::{MOST, unrolled};
 
@@ -113,8 +113,8 @@ unsafe impl<N: Number, D: Slopes<N>> Stored for Tracked<N, D> {
         // SAFETY: the plane holds the chunk, and nothing outside it is written.
         unsafe {
             if is!(Tape) {
-                for lane in 0..chunk.count {
-                    Self::write_at(plane, chunk.start + lane, Self::lane(&lanes, lane));
+                for lane in 0..chunk.width {
+                    Self::write_at(plane, chunk.index(lane), Self::lane(&lanes, lane));
                 }
             } else {
                 let mut parts = N::Base::splat(Number::ZERO);
@@ -154,7 +154,7 @@ impl<N: Number, D: Slopes<N>> Assignable for Tracked<N, D> {
             } else if let Some(journal) = context.journal {
                 journal.has_assigned.set(true);
                 add_slopes(
-                    terms.fold::<Sum>().slopes,
+                    terms.sum_of_slopes(),
                     #[inline(always)]
                     |slot| journal.adjoint(slot),
                 );
@@ -187,6 +187,7 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
     }
 
     // Only sums are taken of these numbers. An extreme is found among their values.
+    #[cfg(not(dlferry_gpu))]
     #[inline(always)]
     unsafe fn joined_chunk<J: Join>(
         totals: Self::Lanes,
@@ -202,6 +203,7 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
         }
     }
 
+    #[cfg(not(dlferry_gpu))]
     #[inline(always)]
     unsafe fn joined_groups<J: Join>(
         (values, slopes): Self::Lanes,
@@ -211,12 +213,19 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
         unsafe { (N::joined_groups::<J>(values, vectors), D::added_groups(slopes, vectors)) }
     }
 
+    #[cfg(not(dlferry_gpu))]
     #[inline(always)]
     unsafe fn joined_lanes<J: Join>((values, slopes): Self::Lanes, vectors: Vectors) -> Self {
         // SAFETY: the processor has the vectors.
         unsafe {
             Self { value: N::joined_lanes::<J>(values, vectors), slopes: D::total(slopes, vectors) }
         }
+    }
+
+    #[cfg(dlferry_gpu)]
+    #[inline(always)]
+    fn joined_across<J: Join>(own: Self, group: Vectors) -> Self {
+        Self { value: N::joined_across::<J>(own.value, group), slopes: own.slopes.added_across(group) }
     }
 
     #[inline(always)]

@@ -64,17 +64,23 @@ pub unsafe trait Slopes<N: Number>: Copy + Send + Sync {
     ///
     /// # Safety
     /// The processor must have the chunk's vectors.
+    #[cfg(not(dlferry_gpu))]
     unsafe fn added_chunk(totals: Self::Lanes, slopes: Self::Lanes, chunk: Chunk) -> Self::Lanes;
     /// Adds each lane of the second group to its twin in the first.
     ///
     /// # Safety
     /// The processor must have the vectors.
+    #[cfg(not(dlferry_gpu))]
     unsafe fn added_groups(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes;
     /// Adds up the lanes of the first group.
     ///
     /// # Safety
     /// The processor must have the vectors.
+    #[cfg(not(dlferry_gpu))]
     unsafe fn total(lanes: Self::Lanes, vectors: Vectors) -> Self;
+    /// Adds up the slopes that the threads of a group have.
+    #[cfg(dlferry_gpu)]
+    fn added_across(self, group: Vectors) -> Self;
     fn splat(self) -> Self::Lanes;
     fn lane(lanes: &Self::Lanes, lane: usize) -> Self;
     fn set_lane(lanes: &mut Self::Lanes, lane: usize, slopes: Self);

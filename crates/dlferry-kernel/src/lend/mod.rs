@@ -47,6 +47,7 @@ pub struct Outline {
     pub is_optional: bool,
     /// The bytes of one element.
     pub size: usize,
+    pub alignment: usize,
     /// How many of the function's numbers make an element. It is 0 if the elements have no derivative.
     pub numbers: usize,
 }
@@ -58,6 +59,7 @@ impl Outline {
         is_written: false,
         is_optional: false,
         size: 0,
+        alignment: 1,
         numbers: 0,
     };
 
@@ -70,6 +72,21 @@ impl Outline {
     pub const fn is_row(&self) -> bool {
         matches!(self.container, Container::Row)
     }
+}
+
+/// Whether all the rows have the same number in `cores`, and so one length.
+pub const fn have_one_core(outlines: &[Outline; MOST_PARAMETERS], cores: &[u8]) -> bool {
+    let mut are_alike = !cores.is_empty();
+    let mut last = None;
+    let mut at = 0;
+    while at < cores.len() {
+        if outlines[at].is_row() {
+            are_alike &= !matches!(last, Some(core) if core != cores[at]);
+            last = Some(cores[at]);
+        }
+        at += 1;
+    }
+    are_alike
 }
 
 /// Where one parameter's core is, in one call.
@@ -256,6 +273,25 @@ pub trait Callable<T> {
     type Error;
 
     fn call(&self, arguments: <Self::List as List<T>>::Lent<'_>) -> Result<(), Self::Error>;
+}
+
+/// A closure that takes the parameters `L`, as a [`Callable`].
+#[inline(always)]
+pub fn callable<T, L: List<T>, E>(
+    closure: impl Fn(L::Lent<'_>) -> Result<(), E>,
+) -> impl Callable<T, List = L, Error = E> {
+    struct Closure<L, F>(F, PhantomData<L>);
+
+    impl<T, L: List<T>, E, F: Fn(L::Lent<'_>) -> Result<(), E>> Callable<T> for Closure<L, F> {
+        type List = L;
+        type Error = E;
+
+        #[inline(always)]
+        fn call(&self, arguments: L::Lent<'_>) -> Result<(), E> {
+            self.0(arguments)
+        }
+    }
+    Closure::<L, _>(closure, PhantomData)
 }
 
 /// Calls a function on cores that lie as it takes them. Unless that fails, every result is set.

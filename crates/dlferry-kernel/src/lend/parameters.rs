@@ -43,7 +43,7 @@ pub unsafe trait Parameter {
 
 impl Outline {
     pub const fn of<E>(container: Container, is_written: bool) -> Self {
-        Self { container, is_written, size: size_of::<E>(), ..Self::NONE }
+        Self { container, is_written, size: size_of::<E>(), alignment: align_of::<E>(), ..Self::NONE }
     }
 }
 
@@ -144,7 +144,7 @@ unsafe impl<E: Assignable> Parameter for RowMut<'_, E> {
         // With a journal, the plane holds the result's gradient.
         if context.journal.is_none() {
             // SAFETY: the source suits a result, so its plane holds the row for this call alone.
-            unsafe { store_zeros::<E>(source.planes[0], source.len, context.team) }
+            unsafe { store_zeros::<E>(source.planes[0], source.len, context) }
         }
     }
 }

@@ -3,12 +3,21 @@
 macro_rules! exact {
     ($module:ident $float:ty: $($name:ident($($argument:ident),*) $soft:ident;)*) => {
         pub mod $module {$(
+            #[cfg(not(dlferry_gpu))]
             #[inline(always)]
             pub fn $name($($argument: $float),*) -> $float {
                 #[cfg(feature = "std")]
                 return <$float>::$name($($argument),*);
                 #[cfg(not(feature = "std"))]
                 return libm::Libm::<$float>::$soft($($argument),*);
+            }
+
+            #[cfg(dlferry_gpu)]
+            crate::gpu::machine::instruction! {
+                concat!(stringify!($name), "_", stringify!($float)),
+                fn $name($($argument: $float),*) -> $float {
+                    libm::Libm::<$float>::$soft($($argument),*)
+                }
             }
         )*}
     };

@@ -2,11 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use super::loops::{Join, Joining};
-use super::{Context, Elements, Row, RowMut};
+#[cfg(not(dlferry_gpu))]
+use super::Joining;
+use super::{Context, Elements, Join, Row, RowMut};
 use crate::Number;
 use crate::derive::Replay;
-use crate::memory::{Chunk, Grouped, LANES, Plane, Stored, Vectors, in_groups, joined_up};
+#[cfg(not(dlferry_gpu))]
+use crate::memory::{Chunk, Grouped, LANES, in_groups, joined_up};
+use crate::memory::{Plane, Stored, Vectors};
 use crate::number::{Computed, Primitive};
 
 /// An element of a result.
@@ -58,6 +61,7 @@ pub trait Reducible: Assignable {
     ///
     /// # Safety
     /// The processor must have the chunk's vectors.
+    #[cfg(not(dlferry_gpu))]
     unsafe fn joined_chunk<J: Join>(
         totals: Self::Lanes,
         values: Self::Lanes,
@@ -67,12 +71,17 @@ pub trait Reducible: Assignable {
     ///
     /// # Safety
     /// The processor must have the vectors.
+    #[cfg(not(dlferry_gpu))]
     unsafe fn joined_groups<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes;
     /// Combines the lanes of the first group.
     ///
     /// # Safety
     /// The processor must have the vectors.
+    #[cfg(not(dlferry_gpu))]
     unsafe fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self;
+    /// Combines the values that the threads of a group have. Each thread gets the same bits.
+    #[cfg(dlferry_gpu)]
+    fn joined_across<J: Join>(own: Self, group: Vectors) -> Self;
 
     /// Does the work of an accumulator's `add`.
     ///
@@ -81,8 +90,15 @@ pub trait Reducible: Assignable {
     #[inline(always)]
     unsafe fn accumulate(plane: Plane, index: usize, number: Self) {
         if plane.is_present() {
-            // SAFETY: the plane is present, so it holds the total as an `f64`.
-            unsafe { *plane.at::<f64>(index) += Self::last_part(number).into() }
+            let term = Self::last_part(number).into();
+            // SAFETY: the plane is present, so it holds the total as an `f64`. On a GPU other threads
+            // can share the total, and they too only add to it atomically.
+            unsafe {
+                #[cfg(dlferry_gpu)]
+                crate::gpu::machine::add_atomically(plane.at(index), term);
+                #[cfg(not(dlferry_gpu))]
+                core::ops::AddAssign::<f64>::add_assign(&mut *plane.at::<f64>(index), term);
+            }
         }
     }
 
@@ -116,6 +132,7 @@ macro_rules! floats {
                 }
             }
 
+            #[cfg(not(dlferry_gpu))]
             #[inline(always)]
             unsafe fn joined_chunk<J: Join>(totals: Self::Lanes, values: Self::Lanes, chunk: Chunk) -> Self::Lanes {
                 let ([low, high], [first, _]) = (in_groups(totals), in_groups(values));
@@ -130,6 +147,7 @@ macro_rules! floats {
                 }
             }
 
+            #[cfg(not(dlferry_gpu))]
             #[inline(always)]
             unsafe fn joined_groups<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self::Lanes {
                 let [low, high] = in_groups(lanes);
@@ -137,10 +155,17 @@ macro_rules! floats {
                 joined_up([unsafe { Self::joined::<J>(low, high, vectors) }, high])
             }
 
+            #[cfg(not(dlferry_gpu))]
             #[inline(always)]
             unsafe fn joined_lanes<J: Join>(lanes: Self::Lanes, vectors: Vectors) -> Self {
                 // SAFETY: the processor has the vectors.
                 unsafe { Self::total::<J>(in_groups(lanes)[0], vectors) }
+            }
+
+            #[cfg(dlferry_gpu)]
+            #[inline(always)]
+            fn joined_across<J: Join>(own: Self, group: Vectors) -> Self {
+                Primitive::from_computed(group.joined::<_, J>(Self::primal(own)))
             }
 
             #[inline(always)]

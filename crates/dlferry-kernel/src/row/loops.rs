@@ -1,4 +1,4 @@
-//! The two loops over a row: one combines its elements, and the other stores them.
+//! The two loops over a row on the CPU: one combines its elements, and the other stores them.
 
 #![allow(unsafe_code)]
 
@@ -7,8 +7,9 @@ use core::ops::ControlFlow::{Break, Continue};
 use core::ops::Range;
 
 use super::pieces::{Pieces, Total, is_cut};
-use super::{Elements, Row, Task, Team};
+use super::{Context, Elements, Join, Row, Sum, Task, Team};
 use crate::Number;
+use crate::derive::{Slopes, Tracked};
 use crate::memory::{Chunk, Content, GROUP, LANES, Plane, Stored, Vectors};
 
 /// Calls `visit` with the chunks of all the lanes in a range, and gives the range that is left.
@@ -70,67 +71,6 @@ pub(crate) fn for_each_chunk(
         |chunk| visit(chunk),
     );
     for_each_group(range, vectors, visit);
-}
-
-/// Runs `$body` for each of `$width` lanes. The compiler makes vector instructions of this loop.
-macro_rules! for_each_lane {
-    ($lane:ident in 0..$width:expr => $body:expr) => {{
-        let mut $lane = 0;
-        while $lane < $width {
-            $body;
-            $lane += 1;
-        }
-    }};
-}
-pub(crate) use for_each_lane;
-
-/// How elements are combined.
-#[derive(PartialEq)]
-pub enum Joining {
-    Sum,
-    Max,
-    Min,
-}
-
-pub trait Join {
-    const KIND: Joining;
-
-    fn identity<T: Number>() -> T;
-    fn join<T: Number>(a: T, b: T) -> T;
-}
-
-pub struct Sum;
-pub struct Extreme<const IS_MAX: bool>;
-
-impl Join for Sum {
-    const KIND: Joining = Joining::Sum;
-
-    #[inline(always)]
-    fn identity<T: Number>() -> T {
-        T::ZERO
-    }
-
-    #[inline(always)]
-    fn join<T: Number>(a: T, b: T) -> T {
-        a + b
-    }
-}
-
-impl<const IS_MAX: bool> Join for Extreme<IS_MAX> {
-    const KIND: Joining = if IS_MAX { Joining::Max } else { Joining::Min };
-
-    #[inline(always)]
-    fn identity<T: Number>() -> T {
-        if IS_MAX { T::NEG_INFINITY } else { T::INFINITY }
-    }
-
-    /// A NaN wins. Only the first comparison waits for `a`, which is the running total.
-    #[inline(always)]
-    fn join<T: Number>(a: T, b: T) -> T {
-        let is_better = if IS_MAX { b > a } else { b < a };
-        let better = if is_better { b } else { a };
-        if b.is_nan() { b } else { better }
-    }
 }
 
 impl<T, S: Elements<T>> Row<'_, T, S> {
@@ -196,22 +136,6 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
         *totals = unsafe { T::joined_chunk::<J>(*totals, self.computed(chunk, T::ABSENT), chunk) };
     }
 
-    /// The elements of a chunk. The lanes past its width have `filler`.
-    ///
-    /// # Safety
-    /// The chunk must lie within the row, and the processor must have its vectors.
-    #[inline(always)]
-    unsafe fn computed(self, chunk: Chunk, filler: T) -> T::Lanes
-    where
-        T: Stored,
-    {
-        // SAFETY: this function's contract is that of `load`.
-        let loaded = unsafe { self.elements.load(chunk) };
-        let mut values = T::splat(filler);
-        for_each_lane!(lane in 0..chunk.width => T::set_lane(&mut values, lane, self.elements.lane(&loaded, lane)));
-        values
-    }
-
     /// # Safety
     /// The plane must hold as many values as the row has, to be written by this call alone.
     #[inline(always)]
@@ -241,17 +165,29 @@ impl<T, S: Elements<T>> Row<'_, T, S> {
     }
 }
 
+impl<N: Number, D: Slopes<N>, S: Elements<Tracked<N, D>>> Row<'_, Tracked<N, D>, S> {
+    /// The slopes of the sum of all the elements.
+    #[inline(always)]
+    pub(crate) fn sum_of_slopes(self) -> D {
+        self.fold::<Sum>().slopes
+    }
+}
+
 /// Sets a result that the function has not assigned, or the gradient of a row that it has not used.
 ///
 /// # Safety
 /// The plane must hold `len` values, to be written by this call alone.
+#[inline(always)]
+pub(crate) unsafe fn store_zeros<T: Stored + Default>(plane: Plane, len: usize, context: Context<'_>) {
+    // SAFETY: the two functions have one contract.
+    unsafe { store_zeros_in_pieces::<T>(plane, len, context.team) }
+}
+
+/// # Safety
+/// The plane must hold `len` values, to be written by this call alone.
 #[cold]
 #[inline(never)]
-pub(crate) unsafe fn store_zeros<T: Stored + Default>(
-    plane: Plane,
-    len: usize,
-    team: Option<&dyn Team>,
-) {
+unsafe fn store_zeros_in_pieces<T: Stored + Default>(plane: Plane, len: usize, team: Option<&dyn Team>) {
     if plane.content != Content::Values {
         return;
     }

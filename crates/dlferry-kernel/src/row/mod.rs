@@ -6,7 +6,10 @@ mod arithmetic;
 mod context;
 mod elements;
 mod hooks;
+mod join;
+#[cfg_attr(dlferry_gpu, path = "gpu_loops.rs")]
 mod loops;
+#[cfg(not(dlferry_gpu))]
 mod pieces;
 
 use core::cell::Cell;
@@ -15,11 +18,25 @@ use core::marker::PhantomData;
 pub use context::{Context, Task, Team};
 pub use elements::{Elements, Indices, Mapped, Memory, Zipped};
 pub use hooks::{Assignable, Reducible};
-pub use loops::{Extreme, Join, Joining, Sum};
-pub(crate) use loops::{for_each_chunk, for_each_lane, store_zeros};
+pub use join::{Extreme, Join, Joining, Sum};
+pub(crate) use loops::{for_each_chunk, store_zeros};
 
 use crate::Number;
 use crate::derive::Replay;
+use crate::memory::{Chunk, Stored};
+
+/// Runs `$body` for each of `$width` lanes. The compiler makes vector instructions of this loop, or for
+/// a GPU writes out its steps.
+macro_rules! for_each_lane {
+    ($lane:ident in 0..$width:expr => $body:expr) => {{
+        let mut $lane = 0;
+        while $lane < $width {
+            $body;
+            $lane += 1;
+        }
+    }};
+}
+pub(crate) use for_each_lane;
 
 /// The elements along one axis of an operator's input, or what a closure makes of them.
 ///
@@ -80,6 +97,22 @@ impl<'a, T, S: Elements<T>> Row<'a, T, S> {
     #[inline(always)]
     pub(crate) fn with<U, R>(self, elements: R) -> Row<'a, U, R> {
         Row { elements, len: self.len, context: self.context, item: PhantomData }
+    }
+
+    /// The elements of a chunk. The lanes past its width have `filler`.
+    ///
+    /// # Safety
+    /// The chunk must lie within the row, and the processor must have its vectors.
+    #[inline(always)]
+    unsafe fn computed(self, chunk: Chunk, filler: T) -> T::Lanes
+    where
+        T: Stored,
+    {
+        // SAFETY: this function's contract is that of `load`.
+        let loaded = unsafe { self.elements.load(chunk) };
+        let mut values = T::splat(filler);
+        for_each_lane!(lane in 0..chunk.width => T::set_lane(&mut values, lane, self.elements.lane(&loaded, lane)));
+        values
     }
 
     /// A replay reads no element from memory, and its first run has made this check.
@@ -290,13 +323,21 @@ impl<'a, T: Assignable> RowMut<'a, T> {
 #[cold]
 #[inline(never)]
 #[track_caller]
+#[cfg_attr(dlferry_gpu, expect(unused_variables))]
 fn unequal_lengths(a: usize, b: usize) -> ! {
+    #[cfg(dlferry_gpu)]
+    crate::gpu::fail_here("expected rows of one length");
+    #[cfg(not(dlferry_gpu))]
     panic!("expected rows of one length, got {a} and {b}")
 }
 
 #[cold]
 #[inline(never)]
 #[track_caller]
+#[cfg_attr(dlferry_gpu, expect(unused_variables))]
 pub(crate) fn out_of_bounds(index: usize, len: usize) -> ! {
+    #[cfg(dlferry_gpu)]
+    crate::gpu::fail_here("an index is out of bounds");
+    #[cfg(not(dlferry_gpu))]
     panic!("index {index} is out of bounds for length {len}")
 }

@@ -21,7 +21,8 @@ const FUNCTIONS: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGet cuDe
     cuStreamIsCapturing cuThreadExchangeStreamCaptureMode cuUserObjectCreate \
     cuGraphRetainUserObject cuEventCreate cuEventRecord cuEventQuery cuEventDestroy_v2 \
     cuMemAlloc_v2 cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemcpyHtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuModuleLoadData cuModuleGetFunction cuLaunchKernel";
+    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuModuleLoadData \
+    cuModuleGetFunction cuFuncGetAttribute cuCtxGetLimit cuCtxSetLimit cuLaunchKernel";
 
 /// The driver's file names, in the order in which cudarc tries them.
 pub(super) const NAMES: &[&str] =

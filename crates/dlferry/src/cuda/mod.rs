@@ -17,6 +17,8 @@ mod fence;
 mod graph;
 mod lent;
 mod memory;
+#[cfg(all(feature = "op", feature = "pyo3"))]
+mod module;
 mod nvrtc;
 mod slice;
 mod streams;
@@ -27,6 +29,11 @@ pub use cudarc;
 pub use driver::context;
 pub(crate) use lent::{Loan, first_owner};
 pub(crate) use memory::free_after;
+#[cfg(all(feature = "op", feature = "pyo3"))]
+pub(crate) use module::Grid;
+#[cfg(all(feature = "op", feature = "pyo3"))]
+#[doc(hidden)]
+pub use module::Module;
 pub use nvrtc::compile_ptx;
 pub(crate) use streams::Gpu;
 #[cfg(feature = "pyo3")]

@@ -89,6 +89,12 @@ pub(crate) fn check_disjoint(out: &[&Tensor]) -> Result<()> {
 }
 
 impl<'a> Operand<'a> {
+    /// A result that nobody wants, and that has no memory.
+    #[inline(always)]
+    pub fn discarded(dtype: DType, shape: &'a [usize]) -> Self {
+        Self { data: null_mut(), dtype, shape, len: 0, strides: Some(&[]), role: Role::Discard }
+    }
+
     #[inline(always)]
     pub fn of(tensor: &'a Tensor, role: Role) -> Self {
         let strides = (!tensor.is_contiguous()).then(|| tensor.strides());
@@ -334,14 +340,7 @@ impl<'a> Call<'a> {
                 }
                 Destination::Unwanted(shape) => {
                     let dtype = function.dtype(instance, function.reads + at, DType::INT64);
-                    Operand {
-                        data: null_mut(),
-                        dtype,
-                        shape,
-                        len: 0,
-                        strides: Some(&[]),
-                        role: Role::Discard,
-                    }
+                    Operand::discarded(dtype, shape)
                 }
             }));
         }
@@ -352,7 +351,7 @@ impl<'a> Call<'a> {
 }
 
 /// Whether the result with that index goes to `out` exactly where an input is, core for core.
-fn replaces(
+pub(crate) fn replaces(
     function: &Function,
     (result, out): (usize, &Tensor),
     (at, input): (usize, &Tensor),

@@ -7,10 +7,13 @@
 
 use std::sync::OnceLock;
 
+pub use dlferry_kernel::derive::Pass;
+pub use dlferry_kernel::scalar::{ScalarKind, ScalarValue};
+
 use super::block::Block;
 use super::forms::Form;
 use crate::DType;
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail, error};
 
 /// The most axes that a signature names.
 pub const MAX_AXES: usize = 16;
@@ -30,23 +33,11 @@ pub struct Definition {
     pub passes: [Option<Passes>; 2],
     /// Where the functions that are made from those are kept.
     pub derivatives: fn() -> &'static OnceLock<Vec<Option<Function>>>,
+    pub gpu: GpuSupport,
 }
 
 /// Makes the calls of a block.
 pub type Run = fn(&mut Block<'_>) -> Result<()>;
-
-/// A way to run a function on numbers with derivatives.
-#[derive(Clone, Copy)]
-pub enum Pass {
-    /// It writes the tangents of the results.
-    Tangent,
-    /// It writes their second derivatives along two directions.
-    SecondTangent,
-    /// It writes the gradients of the inputs.
-    Reverse,
-    /// It writes the tangents of those gradients.
-    ReverseTangent,
-}
 
 #[derive(Clone, Copy)]
 pub struct Passes {
@@ -54,6 +45,7 @@ pub struct Passes {
     pub runs: [[Option<Run>; 4]; 2],
     /// Whether the reverse passes record a tape.
     pub is_taped: bool,
+    pub kernels: Kernels,
 }
 
 pub enum Gradient {
@@ -84,11 +76,24 @@ pub struct Function {
     /// One for each dtype that `T` stands for, or just one.
     pub instances: &'static [Instance],
     pub cuda: &'static [CudaBody],
+    /// Its kernels are those among these that are for its pass.
+    pub kernels: Kernels,
+    /// For a derivative, how it runs the user's function.
+    pub pass: Option<Pass>,
 }
+
+pub type Kernels = fn() -> &'static [Kernel];
+/// The kernel that all of an operator's functions need on a GPU, or else why the operator has no kernels.
+pub type GpuSupport = Result<fn() -> &'static TransferKernel, &'static str>;
+
+#[cfg(all(feature = "cudarc", feature = "pyo3"))]
+use super::gpu::kernels::{Kernel, TransferKernel};
+#[cfg(not(all(feature = "cudarc", feature = "pyo3")))]
+use std::convert::{Infallible as Kernel, Infallible as TransferKernel};
 
 /// Calls one of the user's functions for a GPU. It gives `false` if that takes other dtypes.
 #[cfg(all(feature = "cudarc", feature = "pyo3"))]
-pub type CudaBody = fn(&super::cuda::DeviceCall<'_>) -> Result<bool>;
+pub type CudaBody = fn(&super::gpu::body::DeviceCall<'_>) -> Result<bool>;
 #[cfg(not(all(feature = "cudarc", feature = "pyo3")))]
 pub type CudaBody = std::convert::Infallible;
 
@@ -136,29 +141,6 @@ pub struct ScalarParameter {
     pub default: Option<ScalarValue>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ScalarKind {
-    Float,
-    Integer {
-        least: i64,
-        most: i64,
-    },
-    Bool,
-    /// One of these names. Its number is its place among them.
-    Choice(&'static [&'static str]),
-}
-
-// With a tag of one byte, the compiler would copy the rest in pieces that stall the processor.
-#[repr(u64)]
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ScalarValue {
-    Float(f64),
-    Integer(i128),
-    Bool(bool),
-    /// An optional scalar that is left out.
-    Absent,
-}
-
 /// A function for one element type.
 #[derive(Clone, Copy)]
 pub struct Instance {
@@ -204,6 +186,29 @@ pub enum Comparison {
     Equal,
     AtLeast,
     Greater,
+}
+
+impl Definition {
+    /// Why the operator cannot run on a GPU, if it has neither kernels nor a CUDA body.
+    pub(crate) fn why_not_on_gpu(&self) -> Option<&'static str> {
+        self.gpu.err().filter(|_| self.forward.cuda.is_empty())
+    }
+
+    /// Whether the operator's function or its backward function has a CUDA body.
+    pub(crate) fn has_cuda_body(&self) -> bool {
+        !self.forward.cuda.is_empty() || matches!(self.gradient, Gradient::Backward(it) if !it.cuda.is_empty())
+    }
+
+    /// Whether a shape or the size of a function's scratch depends on one of its scalars.
+    pub(crate) fn sets_a_length(&self, function: &Function, scalar: &ScalarParameter) -> bool {
+        let conditions = self.conditions.iter().flat_map(|it| [&it.0, &it.2]);
+        let cores = self.forward.tensors.iter().chain(function.scratch).flat_map(|it| it.core);
+        cores.chain(conditions).flat_map(|length| length.names()).any(|name| match name {
+            Length::Scalar(index) => self.forward.scalars[index].name == scalar.name,
+            Length::Named(name) => name == scalar.name,
+            _ => false,
+        })
+    }
 }
 
 impl Function {
@@ -280,27 +285,9 @@ impl ScalarParameter {
     }
 }
 
-impl ScalarValue {
-    #[inline]
-    pub fn float(self) -> f64 {
-        match self {
-            Self::Float(value) => value,
-            _ => self.integer() as f64,
-        }
-    }
 
-    #[inline]
-    pub fn integer(self) -> i128 {
-        match self {
-            Self::Float(value) => value as i128,
-            Self::Integer(value) => value,
-            Self::Bool(value) => value.into(),
-            Self::Absent => 0,
-        }
-    }
-
-    #[inline]
-    pub fn bool(self) -> bool {
-        self.integer() != 0
-    }
+/// The error for tensors on a GPU, where an operator cannot run for that reason.
+#[cold]
+pub(crate) fn not_on_gpu(reason: &str) -> Error {
+    error!(Device, "expected tensors on the CPU, because the operator cannot run on a GPU: {reason}")
 }

@@ -166,6 +166,7 @@ impl Member {
         };
         let wires: Vec<_> = parameters.enumerate().map(wire).collect();
 
+        let pass = self.passes[usize::from(is_backward)];
         let instance = |own: &Instance| {
             let form = |(tensor, &(at, slot)): (usize, &(usize, Option<Slot>))| {
                 let form = &own.forms[at];
@@ -179,7 +180,6 @@ impl Member {
                 Form { is_optional: form.is_optional || is_beside_a_value, ..form }
             };
             let runs = passes.runs[usize::from(own.dtype == Some(DType::FLOAT64))];
-            let pass = self.passes[usize::from(is_backward)];
             Some(Instance {
                 forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(),
                 run: runs[pass as usize]?,
@@ -200,6 +200,8 @@ impl Member {
             wires: wires.leak(),
             scalars: base.scalars.iter().enumerate().map(scalar).collect::<Vec<_>>().leak(),
             cuda: &[],
+            kernels: passes.kernels,
+            pass: Some(pass),
         })
     }
 }

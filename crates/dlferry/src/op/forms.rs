@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::marker::PhantomData;
 
 use dlferry_kernel::lend::{
     Active, Callable, Constant, Container, List, MOST_PARAMETERS, MadeOf, Marked, Outline,
@@ -226,25 +225,6 @@ pub trait Body<T> {
 
     /// The function with its scalars filled in.
     fn with_scalars(scalars: &[ScalarValue]) -> impl Callable<T, List: FormList<T>, Error = Error>;
-}
-
-/// A closure that takes the parameters `L`, as a [`Callable`].
-#[inline(always)]
-pub fn callable<T, L: FormList<T>>(
-    closure: impl Fn(L::Lent<'_>) -> Result<()>,
-) -> impl Callable<T, List = L, Error = Error> {
-    struct Closure<L, F>(F, PhantomData<L>);
-
-    impl<T, L: List<T>, F: Fn(L::Lent<'_>) -> Result<()>> Callable<T> for Closure<L, F> {
-        type List = L;
-        type Error = Error;
-
-        #[inline(always)]
-        fn call(&self, arguments: L::Lent<'_>) -> Result<()> {
-            self.0(arguments)
-        }
-    }
-    Closure::<L, _>(closure, PhantomData)
 }
 
 /// What a user's function returns.

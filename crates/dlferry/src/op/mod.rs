@@ -3,7 +3,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `definition` | the constants that `#[op]` writes |
-//! | `forms`, `scalar` | the Rust types of tensor parameters and of scalar ones |
+//! | `forms` | the Rust types of tensor parameters |
 //! | `link` | check those while compiling, and join a backward function to its operator |
 //! | `family` | the functions that give its first and second derivatives |
 //! | `compare` | test a backward function against the derived one |
@@ -16,8 +16,8 @@
 //! | `sources`, `workspace` | check that those cores suit the function's types, and find room for the rest |
 //! | `passes` | the loops that call the function, on plain numbers or on numbers with derivatives |
 //! | `tape` | the gradient of a function with any loops |
-//! | `cuda` | run a function's CUDA body over device memory that is given |
-//! | `xla` | run either kind of body on XLA's buffers |
+//! | `gpu` | run a function's kernels, or its CUDA body, over device memory that is given |
+//! | `xla` | run a function on XLA's buffers, on either device |
 
 // Parts of these serve Python alone.
 #![cfg_attr(not(feature = "pyo3"), expect(dead_code))]
@@ -25,19 +25,18 @@
 mod block;
 pub(crate) mod call;
 mod compare;
-#[cfg(all(feature = "cudarc", feature = "pyo3"))]
-pub(crate) mod cuda;
 pub(crate) mod definition;
 mod dtypes;
 pub(crate) mod family;
 mod forms;
+#[cfg(all(feature = "cudarc", feature = "pyo3"))]
+pub(crate) mod gpu;
 pub(crate) mod host;
 mod indices;
 mod job;
 mod link;
 mod passes;
 mod plan;
-mod scalar;
 pub(crate) mod shapes;
 mod sources;
 mod tape;
@@ -64,27 +63,48 @@ macro_rules! __export_operator {
     ($name:ident, $number:literal) => {};
 }
 
+/// Without the driver and Python, nothing could launch a kernel.
+#[cfg(not(all(feature = "cudarc", feature = "pyo3")))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __include_kernels {
+    ($($kernels:tt)*) => {
+        || &[]
+    };
+}
+
+#[cfg(not(all(feature = "cudarc", feature = "pyo3")))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __include_transfer {
+    ($($kernel:tt)*) => {
+        ::core::result::Result::Err("its extension was built without dlferry's feature `cuda`; turn that on")
+    };
+}
+
 /// What the attributes' code refers to.
 pub mod generated {
     pub use dlferry_kernel::derive::Seeds;
     pub use dlferry_kernel::lend::{
-        Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline,
+        Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline, callable,
     };
+    pub use dlferry_kernel::scalar::ScalarType;
     pub use half::{bf16, f16};
 
     pub use super::call::call;
     pub use super::compare::check_backward;
     pub use super::definition::*;
-    pub use super::forms::{Body, Form, FormList, Outcome, callable, forms_of};
+    pub use super::forms::{Body, Form, FormList, Outcome, forms_of};
+    #[cfg(all(feature = "cudarc", feature = "pyo3"))]
+    pub use {super::gpu::kernels::{Kernel, TransferKernel}, crate::cuda::Module};
     pub use super::link::{
         Backward, check, link_backward, link_scalars, link_tensors, needed_passes,
     };
     pub use super::passes::Differentiable;
-    pub use super::scalar::ScalarType;
 
     /// Named for the compiler's message when it is missing.
     #[cfg(all(feature = "cudarc", feature = "pyo3"))]
     pub mod with_the_features_cuda_and_pyo3 {
-        pub use super::super::cuda::{DeviceCall, lend};
+        pub use super::super::gpu::body::{DeviceCall, lend};
     }
 }

@@ -15,7 +15,7 @@ use dlferry_kernel::memory::{Format, Vectors};
 use dlferry_kernel::row::Context;
 
 use super::block::Block;
-use super::definition::{Instance, Passes, Run};
+use super::definition::{Instance, Kernels, Passes, Run};
 use super::forms::{Body, Form, FormList, forms_of, is_dense};
 use super::sources::{Calls, Numbers, Parameters};
 use super::tape::{Recorded, Recording, Taped};
@@ -28,6 +28,10 @@ pub trait Differentiable {
     const PASSES: Option<Passes> = None;
     /// For each parameter, a number that it shares with those that the signature gives the same core.
     const CORES: &[u8] = &[];
+    /// A bit for each parameter whose elements are `T`.
+    const GENERIC: u16 = 0;
+    /// The number of its scalars.
+    const SCALARS: usize = 0;
 }
 
 impl Instance {
@@ -69,7 +73,7 @@ over_numbers!(f32, f64);
 
 impl Passes {
     /// The passes of `B`. The counts must be those of its [`Seeds`].
-    pub const fn of<B, const SLOTS: usize, const ROWS: usize>() -> Self
+    pub const fn of<B, const SLOTS: usize, const ROWS: usize>(kernels: Kernels) -> Self
     where
         B: Body<f32> + OverNumbers<f32, SLOTS, ROWS> + OverNumbers<f64, SLOTS, ROWS>,
     {
@@ -79,6 +83,7 @@ impl Passes {
                 <B as OverNumbers<f64, SLOTS, ROWS>>::RUNS,
             ],
             is_taped: !Seeds::of(&B::OUTLINES).is_possible,
+            kernels,
         }
     }
 }
@@ -145,16 +150,7 @@ impl Parameters {
 
     /// Notes whether all the rows have the same number in `cores`, and so one length.
     const fn with_cores(mut self, cores: &[u8]) -> Self {
-        self.has_one_length = !cores.is_empty();
-        let mut last = None;
-        let mut at = 0;
-        while at < cores.len() {
-            if self.outlines[at].is_row() {
-                self.has_one_length &= !matches!(last, Some(core) if core != cores[at]);
-                last = Some(cores[at]);
-            }
-            at += 1;
-        }
+        self.has_one_length = lend::have_one_core(self.outlines, cores);
         self
     }
 

@@ -391,6 +391,6 @@ impl Cores<'_> {
 }
 
 #[cold]
-fn unsuited() -> Error {
+pub(super) fn unsuited() -> Error {
     error!(Shape, "the tensors do not suit the function's parameters")
 }

@@ -1,8 +1,6 @@
 //! Operators over `Number`, for the corners of each way to a derivative.
 
-use dlferry::python::add_operator;
 use dlferry::{Accumulator, Bool, Number, Row, RowMut, Scratch, View2, ViewMut2};
-use pyo3::prelude::*;
 
 /// Two results from two values.
 #[dlferry::op("(), () -> (), ()", backward = auto)]
@@ -130,7 +128,10 @@ fn repeated<T: Number>(x: Row<T>, rounds: usize, y: &mut T) {
     }
 }
 
-pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+#[cfg(not(dlferry_gpu))]
+pub fn add_to(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    use dlferry::python::add_operator;
+
     add_operator::<bisected>(module)?;
     add_operator::<cross>(module)?;
     add_operator::<direction>(module)?;

@@ -4,6 +4,7 @@
 
 mod cuda;
 mod derivatives;
+mod on_gpu;
 mod parameters;
 mod programs;
 mod rebuilt;
@@ -199,6 +200,7 @@ fn dlferry_probe_operators(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
     cuda::add_to(module)?;
     derivatives::add_to(module)?;
+    on_gpu::add_to(module)?;
     parameters::add_to(module)?;
     programs::add_to(module)?;
     rebuilt::add_to(module)?;

@@ -1,8 +1,6 @@
 //! Operators that take optional scalars, enums and signed indices.
 
-use dlferry::python::add_operator;
 use dlferry::{Choice, Float, backward, op};
-use pyo3::prelude::*;
 
 #[derive(Clone, Copy, Choice)]
 enum Reduction {
@@ -70,7 +68,10 @@ fn wrap_backward<T: Float>(index: &isize, grad_y: T, grad_x: &mut [T]) {
     grad_x[index.rem_euclid(grad_x.len() as isize) as usize] = grad_y;
 }
 
-pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+#[cfg(not(dlferry_gpu))]
+pub fn add_to(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    use dlferry::python::add_operator;
+
     add_operator::<given>(module)?;
     add_operator::<reduce>(module)?;
     add_operator::<wrap>(module)

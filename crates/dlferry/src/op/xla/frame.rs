@@ -43,9 +43,9 @@ impl<'a> Frame<'a> {
 
     /// Says whether XLA only asks what the handler is, and if so tells it.
     #[inline]
-    pub fn answer_query(self) -> bool {
+    pub fn answer_query(self, is_capturable: bool) -> bool {
         // SAFETY: `new` was given XLA's frame, in a call that has not returned.
-        unsafe { self.0.answer_query() }
+        unsafe { self.0.answer_query(is_capturable) }
     }
 
     /// Fails unless XLA has called the handler to run it, with a frame that has all the known fields.
@@ -66,6 +66,24 @@ impl<'a> Frame<'a> {
             self.0.device_ordinal().zip(self.0.stream().map(|it| crate::Stream::from_raw(it)))
         };
         found.ok_or_else(|| error!(Unsupported, "XLA did not tell the call's GPU and stream"))
+    }
+
+    /// Device memory from XLA's allocator, for work that the handler queues before it drops this.
+    #[cfg(feature = "cudarc")]
+    pub fn allocate(self, size: usize) -> Result<DeviceMemory<'a>> {
+        let mut args = XLA_FFI_DeviceMemory_Allocate_Args {
+            struct_size: size_of::<XLA_FFI_DeviceMemory_Allocate_Args>(),
+            extension_start: null_mut(),
+            ctx: self.0.ctx,
+            size,
+            alignment: align_of::<u128>(),
+            data: null_mut(),
+        };
+        // SAFETY: the table has the function, and the arguments have a place for its answer.
+        if !self.call(|api| unsafe { (api.XLA_FFI_DeviceMemory_Allocate)(&raw mut args) }) {
+            bail!(OutOfMemory, "XLA cannot allocate a workspace of {size} bytes");
+        }
+        Ok(DeviceMemory { frame: self, data: args.data, size })
     }
 
     /// The threads of XLA's pool, or only the handler's own if XLA has none to offer.
@@ -196,5 +214,24 @@ impl<'a> Frame<'a> {
         };
         // SAFETY: every version of the table has this function, which copies the message.
         unsafe { ((*self.0.api).XLA_FFI_Error_Create)(&raw mut args) }
+    }
+}
+
+/// Memory that XLA reuses in the order of the call's stream, once it has been given back.
+#[cfg(feature = "cudarc")]
+pub(super) struct DeviceMemory<'a> {
+    frame: Frame<'a>,
+    pub data: *mut c_void,
+    size: usize,
+}
+
+#[cfg(feature = "cudarc")]
+impl Drop for DeviceMemory<'_> {
+    fn drop(&mut self) {
+        let Self { frame, data, size } = *self;
+        let struct_size = size_of::<XLA_FFI_DeviceMemory_Free_Args>();
+        let mut args = XLA_FFI_DeviceMemory_Free_Args { struct_size, extension_start: null_mut(), ctx: frame.0.ctx, size, data };
+        // SAFETY: the memory came from this call's allocator, and is given back once.
+        frame.call(|api| unsafe { (api.XLA_FFI_DeviceMemory_Free)(&raw mut args) });
     }
 }

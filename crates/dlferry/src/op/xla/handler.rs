@@ -12,8 +12,9 @@
 //! block at each index of those. One more bit in the scalars' mask adds a last operand with such axes.
 //! It is positive for the live blocks. The others are XLA's padding, and are skipped.
 //!
-//! On a GPU every buffer has all the leading axes, and a result counts as unwanted only if it is
-//! optional too.
+//! On a GPU, one more result can follow the function's. It is the workspace of the kernels. The liveness
+//! is not read there. For a CUDA body every buffer has all the leading axes, and a result counts as
+//! unwanted only if it is optional too.
 
 #![allow(unsafe_code)]
 
@@ -32,11 +33,18 @@ use crate::op::Operator;
 use crate::op::block::panicked;
 use crate::op::call::about;
 use crate::op::definition::{
-    Definition, Function, MAX_SCALARS, ScalarKind, ScalarParameter, ScalarValue,
+    Definition, Function, MAX_SCALARS, ScalarKind, ScalarParameter, ScalarValue, not_on_gpu,
 };
 use crate::op::host::{self, Operand, PerTensor};
 use crate::op::shapes::{Lengths, Plain, broadcast};
 use crate::xla_abi::XLA_FFI_CallFrame;
+
+/// Where a handler's buffers are. It is a number, since an enum cannot be a constant parameter.
+pub(crate) type Platform = usize;
+pub(crate) const CPU: Platform = 0;
+pub(crate) const CUDA: Platform = 1;
+/// A GPU too, where the handler asks XLA for its workspace. A command buffer cannot capture that.
+pub(crate) const CUDA_ALLOCATING: Platform = 2;
 
 pub(crate) type Handler = unsafe extern "C" fn(*mut XLA_FFI_CallFrame) -> *mut c_void;
 
@@ -44,24 +52,25 @@ pub(crate) type Handler = unsafe extern "C" fn(*mut XLA_FFI_CallFrame) -> *mut c
 /// copies of this, in which its definition is a constant and most checks fold away.
 ///
 /// # Safety
-/// Only XLA may call it, with no result that aliases an operand. The buffers must be on a CUDA
-/// device if `IS_CUDA` is set, and otherwise in host memory.
+/// Only XLA may call it, with no result that aliases an operand. The buffers must be where
+/// `PLATFORM` says.
 pub(crate) unsafe extern "C" fn handler<
     O: Operator,
     const IS_BACKWARD: bool,
-    const IS_CUDA: bool,
+    const PLATFORM: Platform,
 >(
     frame: *mut XLA_FFI_CallFrame,
 ) -> *mut c_void {
     // SAFETY: XLA is the caller, and its frame is valid until the handler returns.
     let frame = unsafe { Frame::new(frame) };
-    if frame.answer_query() {
+    // A CUDA body may allocate or upload.
+    if frame.answer_query(PLATFORM == CUDA && !O::DEFINITION.has_cuda_body()) {
         return null_mut();
     }
     let outcome = catch_unwind(AssertUnwindSafe(
         #[inline(always)]
         // SAFETY: XLA calls a handler only for the platform that it was registered for.
-        || unsafe { execute(O::DEFINITION, IS_BACKWARD, IS_CUDA, frame) },
+        || unsafe { execute(O::DEFINITION, IS_BACKWARD, PLATFORM, frame) },
     ));
     match outcome.unwrap_or_else(|payload| Err(panicked(payload))) {
         Ok(()) => null_mut(),
@@ -70,12 +79,12 @@ pub(crate) unsafe extern "C" fn handler<
 }
 
 /// # Safety
-/// The frame's buffers must be where `is_cuda` says, and no result may alias an operand.
+/// The frame's buffers must be where `platform` says, and no result may alias an operand.
 #[inline(always)]
 unsafe fn execute(
     definition: &Definition,
     is_backward: bool,
-    is_cuda: bool,
+    platform: Platform,
     frame: Frame<'_>,
 ) -> Result<()> {
     frame.expect_execution()?;
@@ -85,12 +94,13 @@ unsafe fn execute(
         false => &definition.forward,
     };
     let mut operands = frame.operands();
-    let results = frame.results();
+    let mut results = frame.results();
     let count = |mask: i64, len: usize| (mask & ((1 << len) - 1)).count_ones() as usize;
     let (left_out, is_traced, words) = match *words {
         [left_out, is_traced, ref words @ ..]
             if words.len() == function.scalars.len()
-                && results.len() == function.outputs().len()
+                && (results.len() == function.outputs().len()
+                    || platform == CUDA && results.len() == function.outputs().len() + 1)
                 && operands.len() + count(left_out, function.reads)
                     == function.reads + count(is_traced, words.len() + 1) =>
         {
@@ -98,15 +108,16 @@ unsafe fn execute(
         }
         _ => bail!(Argument, "the call was compiled for another version of the operator"),
     };
+    let is_body = platform != CPU && !function.cuda.is_empty();
     let mut tensors = PerTensor::new();
     for at in 0..function.reads {
         let input = if left_out >> at & 1 == 0 { operands.next() } else { None };
         tensors.push(input.transpose()?);
     }
-    for (at, result) in (function.reads..).zip(results) {
+    for (at, result) in (function.reads..function.tensors.len()).zip(&mut results) {
         tensors.push(match left_out >> at & 1 {
             0 => Some(result?),
-            _ if is_cuda => None,
+            _ if is_body => None,
             _ => Some(Operand { role: Role::Discard, ..result? }),
         });
     }
@@ -121,24 +132,28 @@ unsafe fn execute(
         if is_traced >> at & 1 == 0 {
             continue;
         }
-        if is_cuda {
+        if is_body {
             bail!(
                 Argument,
-                "argument '{}': on a GPU a scalar must be static, since reading it would wait for \
-                 the device; pass a Python number, and see static_argnums",
+                "argument '{}': a CUDA body needs a static scalar, since reading it would wait \
+                 for the device; pass a Python number, and see static_argnums",
                 parameter.name
             );
         }
         traced.extend(operands.next().transpose()?.map(|buffer| (at, buffer)));
     }
-    #[cfg(feature = "cudarc")]
-    if is_cuda {
-        let (id, stream) = frame.device_and_stream()?;
-        let gpu = crate::cuda::Gpu::enter(crate::Device::cuda(id))?;
-        let stream = gpu.borrow_stream(stream)?;
-        // SAFETY: XLA lends the operands to the work on its stream, each result is its own, and the
-        // stream's device has just been made current.
-        return unsafe { crate::op::cuda::run(definition, function, &tensors, &scalars, &stream) };
+    if platform != CPU {
+        if let Some(reason) = definition.why_not_on_gpu() {
+            return Err(not_on_gpu(reason));
+        }
+        #[cfg(feature = "cudarc")]
+        {
+            let workspace = results.next().transpose()?;
+            let buffers = super::gpu::Buffers { tensors: &tensors, traced: &traced, workspace, may_allocate: platform == CUDA_ALLOCATING };
+            // SAFETY: the buffers are XLA's and are on the call's GPU, and no result aliases an operand.
+            unsafe { super::gpu::run(frame, (definition, function), buffers, &scalars) }?;
+        }
+        return Ok(());
     }
     let liveness = operands.next().transpose()?;
     // SAFETY: the call is not for a GPU, so the buffers are in host memory, and none is aliased.
@@ -172,17 +187,7 @@ unsafe fn run_traced(
         is_optional: false,
         default: None,
     };
-    let per_block = traced.iter().map(|(_, scalar)| scalar).chain(&liveness);
-    let mut mapped = Lengths::new();
-    if let Some(first) = per_block.clone().find(|it| it.shape.iter().any(|&len| len != 1)) {
-        let rank = first.shape.len();
-        for buffer in tensors.iter().flatten().chain(per_block) {
-            match buffer.shape.get(..rank) {
-                Some(own) if broadcast(&Plain, &mut mapped, own)? => {}
-                _ => bail!(Shape, "a traced scalar's axes do not suit shape {:?}", buffer.shape),
-            }
-        }
-    }
+    let mapped = mapped_axes(tensors, traced.iter().map(|(_, scalar)| scalar).chain(&liveness))?;
     for index in 0..mapped.iter().product() {
         if let Some(liveness) = liveness
             // SAFETY: a part lies in its buffer, which is in host memory.
@@ -202,11 +207,29 @@ unsafe fn run_traced(
     Ok(())
 }
 
+/// The first axes of all the buffers, along which some of `per_block` have a value for each block.
+pub(super) fn mapped_axes<'a, 'b>(
+    tensors: &'a [Option<Operand<'b>>],
+    per_block: impl Iterator<Item = &'a Operand<'b>> + Clone,
+) -> Result<Lengths<usize>> {
+    let mut mapped = Lengths::new();
+    if let Some(first) = per_block.clone().find(|it| it.shape.iter().any(|&len| len != 1)) {
+        let rank = first.shape.len();
+        for buffer in tensors.iter().flatten().chain(per_block) {
+            match buffer.shape.get(..rank) {
+                Some(own) if broadcast(&Plain, &mut mapped, own)? => {}
+                _ => bail!(Shape, "a traced scalar's axes do not suit shape {:?}", buffer.shape),
+            }
+        }
+    }
+    Ok(mapped)
+}
+
 impl Operand<'_> {
     /// What a row-major buffer holds at one `index` of the first axes, counted in row-major order over
     /// `mapped`, to which those axes broadcast.
     #[inline(always)]
-    fn part(self, mapped: &[usize], mut index: usize) -> Self {
+    pub(super) fn part(self, mapped: &[usize], mut index: usize) -> Self {
         if mapped.is_empty() {
             return self;
         }

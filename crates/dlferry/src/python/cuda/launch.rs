@@ -110,6 +110,11 @@ impl<'py> Launch<'py> {
         &self.stream
     }
 
+    #[inline]
+    pub(in crate::python) fn handle(&self) -> Stream {
+        self.handle
+    }
+
     /// The device that every argument must be on.
     #[inline]
     pub fn device(&self) -> Device {

@@ -89,18 +89,20 @@ pub(crate) struct Operators {
     /// Refuses one of its arrays as a scalar, unless its `item()` loses nothing. `None` if the array
     /// itself refuses to become a number that would lose a gradient.
     pub check_scalar: Option<CheckConstant>,
-    /// `None` if a CUDA body is to be reached only through the glue.
-    pub gpu: Option<GpuCopies>,
+    /// `None` if a GPU is to be reached only through the glue.
+    pub gpu: Option<GpuHooks>,
 }
 
-/// A framework's own kernels, which give a CUDA body the dense arrays that it needs.
+/// What a call on a GPU asks of a framework. Its own kernels give a CUDA body the dense arrays that it needs.
 #[cfg(feature = "op")]
 #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
-pub(crate) struct GpuCopies {
+pub(crate) struct GpuHooks {
     /// A row-major copy, broadcast to a shape.
     pub expand: for<'py> fn(&Object<'py>, &[usize]) -> PyResult<Object<'py>>,
     /// Writes the second array to the first, summed over the axes along which that is broadcast.
     pub store: fn(&Object<'_>, &Object<'_>) -> PyResult<()>,
+    /// Whether the user has asked for results that never vary.
+    pub is_deterministic: fn(Python<'_>) -> PyResult<bool>,
 }
 
 #[cfg(feature = "op")]

@@ -27,12 +27,13 @@ impl From<Error> for PyErr {
                 PyBufferError::new_err(message)
             }
             OutOfMemory => PyMemoryError::new_err(message),
-            Driver | Panic => PyRuntimeError::new_err(message),
             // PyO3 picks the subclass of `OSError` from the kind.
             Io => match error.source().and_then(|source| source.downcast_ref::<std::io::Error>()) {
                 Some(io) => std::io::Error::new(io.kind(), io.to_string()).into(),
                 None => PyOSError::new_err(message),
             },
+            // That leaves `Driver` and `Panic`.
+            _ => PyRuntimeError::new_err(message),
         }
     }
 }

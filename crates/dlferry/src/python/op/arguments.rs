@@ -51,9 +51,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
         }
         for parameter in self.function.scalars {
             let value = self.values.get_borrowed_item(parameter.position)?;
-            is_uniform &= is_plain_number(&value)
-                || value.is_none()
-                || value.is_exact_instance_of::<PyString>();
+            is_uniform &= is_constant(&value);
         }
         if let (true, Some(first)) = (is_uniform, first)
             && let spec @ Some(_) = spec_of(&first)?
@@ -170,6 +168,12 @@ fn expect_same_framework(first: (&Object<'_>, &str), second: (&Object<'_>, &str)
 #[cold]
 pub(super) fn about_argument(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
     prefixed(py, format_args!("argument '{name}'"), error)
+}
+
+/// Whether a scalar argument is one of Python's own values, and so no array.
+#[inline(always)]
+pub(super) fn is_constant(value: &Object<'_>) -> bool {
+    is_plain_number(value) || value.is_none() || value.is_exact_instance_of::<PyString>()
 }
 
 #[inline(always)]

@@ -149,6 +149,9 @@ class Definition:
         self.dtypes = [dtype for dtype in self.instances if dtype]
         self.is_differentiable: bool = fields["is_differentiable"]
         self.has_cuda_body: bool = fields["has_cuda_body"]
+        self.has_kernels: bool = fields["has_kernels"]
+        self.gpu_refusal: str | None = fields["gpu_refusal"]
+        """Why the operator cannot run on a GPU, or None if it can."""
         self.forward = Function(*fields["forward"])
         self.families = [*map(Family, fields["families"])]
         """The derivative is the sum of theirs. A second family is derived, and serves the results

@@ -11,7 +11,7 @@ use super::arguments::{Arguments, about_argument, number};
 use super::launch::launch;
 use crate::error::bail;
 use crate::op::call::{Call, Outline};
-use crate::op::definition::{Definition, MAX_SCALARS};
+use crate::op::definition::{Definition, MAX_SCALARS, not_on_gpu};
 use crate::op::host::{Launcher, PerTensor};
 use crate::python::direct::Argument;
 use crate::python::frameworks::spec::{Object, Spec};
@@ -27,6 +27,9 @@ pub(super) struct Described<'a, 'py> {
     pub inputs: &'a [Option<Argument<'py>>],
     /// The results are this input's kind of array, and on its device. It is usually the first.
     pub example: &'a Argument<'py>,
+    /// The scalars that a kernel is to read on the device, each with its place among the scalars.
+    #[cfg(feature = "cudarc")]
+    pub on_device: &'a [(usize, Argument<'py>)],
 }
 
 /// Describes the arguments, and gives them to `work`.
@@ -42,8 +45,19 @@ fn describe<'py, R>(
     release_pending(py);
     // The scalars come first, since reading one can run Python code that resizes an array.
     let mut scalars = ArrayVec::<_, MAX_SCALARS>::new();
+    #[cfg(feature = "cudarc")]
+    let mut on_device = Vec::new();
     for parameter in function.scalars {
-        scalars.push(number(parameter, &*values.get_borrowed_item(parameter.position)?)?);
+        let value = values.get_borrowed_item(parameter.position)?;
+        #[cfg(feature = "cudarc")]
+        if !super::arguments::is_constant(&value)
+            && let Some(array) = super::gpu::scalar_on_device(definition, arguments, spec, parameter, &value)?
+        {
+            on_device.push((scalars.len(), array));
+            scalars.push(crate::op::definition::ScalarValue::Absent);
+            continue;
+        }
+        scalars.push(number(parameter, &value)?);
     }
     let mut inputs = PerTensor::new();
     for (at, parameter) in function.inputs().iter().enumerate() {
@@ -78,7 +92,14 @@ fn describe<'py, R>(
         }
     };
     let call = Call { definition, function, inputs: &tensors, scalars: &scalars, launcher };
-    let outcome = work(Described { call, spec, inputs, example });
+    let outcome = work(Described {
+        call,
+        spec,
+        inputs,
+        example,
+        #[cfg(feature = "cudarc")]
+        on_device: &on_device,
+    });
     interruption.into_inner().map_or(outcome, Err)
 }
 
@@ -111,9 +132,9 @@ pub(super) fn run<'py>(
             else {
                 return if may_promote { Ok(()) } else { Ok(call.instance().map(drop)?) };
             };
-            #[cfg(feature = "cudarc")]
-            if described.is_on_gpu() {
-                results.extend(super::cuda::run(described, super::cuda::targets(call, given)?)?);
+            if described.is_on_gpu()? {
+                #[cfg(feature = "cudarc")]
+                results.extend(super::gpu::run(described, super::gpu::targets(call, given)?)?);
                 return Ok(());
             }
             if !given.is_empty() {
@@ -152,10 +173,9 @@ pub(super) fn run_derivative<'py>(
     }
     let mut made = PerTensor::new();
     describe(definition, arguments, arguments.framework()?.0, |described| {
-        #[cfg(feature = "cudarc")]
-        if described.is_on_gpu() {
-            let targets = outlines.iter().map(super::cuda::Target::of_gradient).collect();
-            made.extend(super::cuda::run(described, targets)?);
+        if described.is_on_gpu()? {
+            #[cfg(feature = "cudarc")]
+            made.extend(super::gpu::run(described, outlines.iter().map(super::gpu::Target::of_gradient).collect())?);
             return Ok(());
         }
         described.call.make_gradients(&outlines, |gradient| {
@@ -181,11 +201,22 @@ fn read_outputs<'py>(
 }
 
 impl Described<'_, '_> {
-    /// Whether the call is for a CUDA body.
-    #[cfg(feature = "cudarc")]
+    /// Whether the call is for a GPU, which it never is without the feature `cuda`. It fails for tensors
+    /// that only a GPU can reach, if the operator cannot run there.
     #[inline(always)]
-    fn is_on_gpu(self) -> bool {
-        !self.call.definition.forward.cuda.is_empty() && self.example.device().is_cuda_memory()
+    fn is_on_gpu(self) -> crate::Result<bool> {
+        let device = self.example.device();
+        if !device.is_cuda_memory() {
+            #[cfg(feature = "cudarc")]
+            if !self.on_device.is_empty() {
+                bail!(Device, "expected every tensor on one device, got one on {device}; move them to the GPU");
+            }
+            return Ok(false);
+        }
+        match self.call.definition.why_not_on_gpu() {
+            Some(reason) if device.is_cuda() => Err(not_on_gpu(reason)),
+            reason => Ok(reason.is_none()),
+        }
     }
 
     /// The widest dtype that the framework now has for indices. It must be known before the call, so

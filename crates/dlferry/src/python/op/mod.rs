@@ -8,7 +8,7 @@
 //! | `arguments` | find a call's framework, and read its scalars |
 //! | `eager` | describe arrays that have memory, and run the function on the host |
 //! | `launch` | run large work on the framework's threads, without the GIL, until a signal stops it |
-//! | `cuda` | queue the function's CUDA body instead, if the arrays are on a GPU |
+//! | `gpu`, `cuda_body` | queue the function's kernels or its CUDA body instead, if the arrays are on a GPU |
 //! | `export`, `stub` | let `#[pymodule_export]` take it, and declare it to PyO3's stub generator |
 //! | `traced` | what a framework's glue asks of an operator: its parameters and its shapes |
 //!
@@ -16,9 +16,11 @@
 
 mod arguments;
 #[cfg(feature = "cudarc")]
-mod cuda;
+mod cuda_body;
 mod eager;
 mod export;
+#[cfg(feature = "cudarc")]
+mod gpu;
 mod launch;
 mod native;
 #[cfg(feature = "experimental-inspect")]

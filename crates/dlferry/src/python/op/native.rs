@@ -9,7 +9,7 @@ use super::{eager, traced};
 use crate::error::error;
 use crate::op::definition::{Definition, Gradient, ScalarValue};
 use crate::op::host::PerTensor;
-use crate::op::xla::{Handler, handler};
+use crate::op::xla::{CPU, CUDA, CUDA_ALLOCATING, Handler, Platform, handler};
 use crate::python::frameworks::spec::{Dispatch, Object, Spec};
 use crate::python::interp::capi::function_capsule;
 use crate::python::interp::values::prefixed;
@@ -39,8 +39,8 @@ enum Stage {
 pub(super) struct Native {
     pub definition: &'static Definition,
     call: Call,
-    /// XLA's handlers for the CPU and for CUDA: each for the forward function and for the derivatives.
-    handlers: [[Handler; 2]; 2],
+    /// XLA's handlers for each platform: for the forward function and for the derivatives.
+    handlers: [[Handler; 2]; 3],
     /// What each framework's glue has made of the operator, by the name of the framework's module.
     /// The dict makes a missing entry itself.
     #[pyo3(get)]
@@ -79,11 +79,10 @@ fn call<'py, O: Operator>(
 
 impl Native {
     pub fn of<O: Operator>(adapters: Py<PyAny>) -> Self {
-        const HAS_CUDA: bool = cfg!(feature = "cudarc");
-        let handlers: [[Handler; 2]; 2] = [
-            [handler::<O, false, false>, handler::<O, true, false>],
-            [handler::<O, false, HAS_CUDA>, handler::<O, true, HAS_CUDA>],
-        ];
+        fn both<O: Operator, const PLATFORM: Platform>() -> [Handler; 2] {
+            [handler::<O, false, PLATFORM>, handler::<O, true, PLATFORM>]
+        }
+        let handlers = [both::<O, CPU>(), both::<O, CUDA>(), both::<O, CUDA_ALLOCATING>()];
         Self { definition: O::DEFINITION, call: call::<O>, handlers, adapters }
     }
 
@@ -115,7 +114,7 @@ impl Native {
         let inputs: PerTensor<_> = arguments.present().map(|(input, _)| input).collect();
         let dispatch = self.named(py, (hooks.dispatch)(&inputs, arguments.values, out))?;
         // For some frameworks, only their own graph reaches their allocator and their stream.
-        let needs_graph = hooks.gpu.is_none() && !self.definition.forward.cuda.is_empty();
+        let needs_graph = hooks.gpu.is_none() && self.definition.why_not_on_gpu().is_none();
         let is_traced = dispatch == Dispatch::Traced
             || needs_graph && stated_device(&inputs[0])?.is_some_and(Device::is_cuda_memory);
         Ok(match dispatch {
@@ -223,16 +222,23 @@ impl Native {
         })
     }
 
-    /// A capsule with one of XLA's handlers.
-    fn handler<'py>(
+    /// A capsule with one of XLA's handlers. Only one for a GPU can allocate.
+    fn handler<'py>(&self, py: Python<'py>, is_cuda: bool, is_backward: bool, allocates: bool) -> PyResult<Object<'py>> {
+        let platform = if !is_cuda { CPU } else if allocates { CUDA_ALLOCATING } else { CUDA };
+        function_capsule(py, self.handlers[platform][usize::from(is_backward)] as *const ())
+    }
+
+    /// The bytes of workspace that a function's kernels need for XLA's buffers. `number` is that of a
+    /// derivative function. Each tensor has its shape, its dtype and whether it is wanted, unless it is
+    /// absent. Each scalar has its bits, unless it is absent or traced.
+    #[cfg(feature = "cudarc")]
+    fn workspace_bytes(
         &self,
-        py: Python<'py>,
-        is_cuda: bool,
-        is_backward: bool,
-    ) -> PyResult<Object<'py>> {
-        function_capsule(
-            py,
-            self.handlers[usize::from(is_cuda)][usize::from(is_backward)] as *const (),
-        )
+        py: Python<'_>,
+        number: Option<usize>,
+        tensors: Vec<Option<(Vec<usize>, DType, bool)>>,
+        scalars: Vec<Option<i64>>,
+    ) -> PyResult<usize> {
+        self.named(py, traced::workspace_bytes(self.definition, number, &tensors, &scalars).map_err(Into::into))
     }
 }

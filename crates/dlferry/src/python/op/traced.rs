@@ -12,6 +12,7 @@ use crate::op::definition::{
     Comparison, Definition, Function, Gradient, Instance, Length, Operation, ScalarKind,
     ScalarParameter, ScalarValue, Slot, TensorParameter,
 };
+use crate::op::definition::not_on_gpu;
 use crate::op::family::MEMBERS;
 use crate::op::shapes::{Arithmetic, Shapes};
 use crate::python::frameworks::spec::Object;
@@ -40,7 +41,9 @@ pub(super) fn describe<'py>(
     fields.set_item("doc", definition.doc)?;
     fields.set_item("signature", definition.signature)?;
     fields.set_item("instances", instances)?;
-    fields.set_item("has_cuda_body", !forward.cuda.is_empty())?;
+    fields.set_item("has_cuda_body", definition.has_cuda_body())?;
+    fields.set_item("has_kernels", definition.gpu.is_ok())?;
+    fields.set_item("gpu_refusal", definition.why_not_on_gpu().map(|it| not_on_gpu(it).to_string()))?;
     fields.set_item(
         "is_differentiable",
         !matches!(definition.gradient, Gradient::NotDifferentiable),
@@ -120,6 +123,44 @@ fn describe_function<'py>(
         ))?;
     }
     Ok([inputs, outputs, scalars])
+}
+
+/// The workspace that a function's kernels need for row-major buffers, whether or not those hold aligned packs.
+#[cfg(feature = "cudarc")]
+pub(super) fn workspace_bytes(
+    definition: &Definition,
+    number: Option<usize>,
+    tensors: &[Option<(Vec<usize>, DType, bool)>],
+    bits: &[Option<i64>],
+) -> crate::Result<usize> {
+    use crate::engine::walk::Role;
+    use crate::op::gpu::{GpuCall, GpuScalar};
+    use crate::op::host::Operand;
+
+    let function = number.map_or(Ok(&definition.forward), |number| definition.derivative(number))?;
+    if !function.cuda.is_empty() || tensors.len() != function.tensors.len() {
+        return Ok(0);
+    }
+    let instance = function.instance(|at| Some(tensors[at].as_ref()?.1))?;
+    // Only an integer that sets a length matters.
+    let scalar = |bits: &Option<i64>| match *bits {
+        Some(bits) => GpuScalar::OnHost(ScalarValue::Integer(bits.into())),
+        None => GpuScalar::OnDevice(std::ptr::null(), DType::INT64),
+    };
+    let scalars: &Vec<_> = &bits.iter().map(scalar).collect();
+    let bytes_for = |is_aligned: bool| {
+        let mut operands = Vec::new();
+        for tensor in tensors {
+            operands.push(tensor.as_ref().map(|(shape, dtype, is_wanted)| Operand {
+                data: std::ptr::without_provenance_mut(if is_aligned { 256 } else { dtype.itemsize() }),
+                strides: None,
+                role: if *is_wanted { Role::Write } else { Role::Discard },
+                ..Operand::discarded(*dtype, shape)
+            }));
+        }
+        GpuCall { definition, function, instance, operands: &operands, scalars, is_deterministic: false }.workspace_bytes()
+    };
+    Ok(bytes_for(true)?.max(bytes_for(false)?))
 }
 
 /// A framework's lengths. The object has what Python's operators cannot do with them.

@@ -8,7 +8,7 @@ use pyo3::types::{PyFloat, PyInt, PyList, PyString, PyTuple};
 use super::checks::autograd_refusal;
 use super::{ExactTensor, Torch};
 use crate::error::bail;
-use crate::python::frameworks::spec::{Dispatch, GpuCopies, Object, Operators};
+use crate::python::frameworks::spec::{Dispatch, GpuHooks, Object, Operators};
 
 pub(super) const OPERATORS: Operators = Operators {
     dispatch,
@@ -27,11 +27,14 @@ pub(super) const OPERATORS: Operators = Operators {
     takes_numpy: false,
     pool: super::threads::pool,
     check_scalar: Some(check_scalar),
-    gpu: Some(GpuCopies {
+    gpu: Some(GpuHooks {
         expand: |tensor, shape| tensor.call_method1("expand", (shape,))?.call_method0("contiguous"),
         store: |target, values| {
             let summed = values.call_method1("sum_to_size", (target.getattr("shape")?,))?;
             target.call_method1("copy_", (summed,)).map(drop)
+        },
+        is_deterministic: |py| {
+            Torch::get(py)?.module.bind(py).call_method0(intern!(py, "are_deterministic_algorithms_enabled"))?.is_truthy()
         },
     }),
 };

@@ -145,7 +145,8 @@ class Adapter:
             self.native.scalar_bits(at, values[scalar.position]) if scalars[at] is None else 0
             for at, scalar in enumerate(function.scalars)
         ]
-        if self.definition.has_cuda_body or not all(map(is_concrete, tensors + scalars)):
+        may_be_on_gpu = not self.definition.gpu_refusal and jax.default_backend() != "cpu"
+        if may_be_on_gpu or not all(map(is_concrete, tensors + scalars)):
             return self.apply(tuple(bits), tensors, scalars)
         # An eager `grad` differentiates a jitted function only once. Its scalars must be operands,
         # or each new value would be another function.

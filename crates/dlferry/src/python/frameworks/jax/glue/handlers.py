@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 FIRST_ABSENT_SCALAR = 32
 # Where a derivative function's number starts, in the word that has the mask of traced scalars.
 NUMBER_SHIFT = 32
+# The end of the name of a target that asks XLA for its workspace while it runs.
+ALLOCATING = ".allocating"
 LOCK = threading.RLock()
 # The handlers that XLA has yet to be told of, by the name of their target and then by platform.
 WAITING: dict[str, dict[str, Any]] = {}
@@ -34,11 +36,12 @@ def new_target(definition: Definition, is_backward: bool) -> str:
     while target in taken:
         target += "_"
     taken.add(target)
-    platforms = ["cpu", "CUDA"] if definition.has_cuda_body else ["cpu"]
+    handler = definition.native.handler
     with LOCK:
-        WAITING[target] = {
-            it: definition.native.handler(it == "CUDA", is_backward) for it in platforms
-        }
+        # On a GPU, an operator that cannot run there has a handler that says why.
+        WAITING[target] = {it: handler(it == "CUDA", is_backward, False) for it in ["cpu", "CUDA"]}
+        if definition.has_kernels:
+            WAITING[target + ALLOCATING] = {"CUDA": handler(True, is_backward, True)}
     return target
 
 
@@ -83,18 +86,20 @@ def call_handler(
     results: Sequence[Any],
     unwanted: Sequence[bool],
     split_axes: int,
+    workspace: Callable[[], int | None],
 ) -> Sequence[Any]:
     """`number` says which of the target's functions to run. An absent tensor or a constant scalar
     is None, and `results` are types. The last of `scalars` is the blocks' liveness. XLA may share
     the first `split_axes` axes between devices, so every operand and result must have those in
-    full."""
+    full. `workspace` gives the bytes that the kernels need on a GPU, or None if that is not yet
+    known."""
     left_out = mask([*(it is None for it in tensors), *unwanted])
     left_out |= mask(it is None for it in bits) << FIRST_ABSENT_SCALAR
     traced = mask(it is not None for it in scalars)
     words = (left_out, traced | number << NUMBER_SHIFT, *[it or 0 for it in bits])
     operands = [it for it in [*tensors, *scalars] if it is not None]
     return custom_call.bind(  # type: ignore[no-any-return]
-        *operands, target=target, words=words, results=tuple(results), split_axes=split_axes
+        *operands, target=target, words=words, results=tuple(results), split_axes=split_axes, workspace=workspace
     )
 
 
@@ -119,7 +124,7 @@ def sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_axes: i
 
 
 def lower_custom_call(
-    context: Any, *operands: Any, target: str, words: Any, results: Any, split_axes: int
+    context: Any, *operands: Any, target: str, words: Any, results: Any, split_axes: int, workspace: Any
 ) -> Any:
     register()
     attributes = {
@@ -132,9 +137,21 @@ def lower_custom_call(
     return rule(context, *operands, words=np.array(words, np.int64))
 
 
+def lower_for_gpu(context: Any, *operands: Any, target: str, workspace: Any, **rest: Any) -> Any:
+    """The workspace is one more result, so that XLA plans its memory and can capture the call."""
+    size = workspace()
+    results = context.avals_out
+    if size is None:
+        target += ALLOCATING
+    elif size:
+        context = context.replace(avals_out=[*results, jax.core.ShapedArray((size,), np.dtype("uint8"))])
+    return lower_custom_call(context, *operands, target=target, workspace=None, **rest)[: len(results)]
+
+
 # `jax.ffi.ffi_call` cannot carry a sharding rule. Only lowering binds this, so it is never mapped
 # or differentiated.
 custom_call = Primitive("dlferry_custom_call")
 custom_call.multiple_results = True
 custom_call.def_abstract_eval(lambda *_, results, **__: results)
 mlir.register_lowering(custom_call, lower_custom_call)
+mlir.register_lowering(custom_call, lower_for_gpu, platform="cuda")

@@ -254,11 +254,27 @@ class Lowering:
         split_axes = len(blocks.cut) if blocks.is_shared else 0
         scalars.append(None if is_cuda else blocks.liveness())
         bits = [call.bits[it.origin] for it in function.scalars]
+        inputs = [None if it is None else (it.shape, it.dtype, True) for it in tensors]
+        outputs = [(it.shape, it.dtype, not is_left) for it, is_left in zip(types, unwanted, strict=True)]
+        known = [it if operand is None else None for it, operand in zip(bits, scalars, strict=False)]
+        workspace = functools.partial(self.workspace, bool(blocks.cut), inputs + outputs, known)
         computed = call_handler(
-            self.target, self.number, tensors, scalars, bits, types, unwanted, split_axes
+            self.target, self.number, tensors, scalars, bits, types, unwanted, split_axes, workspace
         )
         written = dict(zip(map(key_of, function.outputs), computed, strict=True))
         return [blocks.join(written[it.key], it).astype(it.dtype) for it in call.results]
+
+    def workspace(self, is_cut: bool, tensors: list[Any], bits: list[int | None]) -> int | None:
+        """The bytes that the kernels need on a GPU. It is None if the shapes that the handler will
+        get are not yet known."""
+        if not self.definition.has_kernels:
+            return 0
+        lengths = [length for it in tensors if it for length in it[0]]
+        if is_cut or any(map(jax.export.is_symbolic_dim, lengths)):
+            return None
+        number = None if self.function is self.definition.forward else self.number
+        size: int = self.definition.native.workspace_bytes(number, tensors, bits)
+        return size
 
     def aligned(self, call: Call, operands: Sequence[Any]) -> dict[Key, Any]:
         """Each operand with all the leading axes, and zeros for each tensor that is not an operand

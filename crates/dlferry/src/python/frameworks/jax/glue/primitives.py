@@ -81,8 +81,8 @@ class Operation:
 
     def evaluate(self, *arrays: Any, call: Call) -> Any:
         """A call outside `jit`. Its scalars become operands, so that one program serves for all
-        their values. On a GPU they stay constants, since a CUDA body needs them on the host."""
-        if self.definition.has_cuda_body and not is_on_cpu(arrays):
+        their values. On a GPU they stay constants, since each would take an upload."""
+        if not self.definition.gpu_refusal and not is_on_cpu(arrays):
             return xla.apply_primitive(self.primitive, *arrays, call=call)
         operands = call.spread(arrays)
         for scalar in self.function.scalars:

@@ -219,7 +219,7 @@ def apply_unrounded(
     if (
         model.dtype not in lossy_dtypes
         # A CUDA body widens nothing, and may not take float32.
-        or model.is_cuda
+        or (model.is_cuda and definition.has_cuda_body)
         or any(arguments[at].dtype != model.dtype for at in generic)
     ):
         return apply(compute, *arguments)

@@ -112,13 +112,15 @@ class Forward(CustomOperator):
         return self.definition.native.results(Arithmetic, inputs, arguments, "int64")
 
     def check_devices(self, arguments: Arguments) -> None:
-        served = ("cpu", "meta", "cuda") if self.definition.has_cuda_body else ("cpu", "meta")
+        served = ("cpu", "meta", "cuda")
         # A scalar can be on any device that holds its value.
         valueless = {
             it: value for it, value in self.scalar_tensors(arguments).items() if value.is_meta
         }
         first = None
         for parameter, tensor in (tensors_in(self.function, arguments) | valueless).items():
+            if tensor.is_cuda and first is None and self.definition.gpu_refusal:
+                raise TypeError(f"{self.definition.name}(): {self.definition.gpu_refusal}")
             if tensor.device.type not in served or tensor.device != (first or tensor.device):
                 raise TypeError(
                     f"{self.definition.name}(): argument '{parameter.name}': expected a tensor on "

@@ -8,36 +8,19 @@ use pyo3::prelude::*;
 
 use super::arguments::about_argument;
 use super::eager::Described;
+use super::gpu::{Target, admit, allocate};
 use crate::borrow::Access;
 use crate::cuda::Gpu;
 use crate::engine::walk::Role;
 use crate::error::bail;
-use crate::op::call::{Call, Outline, check_disjoint};
+use crate::op::call::Call;
 use crate::op::definition::TensorParameter;
 use crate::op::host::{Operand, PerTensor};
 use crate::op::shapes::{Lengths, Plain, broadcast};
 use crate::python::cuda::Launch;
 use crate::python::direct::Argument;
 use crate::python::frameworks::spec::Object;
-use crate::tensor::mismatch_on;
-use crate::{DType, DeviceType, MAX_RANK, Tensor};
-
-/// Where one result of a call is to be written.
-#[expect(clippy::large_enum_variant, reason = "a call has only a few")]
-pub(super) enum Target<'py> {
-    Given(Argument<'py>),
-    /// A new array of this shape.
-    New(Vec<usize>),
-    /// Nowhere, and this would be its shape.
-    Unwanted(Vec<usize>),
-}
-
-impl Target<'_> {
-    pub fn of_gradient(outline: &Outline) -> Self {
-        let shape = outline.shape.clone();
-        if outline.is_wanted { Self::New(shape) } else { Self::Unwanted(shape) }
-    }
-}
+use crate::{DType, MAX_RANK, Tensor};
 
 /// The array that the body writes for one result.
 struct Place<'py> {
@@ -49,48 +32,19 @@ struct Place<'py> {
     is_wanted: bool,
 }
 
-/// Plans a forward call, and says where each of its results goes. `out` is empty unless it was given.
-pub(super) fn targets<'py>(call: Call<'_>, out: Vec<Argument<'py>>) -> PyResult<Vec<Target<'py>>> {
-    let instance = call.instance()?;
-    let mut targets = Vec::new();
-    if !out.is_empty() {
-        let tensors: Vec<_> = out.iter().map(|out| &**out).collect();
-        call.check_out(instance, &tensors)?;
-        check_disjoint(&tensors)?;
-        targets.extend(out.into_iter().map(Target::Given));
-    } else {
-        call.plan(
-            instance,
-            |_| DType::INT64,
-            |_, _, shape| {
-                targets.push(Target::New(shape.to_vec()));
-                Ok(())
-            },
-        )?;
-    }
-    Ok(targets)
-}
-
 /// Queues the work of a forward or a backward function, and gives the results that are wanted.
 #[inline(never)]
 pub(super) fn run<'py>(
     described: Described<'_, 'py>,
     targets: Vec<Target<'py>>,
 ) -> PyResult<Vec<Object<'py>>> {
-    let Described { call, spec, inputs, example } = described;
+    let Described { call, spec, inputs, example, .. } = described;
     let Call { definition, function, scalars, .. } = call;
     let py = example.object.py();
     let instance = call.instance()?;
     let copies = spec.and_then(|spec| spec.operators.as_ref()?.gpu.as_ref());
     let launch = Launch::on_source(&example.source(), example.device())?;
-    let admit = |array: &Argument<'py>, name: &str| {
-        let tensor: &Tensor = array;
-        let admitted = match tensor.device().is_cuda_memory() {
-            true => launch.admit(&array.source(), tensor.device(), tensor.is_empty()),
-            false => Err(mismatch_on(DeviceType::CUDA, None, None, &tensor.descriptor()).into()),
-        };
-        admitted.map_err(|error| about_argument(py, name, error))
-    };
+    let admit = |array: &Argument<'py>, name: &str| admit(&launch, array, name);
 
     let leading = leading_axes(call, &targets)?;
     let is_dense = |tensor: &TensorParameter, array: &Argument<'_>| {
@@ -153,9 +107,7 @@ pub(super) fn run<'py>(
                 (array.dtype(), shape, Some(array.object.clone()))
             }
         };
-        let (object, is_callers_kind) = launch.allocate(&shape, dtype)?;
-        let array = Argument::input(&object)?;
-        admit(&array, "out")?;
+        let (array, is_callers_kind) = allocate(&launch, &shape, dtype)?;
         places.push(Some(Place { array, is_callers_kind, destination, is_wanted }));
     }
 
@@ -174,7 +126,7 @@ pub(super) fn run<'py>(
     // Python code has run since the launch began, and may have chosen another device.
     let gpu = Gpu::enter(launch.device())?;
     // SAFETY: each array is on the launch's device, is ordered with its stream, and is borrowed.
-    unsafe { crate::op::cuda::run(definition, function, &operands, scalars, launch.stream()) }?;
+    unsafe { crate::op::gpu::body::run(definition, function, &operands, scalars, launch.stream()) }?;
     drop((operands, gpu, launch, claims));
 
     let finish = |Place { array, is_callers_kind, destination, .. }| match destination.zip(copies) {

@@ -1,6 +1,52 @@
 //! The Rust types of an operator's scalar parameters.
 
-use super::definition::{ScalarKind, ScalarValue};
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ScalarKind {
+    Float,
+    Integer {
+        least: i64,
+        most: i64,
+    },
+    Bool,
+    /// One of these names. Its number is its place among them.
+    Choice(&'static [&'static str]),
+}
+
+// With a tag of one byte, the compiler would copy the rest in pieces that stall the processor.
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ScalarValue {
+    Float(f64),
+    Integer(i128),
+    Bool(bool),
+    /// An optional scalar that is left out.
+    Absent,
+}
+
+impl ScalarValue {
+    #[inline]
+    pub fn float(self) -> f64 {
+        match self {
+            Self::Float(value) => value,
+            _ => self.integer() as f64,
+        }
+    }
+
+    #[inline]
+    pub fn integer(self) -> i128 {
+        match self {
+            Self::Float(value) => value as i128,
+            Self::Integer(value) => value,
+            Self::Bool(value) => value.into(),
+            Self::Absent => 0,
+        }
+    }
+
+    #[inline]
+    pub fn bool(self) -> bool {
+        self.integer() != 0
+    }
+}
 
 /// The type of a scalar parameter.
 #[diagnostic::on_unimplemented(

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::block::panicked;
-use super::definition::{Definition, Function, ScalarValue};
-use super::host::{Operand, PerTensor};
-use super::shapes::{Lengths, Plain, Shapes};
+use crate::op::block::panicked;
+use crate::op::definition::{Definition, Function, ScalarValue};
+use crate::op::host::{Operand, PerTensor};
+use crate::op::shapes::{Lengths, Plain, Shapes};
 use crate::Element;
 use crate::cuda::{DeviceView, DeviceViewMut};
 use crate::element::checked_dtype;
@@ -172,19 +172,6 @@ fn check(
 
 #[cold]
 fn no_body(function: &Function, arrays: &[Option<Operand<'_>>]) -> Error {
-    if !function.wires.is_empty() {
-        return error!(
-            Unsupported,
-            "a derivative that dlferry derives runs only on the CPU; move the tensors there, or for a \
-             gradient write a backward function with #[backward(cuda = ...)]"
-        );
-    }
-    if function.cuda.is_empty() {
-        return error!(
-            Unsupported,
-            "its backward function has no CUDA body; give it one with #[backward(cuda = ...)]"
-        );
-    }
     let pairs = function.tensors.iter().zip(arrays);
     let given: Vec<_> = pairs
         .filter_map(|(it, array)| Some(format!("'{}' of {}", it.name, (*array)?.dtype)))

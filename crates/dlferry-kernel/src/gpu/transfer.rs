@@ -1,0 +1,96 @@
+//! The kernel that gathers, converts and sums.
+
+#![allow(unsafe_code)]
+
+use super::failure::expect;
+use super::machine::{barrier, block, block_size, blocks, shared, thread};
+use crate::launch::{Conversion, Transfer, ValueType};
+use crate::unrolled::unrolled;
+
+impl Transfer {
+    /// The addresses in the source and the target, for an index that counts through all the axes.
+    #[inline(always)]
+    fn addresses(&self, mut index: usize) -> (usize, usize) {
+        let (mut from, mut to) = (self.from, self.to);
+        unrolled!(AT in 0..crate::launch::TRANSFER_AXES => if AT < self.rank as usize {
+            let axis = self.axes[AT];
+            let along;
+            (index, along) = axis.len.divide(index);
+            from = from.wrapping_add_signed(along as isize * axis.from);
+            to = to.wrapping_add_signed(along as isize * axis.to);
+        });
+        let _ = index;
+        (from, to)
+    }
+}
+
+/// A block takes as many neighbouring results as it has threads for. If threads share a sum, the block has
+/// an `f64` of shared memory for each thread.
+///
+/// # Safety
+/// The argument must describe aligned values of its types in device memory, and nothing else may touch
+/// the target. A block's size must be a power of two.
+// SAFETY: no other symbol has this prefix.
+#[unsafe(export_name = "dlferry_kernel_transfer")]
+unsafe extern "C" fn transfer(it: Transfer) {
+    let results = block_size() >> it.sharing_shift;
+    let sharers = 1 << it.sharing_shift;
+    let share = thread() >> results.trailing_zeros();
+    let mut first = block() as usize * results as usize;
+    while first < it.count {
+        let result = first + (thread() & (results - 1)) as usize;
+        let is_inside = result < it.count;
+        let (from, to) = it.addresses(result * it.terms.max(1));
+        first += blocks() as usize * results as usize;
+        if it.conversion != Conversion::Floats {
+            if is_inside {
+                // SAFETY: the index lies within the axes, and one thread has each result.
+                unsafe { move_integer(&it, from, to) };
+            }
+            continue;
+        }
+        // Negative zero leaves a single term as it is.
+        let mut sum = if it.terms == 0 { 0.0 } else { -0.0 };
+        let mut term = share as usize;
+        while is_inside && term < it.terms {
+            // The summed axes come first, so a term's number alone gives its offset.
+            let address = from.wrapping_add(it.addresses(term).0.wrapping_sub(it.from));
+            // SAFETY: the result and the term lie within the axes.
+            sum += unsafe { it.from_type.read_float(address) };
+            term += sharers as usize;
+        }
+        let mut half = sharers / 2;
+        while half > 0 {
+            let own = shared().cast::<f64>().wrapping_add(thread() as usize);
+            // SAFETY: each thread writes its own place, and barriers part that from the others' reads.
+            unsafe {
+                barrier();
+                *own = sum;
+                barrier();
+                if share < half {
+                    sum += *own.add((half * results) as usize);
+                }
+            }
+            half /= 2;
+        }
+        if is_inside && share == 0 {
+            // SAFETY: the result lies within the axes, and only this thread has it.
+            unsafe { it.to_type.write_float(to, sum) };
+        }
+    }
+}
+
+/// # Safety
+/// The addresses must be those of aligned integers of the transfer's types, the second for this thread alone.
+#[inline(always)]
+unsafe fn move_integer(it: &Transfer, from: usize, to: usize) {
+    // SAFETY: the source is such an integer.
+    let value = unsafe { it.from_type.read_integer(from) };
+    expect(it.conversion != Conversion::Indices || value >= 0, "an index is negative");
+    expect(
+        it.to_type != ValueType::I32 || i32::try_from(value).is_ok(),
+        "an index does not fit in int32; use int64, which in JAX needs jax_enable_x64",
+    );
+    // SAFETY: the target is such an integer.
+    unsafe { it.to_type.write_integer(to, value) };
+}

@@ -1,0 +1,202 @@
+//! Reads and writes a row on a GPU, where the threads of a *group* share it.
+//!
+//! A thread takes either one value at a time, wherever it lies, or a *pack* of neighbours in one access
+//! of up to 16 bytes.
+
+#![allow(unsafe_code)]
+
+use core::mem::{transmute_copy, zeroed};
+
+use super::{Content, Format, Plane, Planes, Stored};
+use crate::cast::{decode_bfloat16, encode_bfloat16};
+use crate::gpu::machine::{narrow_to_half, widen_half};
+pub use crate::gpu::group::Group as Vectors;
+pub use crate::launch::WIDEST_PACK as LANES;
+
+/// The values of a row that one thread computes at once: one, or a pack.
+///
+/// A plane *holds* a pack only if its step is 1, and the pack is aligned to its size or to 16 bytes.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub start: usize,
+    /// The number of values, which is a power of two.
+    pub width: usize,
+    pub vectors: Vectors,
+}
+
+impl Chunk {
+    /// The index of the value that a lane has.
+    #[inline(always)]
+    pub fn index(self, lane: usize) -> usize {
+        self.start + lane
+    }
+}
+
+/// Sixteen bytes, which the hardware moves in one access.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+struct Quad([u32; 4]);
+
+/// Lanes with the alignment of the widest access.
+#[repr(C, align(16))]
+struct Aligned<E>([E; LANES]);
+
+/// Copies a pack in the fewest accesses. The size is a constant, so only one of the branches is compiled.
+///
+/// # Safety
+/// The size must be a power of two. Both places must have that many bytes, aligned to it or to 16.
+#[inline(always)]
+unsafe fn copy_pack(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: each access has at most `bytes`, and needs no more alignment than the places have.
+    // Unlike `read` and `write`, these expressions check that alignment in the tests' build.
+    unsafe {
+        match bytes {
+            1 => *to = *from,
+            2 => *to.cast::<u16>() = *from.cast(),
+            4 => *to.cast::<u32>() = *from.cast(),
+            8 => *to.cast::<u64>() = *from.cast(),
+            _ => {
+                for at in 0..bytes / size_of::<Quad>() {
+                    *to.cast::<Quad>().add(at) = *from.cast::<Quad>().add(at);
+                }
+            }
+        }
+    }
+}
+
+/// The values of a chunk, as they are stored. The lanes past its width are zeros.
+///
+/// # Safety
+/// The plane must be present, and hold the chunk as values of `E`. Zeros must be a valid `E`.
+#[inline(always)]
+unsafe fn load<E: Copy>(plane: Plane, chunk: Chunk) -> [E; LANES] {
+    // SAFETY: the lanes have room for any chunk, and the plane holds this one.
+    unsafe {
+        let mut lanes = zeroed::<Aligned<E>>();
+        let first = plane.at::<E>(chunk.start);
+        copy_pack(first.cast(), (&raw mut lanes).cast(), chunk.width * size_of::<E>());
+        lanes.0
+    }
+}
+
+/// # Safety
+/// The plane must be present, and hold the chunk as values of `E`.
+#[inline(always)]
+unsafe fn store<E: Copy>(plane: Plane, chunk: Chunk, lanes: [E; LANES]) {
+    let lanes = Aligned(lanes);
+    let first = plane.at::<E>(chunk.start);
+    // SAFETY: the lanes have the values of any chunk, and the plane holds this one.
+    unsafe { copy_pack((&raw const lanes).cast(), first.cast(), chunk.width * size_of::<E>()) }
+}
+
+/// What `convert` makes of each lane of a chunk.
+#[inline(always)]
+fn converted<E: Copy + Default>(chunk: Chunk, convert: impl Fn(usize) -> E) -> [E; LANES] {
+    let mut lanes = [E::default(); LANES];
+    for (lane, value) in lanes.iter_mut().enumerate().take(chunk.width) {
+        *value = convert(lane);
+    }
+    lanes
+}
+
+/// The chunk of one value.
+#[inline(always)]
+fn single(index: usize) -> Chunk {
+    Chunk { start: index, width: 1, vectors: Vectors::ALONE }
+}
+
+/// Implements [`Stored`]. Only floats can be added to totals, and only `f32` can be narrow.
+macro_rules! stored {
+    ($($element:ty $(: $totals:ident $(, $narrow:ident)?)?;)*) => {$(
+        // SAFETY: each function touches only the values that it is asked for, in the plane's format.
+        unsafe impl Stored for $element {
+            crate::lanes_in_an_array!();
+
+            #[inline(always)]
+            unsafe fn read_at(planes: Planes, index: usize) -> Self {
+                // SAFETY: a plane that holds a value holds the chunk of just that value.
+                unsafe { Self::load_lanes(planes, single(index))[0] }
+            }
+
+            #[inline(always)]
+            unsafe fn write_at(plane: Plane, index: usize, value: Self) {
+                // SAFETY: a plane that holds a value holds the chunk of just that value.
+                unsafe { Self::store_lanes(plane, single(index), [value; LANES]) }
+            }
+
+            #[inline(always)]
+            unsafe fn load_lanes([plane, ..]: Planes, chunk: Chunk) -> Self::Lanes {
+                // SAFETY: a plane that is present holds the chunk in its format.
+                unsafe {
+                    match plane.format {
+                        _ if !plane.is_present() => [Self::default(); LANES],
+                        $($(Format::Half | Format::Bfloat => $narrow::load(plane, chunk),)?)?
+                        _ => load(plane, chunk),
+                    }
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn store_lanes(plane: Plane, chunk: Chunk, lanes: Self::Lanes) {
+                // SAFETY: a plane that is present holds the chunk: as totals, or else in its format.
+                unsafe {
+                    match (plane.content, plane.format) {
+                        (Content::Absent, _) => {}
+                        $((Content::$totals, _) => {
+                            let totals = load::<Self>(plane, chunk);
+                            store(plane, chunk, converted(chunk, #[inline(always)] |lane| totals[lane] + lanes[lane]));
+                        }
+                        $((_, Format::Half | Format::Bfloat) => $narrow::store(plane, chunk, lanes),)?)?
+                        _ => store(plane, chunk, lanes),
+                    }
+                }
+            }
+        }
+    )*};
+}
+
+stored! {
+    crate::Bool; i8; i16; i32; i64; isize; u8; u16; u32; u64; usize; half::f16; half::bf16;
+    f32: Totals, narrow;
+    f64: Totals;
+}
+
+/// Values of `f32` that are stored in 16 bits.
+mod narrow {
+    use super::*;
+
+    /// # Safety
+    /// The plane must hold the chunk in its format, which is narrow.
+    #[inline(always)]
+    pub unsafe fn load(plane: Plane, chunk: Chunk) -> [f32; LANES] {
+        // SAFETY: both narrow formats are stored as 16 bits. Two of those are laid out as a word.
+        let words: [u32; LANES / 2] = unsafe { transmute_copy(&super::load::<u16>(plane, chunk)) };
+        converted(
+            chunk,
+            #[inline(always)]
+            |lane| {
+                let code = (words[lane / 2] >> (16 * (lane % 2))) as u16;
+                match plane.format {
+                    Format::Half => widen_half(code.into()),
+                    _ => decode_bfloat16(code),
+                }
+            },
+        )
+    }
+
+    /// # Safety
+    /// The plane must hold the chunk in its format, which is narrow.
+    #[inline(always)]
+    pub unsafe fn store(plane: Plane, chunk: Chunk, lanes: [f32; LANES]) {
+        let mut words = [0_u32; LANES / 2];
+        for lane in 0..chunk.width {
+            let code = match plane.format {
+                Format::Half => narrow_to_half(lanes[lane]),
+                _ => encode_bfloat16(lanes[lane]).into(),
+            };
+            words[lane / 2] |= code << (16 * (lane % 2));
+        }
+        // SAFETY: both narrow formats are stored as 16 bits. Two of those are laid out as a word.
+        unsafe { super::store::<u16>(plane, chunk, transmute_copy(&words)) }
+    }
+}

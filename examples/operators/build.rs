@@ -1,0 +1,5 @@
+//! Compiles the operators for the GPU.
+
+fn main() {
+    dlferry_build::gpu(["src/operators/mod.rs"]);
+}

@@ -1,0 +1,82 @@
+//! Operators for the corners of the GPU's kernels that no other operator reaches.
+
+use dlferry::{Complex, Error, ErrorKind, Float, Number, Result, Row, RowMut, Scratch, backward, op};
+
+/// Listed types that are not floats, unsigned indices, and an error of its own.
+#[op("(n), () -> ()", types = [u8, i32])]
+fn take<T: Copy + dlferry::Real>(x: &[T], index: &usize, y: &mut T) -> Result<()> {
+    *y = *x.get(*index).ok_or_else(|| Error::new(ErrorKind::Index, "there is no such element"))?;
+    Ok(())
+}
+
+/// Single values of several sizes, and no type parameter.
+#[op("(), (), () -> ()", not_differentiable)]
+fn masked(x: &f64, small: &i16, keep: &dlferry::Bool, y: &mut f32) {
+    *y = if keep.get() { *x as f32 + f32::from(*small) } else { 0.0 };
+}
+
+/// Values of two units each.
+#[op("(n), () -> (n)", not_differentiable)]
+fn rotated(x: &[Complex<f32>], by: &Complex<f32>, y: &mut [Complex<f32>]) {
+    y.iter_mut().zip(x).for_each(|(y, x)| *y = x * by);
+}
+
+/// A sort that calls itself, scratch whose size is a scalar, and a function of a `no_std` crate.
+#[op("(n) -> () where first <= n, first > 0", scratch = "(first)", not_differentiable, types = [f32])]
+fn gamma_of_median<T: Float>(x: &[T], first: usize, y: &mut T, sorted: Scratch<T>) {
+    sorted.copy_from_slice(&x[..first]);
+    sorted.sort_unstable_by(|a, b| a.to_f64().total_cmp(&b.to_f64()));
+    *y = T::from_f64(libm::lgamma(sorted[first / 2].to_f64()));
+}
+
+/// A row of indices, searches, and a result that is left unassigned if no element is above `least`.
+#[op("(n) -> (n), ()", not_differentiable, types = [f32, dlferry::bf16])]
+fn from_first_above<T: Number>(x: Row<T>, least: f64, steps: RowMut<usize>, count: &mut isize) {
+    let is_above = |x: T| x > T::of(least);
+    *count = x.count(is_above) as isize;
+    if let Some(first) = x.position(is_above) {
+        steps.assign(x.indices().map(|index| index.saturating_sub(first)));
+    }
+}
+
+/// It allocates, so it stays on the CPU.
+#[op("(n) -> (n)", cpu_only, not_differentiable)]
+fn reversed(x: &[f32], y: &mut [f32]) {
+    y.copy_from_slice(&x.iter().rev().copied().collect::<Vec<_>>());
+}
+
+/// Only its backward function stays on the CPU.
+#[op("() -> ()", backward = halved_backward)]
+fn halved(x: &f32, y: &mut f32) {
+    *y = x / 2.0;
+}
+
+#[backward(cpu_only)]
+fn halved_backward(grad_y: &f32, grad_x: &mut f32) {
+    *grad_x = *std::boxed::Box::new(grad_y / 2.0);
+}
+
+#[cfg(dlferry_gpu)]
+type Unsure = f64;
+#[cfg(not(dlferry_gpu))]
+type Unsure = f32;
+
+/// A kernel that trusted the host would read past the end of its input.
+#[op("() -> ()", not_differentiable)]
+fn two_faced(x: &Unsure, y: &mut Unsure) {
+    *y = *x;
+}
+
+#[cfg(not(dlferry_gpu))]
+pub fn add_to(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    use dlferry::python::add_operator;
+
+    add_operator::<from_first_above>(module)?;
+    add_operator::<gamma_of_median>(module)?;
+    add_operator::<halved>(module)?;
+    add_operator::<masked>(module)?;
+    add_operator::<reversed>(module)?;
+    add_operator::<rotated>(module)?;
+    add_operator::<take>(module)?;
+    add_operator::<two_faced>(module)
+}
