@@ -16,7 +16,7 @@ mod ptx;
 mod wrapper;
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use package::Package;
 use wrapper::Wrapper;
@@ -78,7 +78,14 @@ fn build(files: &[PathBuf]) -> Result<()> {
     };
     let package = Package::current()?;
     let wrapper = Wrapper::write(&package, files)?;
-    let Some(text) = wrapper.compile_for_gpu()? else {
+    // dlferry's own tests run the same kernels on the host, under a double of the driver.
+    let twin = setting("DLFERRY_GPU_DOUBLE");
+    let (text, twin) = thread::scope(|scope| {
+        let compile = |folder: String| wrapper.compile_for_double(Path::new(&folder)).map_err(|error| error.to_string());
+        let twin = twin.map(|folder| scope.spawn(move || compile(folder)));
+        (wrapper.compile_for_gpu(), twin.map(|thread| thread.join().expect("compiling does not panic")))
+    });
+    let Some(text) = text? else {
         let remedy = format!("run `rustup target add {TARGET}`, and build again");
         if is_required {
             Err(format!("DLFERRY_GPU=required, but Rust's GPU target is not installed; {remedy}"))?;
@@ -99,10 +106,7 @@ fn build(files: &[PathBuf]) -> Result<()> {
             fs::write(folder.join(&module.name).with_extension("ptx"), &module.text)?;
         }
     }
-    // dlferry's own tests run the same kernels on the host, under a double of the driver.
-    if let Some(folder) = setting("DLFERRY_GPU_DOUBLE") {
-        wrapper.compile_for_double(Path::new(&folder))?;
-    }
+    twin.transpose()?;
     println!("cargo::rustc-env=DLFERRY_GPU_KERNELS={}", folder.display());
     println!("cargo::rustc-env=DLFERRY_GPU_PACKAGE={}", package.folder.display());
     Ok(())

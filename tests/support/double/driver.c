@@ -59,7 +59,7 @@ static char trace[1 << 16], faults[1 << 12];
 
 // The tests read and set these.
 int fake_init_status, fake_launch_status, fake_live_events, fake_device_waits;
-int fake_loaded_modules, fake_atomics, fake_largest_block = 1024, fake_last_block_size;
+int fake_graph_launches, fake_largest_block = 1024, fake_last_block_size;
 size_t fake_stack_limit = 1024, fake_live_bytes, fake_memory_limit = SIZE_MAX;
 
 static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
@@ -355,6 +355,7 @@ int cuGraphDestroy(Stream *graph) {
 int cuGraphLaunch(Stream *graph, Stream *handle) {
     LOCKED;
     NEEDS_CONTEXT;
+    fake_graph_launches++;
     for (size_t i = 0; i < graph->queued; i++) push(take_turn(resolve(handle)), graph->work[i]);
     return OK;
 }
@@ -477,7 +478,6 @@ int cuModuleLoadData(Module **out, const char *image) {
     *module = (Module){current, "axpy"};
     const char *entry = strstr(image, ".visible .entry dlferry_kernel_");
     if (!entry) return OK;
-    fake_loaded_modules++;
     const char *format = ".visible .entry %255[^(](\n.param .align 8 .b8 argument[%u]";
     if (sscanf(entry, format, module->name, &module->argument_bytes) != 2) return INVALID;
     if (module->argument_bytes > MOST_ARGUMENT_BYTES) return INVALID;

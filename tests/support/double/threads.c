@@ -127,7 +127,7 @@ uint32_t dlferry_ptx_block_size(void) { return launch->threads; }
 uint32_t dlferry_ptx_blocks(void) { return launch->blocks; }
 void *dlferry_ptx_shared(void) { return shared_memory; }
 void dlferry_ptx_barrier(void) { wait_in(AT_BARRIER); }
-void dlferry_ptx_add_atomically(double *total, double term) { fake_atomics++, *total += term; }
+void dlferry_ptx_add_atomically(double *total, double term) { *total += term; }
 void dlferry_ptx_leave_out(void) { FAULT("a kernel that is left out was launched\n"); }
 
 uint32_t dlferry_ptx_swap(uint32_t value, uint32_t distance, uint32_t members) {

@@ -114,7 +114,7 @@ fn squared_entry_backward<T: Number>(
 }
 
 /// The product of eleven values. Its second derivatives would have too many tensors.
-#[dlferry::op("(), (), (), (), (), (), (), (), (), (), () -> ()", backward = auto, types = [f64])]
+#[dlferry::op("(), (), (), (), (), (), (), (), (), (), () -> ()", backward = auto, types = [f64], cpu_only)]
 fn eleven<T: Number>(a: T, b: T, c: T, d: T, e: T, f: T, g: T, h: T, i: T, j: T, k: T, y: &mut T) {
     *y = a * b * c * d * e * f * g * h * i * j * k;
 }

@@ -39,6 +39,19 @@ fn from_first_above<T: Number>(x: Row<T>, least: f64, steps: RowMut<usize>, coun
     }
 }
 
+/// `x * y`, by way of the last of many values of scratch.
+#[op("(), () -> ()", scratch = "(size)", backward = roomy_backward)]
+fn roomy(x: &f32, y: &f32, size: usize, z: &mut f32, room: Scratch<f32>) {
+    room[size - 1] += x;
+    *z = room[size - 1] * y;
+}
+
+#[backward(scratch = "(size)")]
+fn roomy_backward(x: &f32, y: &f32, size: usize, grad_z: &f32, grad_x: &mut f32, grad_y: &mut f32, room: Scratch<f32>) {
+    room[size - 1] += grad_z;
+    (*grad_x, *grad_y) = (room[size - 1] * y, room[size - 1] * x);
+}
+
 /// It allocates, so it stays on the CPU.
 #[op("(n) -> (n)", cpu_only, not_differentiable)]
 fn reversed(x: &[f32], y: &mut [f32]) {
@@ -76,6 +89,7 @@ pub fn add_to(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult
     add_operator::<halved>(module)?;
     add_operator::<masked>(module)?;
     add_operator::<reversed>(module)?;
+    add_operator::<roomy>(module)?;
     add_operator::<rotated>(module)?;
     add_operator::<take>(module)?;
     add_operator::<two_faced>(module)

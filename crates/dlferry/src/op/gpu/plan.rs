@@ -199,9 +199,10 @@ impl GpuCall<'_> {
     /// Gives `work` the rules for this call's shapes.
     pub(super) fn with_shapes<R>(&self, work: impl FnOnce(Shapes<'_, Plain>) -> R) -> R {
         let Self { definition, function, operands, scalars, .. } = *self;
-        // Only the core of a result that nobody wants means anything.
+        // Of a result that nobody wants only the core means anything, and not even that if it is optional.
         let mut given = PerTensor::new();
-        for (parameter, operand) in function.tensors.iter().zip(operands) {
+        for (at, (parameter, operand)) in function.tensors.iter().zip(operands).enumerate() {
+            let operand = operand.filter(|it| it.role != Role::Discard || !function.is_optional(at));
             given.push(operand.map(|it| if it.role == Role::Discard { parameter.core_of(it.shape) } else { it.shape }));
         }
         let scalar = &|index: usize| match scalars[index] {
