@@ -30,7 +30,10 @@ help:
 	@echo; echo "docs/testing.md lists their parts, and the other benchmarks."
 
 ## demo: train a network with a Rust layer, and pass a photograph through Rust
-demo: operators example
+# It does without the GPU if Rust's target for that cannot be had.
+demo: example
+	-$(MAKE) gpu-target
+	$(MAKE) operators KERNELS=auto
 	$(PY) examples/train.py
 	$(PY) examples/demo.py
 
@@ -45,11 +48,13 @@ test-one: env
 # clippy therefore leave out the extensions for the stable ABI, and then every feature.
 # Clippy links nothing, so naming a libFuzzer only spares compiling one.
 ## lint: rustfmt, clippy, ruff and mypy
-lint: env
+lint: env gpu-target
 	git ls-files -co --exclude-standard '*.rs' | xargs rustfmt --edition 2024 --check
 	cargo clippy --locked --workspace --all-targets --features "$(TEST_FEATURES:%=dlferry/%)" -- -D warnings
 	cargo clippy -p dlferry-example -p dlferry-operators -- -D warnings
 	cargo clippy -p dlferry --all-targets -- -D warnings
+	cargo clippy -p dlferry-kernel --no-default-features --features half --target nvptx64-nvidia-cuda \
+		--config 'target.nvptx64-nvidia-cuda.rustflags = ["--cfg", "dlferry_gpu"]' -- -D warnings
 	for project in fuzz $(RUST_PEERS:%=bench/peers/%); do CUSTOM_LIBFUZZER_PATH=/dev/null \
 		cargo clippy --locked --manifest-path $$project/Cargo.toml -- -D warnings || exit; done
 	$(PY) -m ruff check .
@@ -59,11 +64,11 @@ lint: env
 		MYPYPATH=crates/dlferry/src/python/op $(PY) -m mypy --untyped-calls-exclude jax --untyped-calls-exclude torch $$file || exit; done
 
 ## ci: what is too heavy for `make test`, but runs on every change
-ci: test-public-apis test-each-feature test-heavy-adapters test-old-ndarray test-compiled \
+ci: test-public-apis test-each-feature test-heavy-adapters test-old-ndarray test-compiled test-ptx \
 	test-valgrind test-loom test-python-docs test-manual doc
 
 ## test-full: `make test`, and the slow tests, with more frameworks and Pythons
-test-full: test test-compiled test-casts test-loops test-maths test-stress test-known-faults test-stubs \
+test-full: test test-compiled test-ptx test-casts test-loops test-maths test-stress test-known-faults test-stubs \
 	test-more-frameworks test-models test-dask test-ray test-resnet test-versions \
 	test-released test-released-manual test-gpu-bundle test-install test-cross test-workflow
 

@@ -2,8 +2,10 @@
 
 Its `rms_norm`, `gelu` and `cross_entropy` have no backward function: dlferry derives the gradients.
 It is trained again from the same start with the framework's own operations, for comparison.
+Each framework uses a GPU if it has one.
 """
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -17,6 +19,10 @@ import torch
 from sklearn.datasets import load_digits
 
 STEPS, WIDTH, RATE = 100, 256, 0.1
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# On a GPU, JAX would round the factors of each product, and take most of the memory.
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Takes one step of gradient descent, and returns the loss before it.
 Step = Callable[[], float]
@@ -57,8 +63,10 @@ def initial_weights() -> list[Any]:
 
 
 def torch_step(layers: Layers) -> Step:
-    images, labels = torch.tensor(IMAGES), torch.tensor(LABELS)
-    weights = [torch.tensor(values, requires_grad=True) for values in initial_weights()]
+    images, labels = torch.tensor(IMAGES, device=DEVICE), torch.tensor(LABELS, device=DEVICE)
+    weights = [
+        torch.tensor(values, device=DEVICE, requires_grad=True) for values in initial_weights()
+    ]
     optimizer = torch.optim.SGD(weights, RATE)
     loss_of = torch.compile(layers.loss, fullgraph=True)
 
@@ -102,8 +110,8 @@ def train(name: str, step: Step) -> list[float]:
 def main() -> None:
     print(f"{len(IMAGES):,} handwritten digits from the UCI repository, by way of scikit-learn")
     for title, make_step, own in [
-        ("torch.compile", torch_step, TORCH),
-        ("jax.jit", jax_step, JAX),
+        (f"torch.compile on {DEVICE}", torch_step, TORCH),
+        (f"jax.jit on {jax.default_backend()}", jax_step, JAX),
     ]:
         print(f"\nUnder {title}, {STEPS} steps")
         ours = train("Rust", make_step(RUST))

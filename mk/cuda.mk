@@ -1,16 +1,17 @@
 # CUDA. Only `test-gpu`, `bench-cuda` and `bench-gpu` need a GPU.
 
-.PHONY: gpu-target ptx test-ptx test-double gpu-wheels gpu-bundle test-gpu-bundle gpu-env test-gpu bench-cuda
+.PHONY: gpu-target ptx test-ptx test-double gpu-wheels gpu-bundle test-gpu-bundle gpu-env test-gpu bench-cuda bench-gpu
 
 # A sysroot with Rust's GPU target, for the compiler that is in use.
 GPU_SYSROOT := $(CURDIR)/.build/nvptx-$(word 2,$(shell rustc --version))
 export CARGO_TARGET_NVPTX64_NVIDIA_CUDA_RUSTFLAGS := --sysroot $(GPU_SYSROOT)
 
-# Only the targets that use kernels spend the time to compile them, and those cannot do without.
+# Only the targets that use kernels spend the time to compile them.
 export DLFERRY_GPU ?= off
-WITH_KERNELS := operators probe-operators ptx gpu-wheels test-compiled
-$(WITH_KERNELS): export DLFERRY_GPU := $(if $(filter file,$(origin DLFERRY_GPU)),required,$(DLFERRY_GPU))
-$(WITH_KERNELS): gpu-target
+KERNELS := required
+WITH_KERNELS := operators probe-operators ptx gpu-wheels test-compiled sanitize-kernels
+$(WITH_KERNELS): export DLFERRY_GPU = $(KERNELS)
+$(WITH_KERNELS): $(if $(filter required,$(KERNELS)),gpu-target)
 
 gpu-target: | $(GPU_SYSROOT)
 
@@ -18,17 +19,18 @@ $(GPU_SYSROOT):
 	$(PYTHON) scripts/gpu_target.py $@
 
 # The tests also compile each kernel for the host, where the double of the driver finds it.
-TWINS = $(abspath $(VENV))/twins
-test-python test-double test-public-apis test-compiled sanitized-modules: export DLFERRY_GPU_DOUBLE = $(TWINS)
+TWINS := $(CARGO_TARGET_DIR)/twins
+probe-operators test-python test-double test-public-apis test-compiled test-gpu-bundle: \
+	export DLFERRY_GPU_DOUBLE = $(TWINS)
 
+# The build script runs again only if its settings change, so the folder gets a new name each time.
 ## ptx: write the kernels of examples/operators to .build/ptx
-ptx:
-	rm -rf .build/ptx
-	touch examples/operators/build.rs
-	DLFERRY_GPU_PTX=$(CURDIR)/.build/ptx cargo check -q -p dlferry-operators --no-default-features
+ptx: | $(UV)
+	mkdir -p .build && folder=$$(mktemp -d $(CURDIR)/.build/ptx.XXXXXX) && \
+	DLFERRY_GPU_PTX=$$folder cargo check -q -p dlferry-operators && rm -rf .build/ptx && mv $$folder .build/ptx
 
 test-ptx: env ptx
-	$(PY) -m pytest -q tests/cuda/test_ptx.py $(ARGS)
+	$(PY) -m pytest -q $(IN_PARALLEL) tests/cuda/test_ptx.py tests/cuda/test_build_script.py $(ARGS)
 
 # JAX's CUDA plugin, of the locked JAX's release. It is kept apart, or every test would load it.
 JAX_CUDA := .build/jax-cuda
@@ -40,7 +42,7 @@ $(JAX_CUDA)/.ready: $(VENV)/.dev
 	touch $@
 
 test-double: $(JAX_CUDA)/.ready package cuda-example operators probe-operators
-	PYTHONPATH=$(abspath $(JAX_CUDA)) $(PY) -m pytest -q tests/cuda/gpu --double $(ARGS)
+	PYTHONPATH=$(abspath $(JAX_CUDA)) $(PY) -m pytest -q $(IN_PARALLEL) tests/cuda/gpu --double $(ARGS)
 
 # `make gpu-wheels` needs Rust and no GPU. With WHEELS=.build/wheels, or a copy of that folder,
 # the GPU targets need no Rust. Set CUDA=12 for a driver older than 580.
@@ -54,11 +56,11 @@ GPU_SITE := $(abspath .build/gpu-site)
 GPU_RUN = PYTHONPATH=$(GPU_SITE):tests $(GPU_PYTHON)
 
 gpu-wheels: $(VENV)/.demo
-	$(call wheels,. examples/cuda tests/extensions/operators,$(BUILT_WHEELS),--features pyo3/abi3-py311)
+	$(call wheels,. examples/cuda $(OPERATOR_PROJECTS),$(BUILT_WHEELS),--features pyo3/abi3-py311)
 
 BUNDLE := .build/gpu-bundle
-BUNDLED := bench/cuda_calls.py bench/timing.py tests/cuda/gpu/*.py tests/support/double/*.c \
-	$(patsubst %,tests/support/%.py,double_run fake_cuda fake_cupy forge forged_table gpu)
+BUNDLED := bench/cuda_calls.py bench/gpu_operators.py bench/timing.py tests/cuda/gpu/*.py tests/support/double/*.c \
+	$(patsubst %,tests/support/%.py,double_run example_cases fake_cuda fake_cupy forge forged_table gpu twins)
 
 ## gpu-bundle: a folder whose run.sh tests a GPU machine that has only Python and the frameworks
 gpu-bundle: $(if $(WHEELS),,gpu-wheels)
@@ -79,7 +81,7 @@ $(REHEARSAL)/.ready: mk/cuda.mk | $(UV)
 	touch $@
 
 test-gpu-bundle: gpu-bundle $(REHEARSAL)/.ready
-	env -i PATH=$(abspath $(REHEARSAL))/bin:/usr/bin:/bin \
+	env -i PATH=$(abspath $(REHEARSAL))/bin:/usr/bin:/bin DLFERRY_GPU_DOUBLE=$(TWINS) \
 		$(BUNDLE)/run.sh --double --report $(REHEARSAL)/report
 
 # Not locked, since the builds that work depend on the driver.
@@ -97,9 +99,13 @@ gpu-env: $(if $(filter file,$(origin GPU_PYTHON)),$(GPU_VENV)/.ready) $(if $(WHE
 
 ## test-gpu: streams and kernels on an NVIDIA GPU
 test-gpu: gpu-env
-	$(GPU_RUN) -m pytest -q -rs tests/cuda/gpu $(ARGS)
+	$(GPU_RUN) -m pytest -q -rs tests/cuda/gpu/test_*.py $(ARGS)
 
 bench-cuda: gpu-env
 	$(PEER_CXX) bench/peers/tvm_ffi_cuda.cpp -o $(GPU_SITE)/peer_tvm_ffi_cuda.so \
 		$$($(GPU_PYTHON) -m tvm_ffi.config --cxxflags --ldflags --libs)
 	$(GPU_RUN) bench/cuda_calls.py --peer $(GPU_SITE)/peer_tvm_ffi_cuda.so $(ARGS)
+
+## bench-gpu: operators and their derived gradients on an NVIDIA GPU, beside PyTorch
+bench-gpu: gpu-env
+	$(GPU_RUN) bench/gpu_operators.py $(ARGS)

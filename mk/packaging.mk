@@ -14,7 +14,7 @@ dist: $(VENV)/.demo crates free-python
 
 crates:
 	rm -f $(DIST)/dlferry-* $(CARGO_TARGET_DIR)/package/*.crate
-	cargo package --locked --allow-dirty -p dlferry-sys -p dlferry-kernel -p dlferry-macros -p dlferry
+	cargo package --locked --allow-dirty -p dlferry-sys -p dlferry-macros -p dlferry-kernel -p dlferry-build -p dlferry
 	mkdir -p $(DIST) && cp $(CARGO_TARGET_DIR)/package/*.crate $(DIST)
 
 # Unoptimised by default, and so kept out of dist/.
@@ -27,7 +27,7 @@ test-install:
 
 ## doc: the Rust reference, with every feature
 doc: $(UV)
-	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --all-features -p dlferry -p dlferry-kernel -p dlferry-sys
+	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps --all-features -p dlferry -p dlferry-build -p dlferry-kernel -p dlferry-sys
 
 test-manual: env
 	$(PY) -m pytest -q tests/docs/test_manual_rust.py

@@ -1,6 +1,6 @@
 # Evidence for the safety contract: fuzzers, sanitizers and a model checker.
 
-.PHONY: fuzz sanitize sanitize-rust sanitize-python sanitized-modules test-loom test-python-docs \
+.PHONY: fuzz sanitize sanitize-rust sanitize-python sanitize-kernels sanitized-modules test-loom test-python-docs \
 	test-valgrind
 
 # The examples and the compile-fail tests that need `pyo3`. Each is linked to libpython.
@@ -23,8 +23,8 @@ SANITIZED = RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Cforce-frame-point
 	CARGO_BUILD_TARGET=$$(rustc --print host-tuple) CARGO_TARGET_DIR=$(CARGO_TARGET_DIR)/asan
 ASAN_VENV := .build/asan
 
-## sanitize: both suites under AddressSanitizer
-sanitize: sanitize-rust sanitize-python
+## sanitize: both suites and the GPU's kernels under AddressSanitizer
+sanitize: sanitize-rust sanitize-python sanitize-kernels
 
 sanitize-rust:
 	$(SANITIZED) ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=1 \
@@ -37,12 +37,22 @@ UNSANITIZED := check_* stress typing
 
 sanitize-python: env
 	$(SANITIZED) MATURIN_PEP517_ARGS="$(UNOPTIMISED)" \
-		$(MAKE) VENV=$(ASAN_VENV) PYTHON=$(PY) sanitized-modules
+		$(MAKE) VENV=$(ASAN_VENV) PYTHON=$(PY) KERNELS=off sanitized-modules
 	$(ASAN_VENV)/bin/python tests/support/sanitize.py -m pytest -q \
 		$(UNSANITIZED:%=--ignore-glob='*/test_%.py') \
 		$(call without,test_the_demo raises_memory_error match_the_header) $(ARGS)
 
 sanitized-modules: env package example cuda-example probe operators probe-operators
+
+# The extensions are the ordinary ones, and only the kernels' twins for the double are instrumented.
+# Without PyTorch's pool, each tensor and each workspace has red zones of its own.
+SANITIZED_TWINS = DLFERRY_GPU_DOUBLE=$(CARGO_TARGET_DIR)/asan/twins
+
+sanitize-kernels: env
+	$(MAKE) test-double ARGS=--collect-only > /dev/null
+	$(SANITIZED) $(SANITIZED_TWINS) cargo check -q -p dlferry-operators -p dlferry-probe-operators
+	$(SANITIZED_TWINS) PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(PY) tests/support/sanitize.py --kernels \
+		-m pytest -q tests/cuda/gpu/test_kernels.py --double $(call without,full_size) $(ARGS)
 
 # `make fuzz-copy` runs one target. Corpora and failing inputs are kept in .build/fuzz.
 FUZZ_SECONDS ?= 600

@@ -73,7 +73,7 @@ def run(*command: str | Path, cwd: Path = WORK) -> None:
 def unpack_crates(dist: Path) -> str:
     """Unpacks the crates, with Cargo told to find each from the others, as a registry would."""
     folders = {}
-    for name in ("dlferry", "dlferry-kernel", "dlferry-macros", "dlferry-sys"):
+    for name in ("dlferry", "dlferry-build", "dlferry-kernel", "dlferry-macros", "dlferry-sys"):
         archive = only(dist, f"{name}-[0-9]*.crate")
         with tarfile.open(archive) as files:
             files.extractall(WORK, filter="data")

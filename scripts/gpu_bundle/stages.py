@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 BUNDLE = Path(__file__).resolve().parent
 SECONDS_TO_DIE = 1
-LINES_QUOTED = 60
+SLOWER_ON_THE_DOUBLE = 4
+LINES_QUOTED = 120
 
 
 class Stage(NamedTuple):
@@ -31,12 +32,14 @@ def tests(*names: str) -> list[str]:
 
 # A stage also gets the time that earlier ones have left.
 STAGES = [
-    Stage("machine", 40, ["machine.py"]),
-    Stage("values", 45, tests("values")),
-    Stage("races", 85, tests("races", "lifetimes", "threads", "donation")),
-    Stage("operators", 85, tests("operators", "probes", "programs")),
-    Stage("compilers", 110, tests("compilers")),
-    Stage("benchmark", 25, ["bench/cuda_calls.py"]),
+    Stage("machine", 30, ["machine.py"]),
+    Stage("values", 25, tests("values")),
+    Stage("races", 45, tests("races", "lifetimes", "threads", "donation")),
+    Stage("kernels", 130, tests("kernels", "kernel_frameworks", "large")),
+    Stage("operators", 30, tests("operators", "probes", "programs")),
+    Stage("compilers", 70, tests("compilers")),
+    Stage("calls", 15, ["bench/cuda_calls.py"]),
+    Stage("benchmark", 140, ["bench/gpu_operators.py"]),
     Stage("sanitizer", 70, tests("sanitizer")),
 ]
 
@@ -104,7 +107,10 @@ def main() -> None:
     title, stages = "dlferry on a GPU", STAGES
     if options.double:
         title = "A rehearsal on the test double, which shows nothing about a GPU"
-        stages = [stage._replace(arguments=[*stage.arguments, "--double"]) for stage in stages]
+        stages = [
+            Stage(name, SLOWER_ON_THE_DOUBLE * seconds, [*arguments, "--double"])
+            for name, seconds, arguments in stages
+        ]
     folder = options.report.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:

@@ -47,8 +47,8 @@ def test_a_stage_that_hangs_or_fails_is_reported_and_the_rest_run(tmp_path):
     assert run_stages(stages[2:], "title", tmp_path, os.environ)
 
 
-def test_the_stages_run_every_gpu_test_within_eight_minutes():
+def test_the_stages_run_every_gpu_test_within_ten_minutes():
     stages = script["STAGES"]
-    assert sum(stage.seconds + 2 * script["SECONDS_TO_DIE"] for stage in stages) < 475
+    assert sum(stage.seconds + 2 * script["SECONDS_TO_DIE"] for stage in stages) < 585
     named = {argument for stage in stages for argument in stage.arguments if "test_" in argument}
     assert named == {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/cuda/gpu/test_*.py")}

@@ -31,7 +31,7 @@ DRIVER, ALIASES = "libcuda.so.1", ["libcuda.so", "libnvidia-ml.so.1"]
 # What the double lacks of these, such as registering kernels, is left to the real ones.
 OVERLAID = ["libcudart.so.13", "libcudnn.so.9"]
 # The libraries that `dlferry-build` makes for the double, which have each kernel for the host.
-TWINS = Path(os.environ.get("DLFERRY_GPU_DOUBLE") or Path(sys.prefix, "twins"))
+TWINS = Path(os.environ.get("DLFERRY_GPU_DOUBLE") or Path(__file__).parents[2] / "target/twins")
 _folder = tempfile.TemporaryDirectory()
 
 

@@ -2,6 +2,8 @@
 
 Any memory error fails. A leak fails if one of our modules made the allocation. The sanitizer's own
 suppressions cannot say that: they match any frame, and Python is on every stack.
+
+With `--kernels` first, it is the double's twins of the GPU's kernels that are instrumented.
 """
 
 import os
@@ -45,6 +47,16 @@ import ctypes, dlferry
 for _ in range(10):
     capsule = dlferry.zeros(1000, "int8").__dlpack__()
     ctypes.pythonapi.PyCapsule_SetName(ctypes.py_object(capsule), None)
+"""
+# A tensor that is said to be longer than its memory, which only the kernel itself reads.
+PLANTED_OVERRUN = """
+import sys
+sys.path.insert(0, "tests")
+from support import fake_cuda
+gpu = fake_cuda.Double(fake_cuda.build())
+import dlferry_operators
+dlferry_operators.gelu(gpu.array([1.0] * 4, shape=(5,)))
+gpu.finish()
 """
 
 
@@ -96,9 +108,13 @@ def run(arguments):
 
 
 def main():
-    if not any("::allocate" in fault for fault in run(["-c", PLANTED_LEAK])[1]):
-        return "sanitizer: a planted leak went unseen"
-    status, faults = run(sys.argv[1:])
+    arguments = sys.argv[1:]
+    planted, sign = PLANTED_LEAK, "::allocate"
+    if arguments[0] == "--kernels":
+        planted, sign, arguments = PLANTED_OVERRUN, "heap-buffer-overflow", arguments[1:]
+    if not any(sign in fault for fault in run(["-c", planted])[1]):
+        return "sanitizer: a planted fault went unseen"
+    status, faults = run(arguments)
     print(*faults[:10], f"sanitizer: {len(faults)} faults", sep="\n\n")
     return 1 if status or faults else 0
 

@@ -10,7 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # Sums have another order on a GPU. These allow for that, and for one rounding of the result.
-TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+TOLERANCES = {
+    torch.float64: 1e-11,
+    torch.float32: 2e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+}
 
 
 def whole(x):
@@ -82,7 +87,9 @@ def randoms(*shape, dtype=torch.float32, seed=0):
 
 def differentiate(function, *inputs, wanted=None, orders=1):
     """Calls a function and takes its gradient. With two orders, it also takes every other derivative."""
-    wanted = [at for at, it in enumerate(inputs) if it.is_floating_point()] if wanted is None else wanted
+    wanted = (
+        [at for at, it in enumerate(inputs) if it.is_floating_point()] if wanted is None else wanted
+    )
 
     def of_wanted(*own):
         given = dict(zip(wanted, own, strict=True))
@@ -90,7 +97,9 @@ def differentiate(function, *inputs, wanted=None, orders=1):
         return tuple(it for it in results if it.is_floating_point())
 
     def like(tensors, seed):
-        return tuple(randoms(*it.shape, dtype=it.dtype, seed=seed + at) for at, it in enumerate(tensors))
+        return tuple(
+            randoms(*it.shape, dtype=it.dtype, seed=seed + at) for at, it in enumerate(tensors)
+        )
 
     own = tuple(inputs[at].detach().requires_grad_() for at in wanted)
     results = of_wanted(*own)

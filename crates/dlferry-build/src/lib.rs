@@ -81,9 +81,14 @@ fn build(files: &[PathBuf]) -> Result<()> {
     // dlferry's own tests run the same kernels on the host, under a double of the driver.
     let twin = setting("DLFERRY_GPU_DOUBLE");
     let (text, twin) = thread::scope(|scope| {
-        let compile = |folder: String| wrapper.compile_for_double(Path::new(&folder)).map_err(|error| error.to_string());
+        let compile = |folder: String| {
+            wrapper.compile_for_double(Path::new(&folder)).map_err(|error| error.to_string())
+        };
         let twin = twin.map(|folder| scope.spawn(move || compile(folder)));
-        (wrapper.compile_for_gpu(), twin.map(|thread| thread.join().expect("compiling does not panic")))
+        (
+            wrapper.compile_for_gpu(),
+            twin.map(|thread| thread.join().expect("compiling does not panic")),
+        )
     });
     let Some(text) = text? else {
         let remedy = format!("run `rustup target add {TARGET}`, and build again");
@@ -100,7 +105,9 @@ fn build(files: &[PathBuf]) -> Result<()> {
         fs::remove_dir_all(&folder)?;
     }
     let modules = ptx::modules(&text)?;
-    for folder in [Some(folder.clone()), setting("DLFERRY_GPU_PTX").map(PathBuf::from)].into_iter().flatten() {
+    for folder in
+        [Some(folder.clone()), setting("DLFERRY_GPU_PTX").map(PathBuf::from)].into_iter().flatten()
+    {
         fs::create_dir_all(&folder)?;
         for module in &modules {
             fs::write(folder.join(&module.name).with_extension("ptx"), &module.text)?;

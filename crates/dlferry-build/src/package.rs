@@ -24,7 +24,8 @@ pub struct Package {
 
 /// One of the environment variables that Cargo gives a build script.
 pub fn from_cargo(name: &str) -> Result<String> {
-    env::var(name).map_err(|_| format!("{name} is not set; call this function from build.rs").into())
+    env::var(name)
+        .map_err(|_| format!("{name} is not set; call this function from build.rs").into())
 }
 
 /// A TOML string, which is written as a JSON one is.
@@ -61,8 +62,13 @@ impl Package {
 
         let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
         let features: Vec<_> = features.split_terminator(',').map(str::to_owned).collect();
-        let enabled = features.iter().flat_map(|it| items(&package["features"][it])).map(text).collect::<Vec<_>>();
-        let for_gpu = items(&package["dependencies"]).filter(|it| it["target"] == TARGET && it["kind"].is_null());
+        let enabled = features
+            .iter()
+            .flat_map(|it| items(&package["features"][it]))
+            .map(text)
+            .collect::<Vec<_>>();
+        let for_gpu = items(&package["dependencies"])
+            .filter(|it| it["target"] == TARGET && it["kind"].is_null());
         Ok(Self {
             dependencies: for_gpu.filter_map(|it| dependency(it, &enabled)).collect(),
             edition: text(&package["edition"]).to_owned(),
@@ -84,13 +90,19 @@ fn dependency(it: &Value, enabled: &[&str]) -> Option<String> {
         return None;
     }
     let forwarded = enabled.iter().filter_map(|entry| entry.split_once('/'));
-    let forwarded = forwarded.filter(|(name, _)| name.trim_end_matches('?') == key).map(|(_, feature)| feature);
+    let forwarded =
+        forwarded.filter(|(name, _)| name.trim_end_matches('?') == key).map(|(_, feature)| feature);
     let features: Vec<_> = items(&it["features"]).map(text).chain(forwarded).collect();
     let source = if let Some(path) = it["path"].as_str() {
         format!("path = {}", quoted(path))
     } else if let Some(address) = text(&it["source"]).strip_prefix("git+") {
-        match address.split_once('?').and_then(|(address, query)| Some((address, query.split_once('=')?))) {
-            Some((address, (kind, name))) => format!("git = {}, {kind} = {}", quoted(address), quoted(name)),
+        match address
+            .split_once('?')
+            .and_then(|(address, query)| Some((address, query.split_once('=')?)))
+        {
+            Some((address, (kind, name))) => {
+                format!("git = {}, {kind} = {}", quoted(address), quoted(name))
+            }
             None => format!("git = {}", quoted(address)),
         }
     } else if let Some(index) = it["registry"].as_str() {
@@ -99,7 +111,10 @@ fn dependency(it: &Value, enabled: &[&str]) -> Option<String> {
         format!("version = {}", it["req"])
     };
     let (name, defaults) = (&it["name"], &it["uses_default_features"]);
-    Some(format!("{key} = {{ package = {name}, {source}, default-features = {defaults}, features = {} }}", json!(features)))
+    Some(format!(
+        "{key} = {{ package = {name}, {source}, default-features = {defaults}, features = {} }}",
+        json!(features)
+    ))
 }
 
 #[cfg(test)]
@@ -117,8 +132,12 @@ mod tests {
             line(json!({}), &["glam?/scalar-math", "other/std"]).unwrap(),
             r#"glam = { package = "glam", version = "^0.30", default-features = false, features = ["libm","scalar-math"] }"#
         );
-        let from_git = line(json!({"source": "git+https://example.org/glam?rev=abc", "rename": "g"}), &[]).unwrap();
-        assert!(from_git.starts_with(r#"g = { package = "glam", git = "https://example.org/glam", rev = "abc","#));
+        let from_git =
+            line(json!({"source": "git+https://example.org/glam?rev=abc", "rename": "g"}), &[])
+                .unwrap();
+        assert!(from_git.starts_with(
+            r#"g = { package = "glam", git = "https://example.org/glam", rev = "abc","#
+        ));
         assert!(line(json!({"path": "C:\\glam"}), &[]).unwrap().contains(r#"path = "C:\\glam""#));
         assert_eq!(line(json!({"optional": true}), &[]), None);
         assert!(line(json!({"optional": true}), &["dep:glam"]).is_some());

@@ -32,7 +32,8 @@ overflow-checks = true
 "#;
 
 /// An array stays in registers only if each loop over it is written out, however long its body is.
-const UNROLLING: [&str; 2] = ["-Cllvm-args=-unroll-threshold=20000", "-Cllvm-args=-unroll-full-max-count=16"];
+const UNROLLING: [&str; 2] =
+    ["-Cllvm-args=-unroll-threshold=20000", "-Cllvm-args=-unroll-full-max-count=16"];
 
 const ADVICE: &str = "\
 The files that are given to `dlferry_build::gpu` are compiled for the GPU too, where there is no `std` and nothing can allocate.
@@ -64,16 +65,26 @@ impl Modules {
 /// The modules that lead from the crate's root to a file.
 fn module_path(package: &Package, file: &Path) -> Result<Vec<String>> {
     let shown = file.display();
-    let file = package.folder.join(file).canonicalize().map_err(|error| format!("cannot find {shown}: {error}"))?;
+    let file = package
+        .folder
+        .join(file)
+        .canonicalize()
+        .map_err(|error| format!("cannot find {shown}: {error}"))?;
     if file == package.root {
         Err(format!(
             "{shown} is the root of the crate, which cannot be compiled for a GPU; move the operators to a module, such as src/operators.rs"
         ))?;
     }
     let sources = package.root.parent().unwrap_or(&package.folder);
-    let inside = file.strip_prefix(sources).map_err(|_| format!("{shown} is not a module under {}", sources.display()))?;
+    let inside = file
+        .strip_prefix(sources)
+        .map_err(|_| format!("{shown} is not a module under {}", sources.display()))?;
     let inside = inside.with_extension("");
-    Ok(inside.iter().map(|name| name.to_string_lossy().into_owned()).filter(|name| name != "mod").collect())
+    Ok(inside
+        .iter()
+        .map(|name| name.to_string_lossy().into_owned())
+        .filter(|name| name != "mod")
+        .collect())
 }
 
 /// Cargo would take a file that is written again for a change.
@@ -86,16 +97,23 @@ fn write_if_changed(path: &Path, text: &str) -> Result<()> {
 
 impl<'a> Wrapper<'a> {
     pub fn write(package: &'a Package, files: &[PathBuf]) -> Result<Self> {
-        let paths: Vec<_> = files.iter().map(|file| module_path(package, file)).collect::<Result<_>>()?;
+        let paths: Vec<_> =
+            files.iter().map(|file| module_path(package, file)).collect::<Result<_>>()?;
         let mut modules = Modules::default();
         // A module brings its submodules with it.
-        for path in paths.iter().filter(|path| !paths.iter().any(|outer| path.len() > outer.len() && path.starts_with(outer))) {
+        for path in paths.iter().filter(|path| {
+            !paths.iter().any(|outer| path.len() > outer.len() && path.starts_with(outer))
+        }) {
             path.iter().fold(&mut modules, |outer, name| outer.0.entry(name.clone()).or_default());
         }
         let sources = quoted(package.root.parent().unwrap_or(&package.folder));
-        let root = format!("#![no_std]\n#[path = {sources}]\nmod package {{ {} }}\nuse package::*;\n", modules.source());
+        let root = format!(
+            "#![no_std]\n#[path = {sources}]\nmod package {{ {} }}\nuse package::*;\n",
+            modules.source()
+        );
 
-        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((&root, &package.features));
+        let hash =
+            BuildHasherDefault::<DefaultHasher>::default().hash_one((&root, &package.features));
         let name = format!("{}_{:08x}", package.name.replace('-', "_"), hash as u32);
         // In a checkout the kernel crate lies beside this one, and otherwise it comes from the registry.
         let sibling = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("dlferry-kernel");
@@ -112,7 +130,11 @@ impl<'a> Wrapper<'a> {
 
         // The kernels are the same for every profile of the host, so all of those share one build of them.
         let outer = package.out_dir.ancestors().find(|it| it.join("CACHEDIR.TAG").exists());
-        let wrapper = Self { package, name, target_dir: outer.unwrap_or(&package.out_dir).join("dlferry-gpu") };
+        let wrapper = Self {
+            package,
+            name,
+            target_dir: outer.unwrap_or(&package.out_dir).join("dlferry-gpu"),
+        };
         let folder = wrapper.folder();
         fs::create_dir_all(&folder)?;
         write_if_changed(&folder.join("lib.rs"), &root)?;
@@ -130,11 +152,27 @@ impl<'a> Wrapper<'a> {
     }
 
     /// The command that compiles the crate. `flags` are for its dependencies too.
-    fn cargo(&self, target: &str, profile: &str, crate_type: &str, flags: &[&str]) -> Result<Command> {
+    fn cargo(
+        &self,
+        target: &str,
+        profile: &str,
+        crate_type: &str,
+        flags: &[&str],
+    ) -> Result<Command> {
         let flags = json!([&["--cfg", "dlferry_gpu"], flags].concat());
         let mut cargo = Command::new(from_cargo("CARGO")?);
         cargo
-            .args(["rustc", "--quiet", "--color=never", "--target", target, "--profile", profile, "--crate-type", crate_type])
+            .args([
+                "rustc",
+                "--quiet",
+                "--color=never",
+                "--target",
+                target,
+                "--profile",
+                profile,
+                "--crate-type",
+                crate_type,
+            ])
             .args(["--config", &format!("target.{target}.rustflags = {flags}")])
             .arg("--manifest-path")
             .arg(self.folder().join("Cargo.toml"))
@@ -143,7 +181,12 @@ impl<'a> Wrapper<'a> {
             // The host's compilation gives any warnings.
             .args(["--", "--cap-lints=allow"])
             .arg(format!("--remap-path-prefix={}=", self.package.folder.display()))
-            .args(self.package.features.iter().map(|feature| format!("--cfg=feature={}", quoted(feature))))
+            .args(
+                self.package
+                    .features
+                    .iter()
+                    .map(|feature| format!("--cfg=feature={}", quoted(feature))),
+            )
             .env("DLFERRY_GPU_PACKAGE", &self.package.folder)
             // The outer Cargo holds a lock on its own folder for what it builds along the way.
             .env("CARGO_BUILD_BUILD_DIR", &self.target_dir);
@@ -164,14 +207,20 @@ impl<'a> Wrapper<'a> {
         let errors = String::from_utf8_lossy(&output.stderr);
         if errors.contains("can't find crate for `core`") {
             // Adding a target changes this folder.
-            let sysroot = Command::new(from_cargo("RUSTC")?).arg("--print=sysroot").output()?.stdout;
-            println!("cargo::rerun-if-changed={}/lib/rustlib", String::from_utf8_lossy(&sysroot).trim());
+            let sysroot =
+                Command::new(from_cargo("RUSTC")?).arg("--print=sysroot").output()?.stdout;
+            println!(
+                "cargo::rerun-if-changed={}/lib/rustlib",
+                String::from_utf8_lossy(&sysroot).trim()
+            );
             return Ok(None);
         }
         if !output.status.success() {
             Err(format!("the operators do not compile for the GPU:\n{errors}\n{ADVICE}"))?;
         }
-        let listed = fs::read_to_string(self.target_dir.join(TARGET).join(format!("gpu/lib{}.d", self.name)))?;
+        let listed = fs::read_to_string(
+            self.target_dir.join(TARGET).join(format!("gpu/lib{}.d", self.name)),
+        )?;
         // It is a rule of a makefile, where a backslash protects a space in a path.
         for source in listed.replace("\\ ", "\0").split_whitespace().skip(1) {
             let source = source.replace('\0', " ");

@@ -42,4 +42,3 @@ pub enum ErrorKind {
     /// An operator's function panicked. `RuntimeError`.
     Panic,
 }
-

@@ -212,7 +212,11 @@ fn with_body(
 /// For each core, a number that it shares with the cores that are spelled as it is.
 pub fn core_numbers(cores: &[TokenStream]) -> Vec<u8> {
     let cores: Vec<_> = cores.iter().map(ToString::to_string).collect();
-    cores.iter().flat_map(|core| cores.iter().position(|it| it == core)).map(|at| at as u8).collect()
+    cores
+        .iter()
+        .flat_map(|core| cores.iter().position(|it| it == core))
+        .map(|at| at as u8)
+        .collect()
 }
 
 /// A bit for each core whose elements are `T`.

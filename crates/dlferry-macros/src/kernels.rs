@@ -68,7 +68,11 @@ pub fn fingerprint(options: &proc_macro::TokenStream, item: &proc_macro::TokenSt
     let file = span.local_file().and_then(|file| file.canonicalize().ok()).unwrap_or_default();
     let package = env::var_os("DLFERRY_GPU_PACKAGE").unwrap_or_default();
     let place = (file.strip_prefix(package).unwrap_or(&file), span.line(), span.column());
-    BuildHasherDefault::<DefaultHasher>::default().hash_one((place, options.to_string(), item.to_string())) as u32
+    BuildHasherDefault::<DefaultHasher>::default().hash_one((
+        place,
+        options.to_string(),
+        item.to_string(),
+    )) as u32
 }
 
 /// Letters, digits and underscores, which is all that a kernel's name can have.
@@ -90,8 +94,16 @@ pub fn for_elements(
         let dtype = plain(dtype.rsplit("::").next().unwrap_or_default());
         let layout = if is_for_packs { "packs" } else { "strided" };
         let operator = plain(&spelled(&function.name));
-        let name = format!("{PREFIX}_{operator}_{job}_{dtype}_{layout}_{:08x}", function.fingerprint);
-        Kernel { name, body: body.to_token_stream(), pass, seen: element.seen.clone(), held, is_for_packs }
+        let name =
+            format!("{PREFIX}_{operator}_{job}_{dtype}_{layout}_{:08x}", function.fingerprint);
+        Kernel {
+            name,
+            body: body.to_token_stream(),
+            pass,
+            seen: element.seen.clone(),
+            held,
+            is_for_packs,
+        }
     };
     let mut kernels = Vec::new();
     for (at, element) in elements.iter().enumerate() {
@@ -133,7 +145,8 @@ pub fn for_derivatives(function: &Function, elements: Option<&[Element]>) -> Vec
 pub fn define(kernels: &[Kernel]) -> TokenStream {
     let define = |Kernel { name, body, pass, seen, held, is_for_packs }: &Kernel| {
         let seeds = quote!(__op::Seeds::of(&<#body as __op::Body<f32>>::OUTLINES));
-        let reversed = |number| quote!(__op::Reversed<#body, #number, { #seeds.slots }, { #seeds.rows }>);
+        let reversed =
+            |number| quote!(__op::Reversed<#body, #number, { #seeds.slots }, { #seeds.rows }>);
         let dual = quote!(__op::Dual<#seen>);
         let work = match *pass {
             None => quote!(__op::Plainly<#body, #seen>),
@@ -143,7 +156,8 @@ pub fn define(kernels: &[Kernel]) -> TokenStream {
             Some(_) => reversed(&dual),
         };
         let held = held.first().unwrap_or(seen);
-        let variant = if *is_for_packs { quote!(__op::InPacks<#held, #seen>) } else { quote!(__op::Strided) };
+        let variant =
+            if *is_for_packs { quote!(__op::InPacks<#held, #seen>) } else { quote!(__op::Strided) };
         quote!(::dlferry::__kernel!(#name, #work, #variant);)
     };
     kernels.iter().map(define).collect()
@@ -157,14 +171,15 @@ fn file(name: &str) -> Option<String> {
 
 /// For the host: a `Kernels` of those that have been built.
 pub fn include(kernels: &[Kernel]) -> TokenStream {
-    let built = kernels.iter().filter_map(|Kernel { name, body, pass, seen, held, is_for_packs }| {
-        let file = file(name)?;
-        let pass = match pass.map(|pass| Ident::new(pass, proc_macro2::Span::call_site())) {
-            Some(pass) => quote!(::core::option::Option::Some(__op::Pass::#pass)),
-            None => quote!(::core::option::Option::None),
-        };
-        Some(quote!((#name, #file, #body, #seen, #pass, [#(#held),*], #is_for_packs)))
-    });
+    let built =
+        kernels.iter().filter_map(|Kernel { name, body, pass, seen, held, is_for_packs }| {
+            let file = file(name)?;
+            let pass = match pass.map(|pass| Ident::new(pass, proc_macro2::Span::call_site())) {
+                Some(pass) => quote!(::core::option::Option::Some(__op::Pass::#pass)),
+                None => quote!(::core::option::Option::None),
+            };
+            Some(quote!((#name, #file, #body, #seen, #pass, [#(#held),*], #is_for_packs)))
+        });
     quote!(::dlferry::__include_kernels!(#(#built),*))
 }
 
@@ -174,10 +189,16 @@ pub fn support(forward: &[Kernel], is_cpu_only: bool) -> TokenStream {
     let is_built = forward.iter().any(|kernel| file(&kernel.name).is_some());
     let reason = match (file(&transfer), env::var("DLFERRY_GPU_ABSENCE")) {
         _ if is_cpu_only => "it is declared `cpu_only`".into(),
-        (Some(file), _) if is_built => return quote!(::dlferry::__include_transfer!(#transfer, #file)),
-        (Some(_), _) => "its source file was not compiled for one; list the file in `dlferry_build::gpu`".into(),
+        (Some(file), _) if is_built => {
+            return quote!(::dlferry::__include_transfer!(#transfer, #file));
+        }
+        (Some(_), _) => {
+            "its source file was not compiled for one; list the file in `dlferry_build::gpu`".into()
+        }
         (None, Ok(reason)) => reason,
-        (None, Err(_)) => "its extension has no kernels; call `dlferry_build::gpu` in build.rs".into(),
+        (None, Err(_)) => {
+            "its extension has no kernels; call `dlferry_build::gpu` in build.rs".into()
+        }
     };
     quote!(::core::result::Result::Err(#reason))
 }

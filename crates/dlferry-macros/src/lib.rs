@@ -96,7 +96,9 @@ use function::Function;
 /// every element of the results, and only queue work on the stream, since a graph may capture it.
 #[proc_macro_attribute]
 pub fn op(options: TokenStream, item: TokenStream) -> TokenStream {
-    beside(options, item, |function, options| expand::operator(function, &options).map(Expansion::Beside))
+    beside(options, item, |function, options| {
+        expand::operator(function, &options).map(Expansion::Beside)
+    })
 }
 
 /// Marks the function that computes an operator's gradients, for one core.
@@ -136,7 +138,9 @@ pub fn op(options: TokenStream, item: TokenStream) -> TokenStream {
 /// Its options are `scratch`, `cpu_only` and `cuda`, as for [`macro@op`].
 #[proc_macro_attribute]
 pub fn backward(options: TokenStream, item: TokenStream) -> TokenStream {
-    beside(options, item, |function, options| expand::backward(function, &options).map(Expansion::Beside))
+    beside(options, item, |function, options| {
+        expand::backward(function, &options).map(Expansion::Beside)
+    })
 }
 
 /// Lets an operator take an enum as a scalar. Python passes a variant's name in snake case.

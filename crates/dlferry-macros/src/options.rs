@@ -37,7 +37,8 @@ impl Options {
     /// are made from the operator's function.
     pub fn kernels(&self, function: &Function) -> [Vec<Kernel>; 3] {
         let elements = kernels::elements(function, self.types.as_deref());
-        let forward = kernels::for_elements(function, ("forward", None), &function.name, &elements, true);
+        let forward =
+            kernels::for_elements(function, ("forward", None), &function.name, &elements, true);
         let (backward, is_derived) = match &self.gradient {
             // A backward function may take no gradient for some of several results.
             Gradient::Backward(backward) => (
@@ -46,7 +47,11 @@ impl Options {
             ),
             other => (Vec::new(), matches!(other, Gradient::Derived(_))),
         };
-        let derivatives = if is_derived { kernels::for_derivatives(function, Some(&elements)) } else { Vec::new() };
+        let derivatives = if is_derived {
+            kernels::for_derivatives(function, Some(&elements))
+        } else {
+            Vec::new()
+        };
         [forward, backward, derivatives]
     }
 }
@@ -108,8 +113,7 @@ impl Parse for BackwardOptions {
                 "cuda" if options.cuda.is_empty() => options.cuda = list(&name, input, "function")?,
                 "cpu_only" if !options.is_cpu_only => options.is_cpu_only = true,
                 _ => {
-                    let message =
-                        "the only options here are `scratch = \"...\"`, `cpu_only` and `cuda = ...`, each once";
+                    let message = "the only options here are `scratch = \"...\"`, `cpu_only` and `cuda = ...`, each once";
                     return Err(Error::new(name.span(), message));
                 }
             }

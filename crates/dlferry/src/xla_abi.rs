@@ -247,7 +247,8 @@ impl XLA_FFI_CallFrame {
             }
             let metadata = (*extension.cast::<XLA_FFI_Metadata_Extension>()).metadata;
             let theirs = if self.api.is_null() { 0 } else { (*self.api).api_version.minor_version };
-            (*metadata).traits = if is_capturable { HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE } else { 0 };
+            (*metadata).traits =
+                if is_capturable { HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE } else { 0 };
             (*metadata).api_version = XLA_FFI_Api_Version {
                 struct_size: size_of::<XLA_FFI_Api_Version>(),
                 extension_start: null_mut(),

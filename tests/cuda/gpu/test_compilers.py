@@ -141,7 +141,7 @@ def test_an_operator_runs_among_xlas_command_buffers(program, donated):
 
 
 def test_a_body_may_allocate_in_a_program_that_xla_would_capture():
-    """A GPU refuses a command buffer that allocates, and the double refuses any command buffer."""
+    """A GPU refuses a command buffer that allocates, and so does the double."""
 
     @jit_in_command_buffers
     def chain(x, y):

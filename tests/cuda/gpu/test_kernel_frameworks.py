@@ -112,11 +112,18 @@ def test_xla_captures_kernels_and_their_workspace_in_a_command_buffer():
 def test_a_program_with_symbolic_shapes_asks_xla_for_its_workspace():
     function, inputs = jax_case("rms_norm")
     [rows] = jax.export.symbolic_shape("rows")
-    types = [jax.ShapeDtypeStruct((rows, *it.shape[1:]) if it.ndim > 1 else it.shape, "float32") for it in inputs]
+    types = [
+        jax.ShapeDtypeStruct((rows, *it.shape[1:]) if it.ndim > 1 else it.shape, "float32")
+        for it in inputs
+    ]
     targets = [f"dlferry_operators.rms_norm{it}.allocating" for it in ["", ".backward"]]
     checks = [*map(jax.export.DisabledSafetyCheck.custom_call, targets)]
-    exported = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)(*types)
-    assert_close(exported.call(*map(in_jax, inputs)), function(*[in_jax(it, "cpu") for it in inputs]))
+    exported = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)(
+        *types
+    )
+    assert_close(
+        exported.call(*map(in_jax, inputs)), function(*[in_jax(it, "cpu") for it in inputs])
+    )
 
 
 @pytest.mark.parametrize("framework", ["cupy", "dlferry"])
@@ -162,7 +169,9 @@ def test_a_scalar_on_the_device_is_read_in_the_order_of_the_stream(framework):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int8", "uint8", "int32", "bool"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "float16", "float32", "int8", "uint8", "int32", "bool"]
+)
 def test_a_scalar_on_the_device_has_any_real_dtype(framework, dtype):
     number = {"bool": 1, "uint8": 200}.get(dtype, -3)
     a = dlferry.convert(array("torch", number), framework, dtype=dtype)
@@ -177,7 +186,9 @@ def test_integers_and_flags_on_the_device():
     assert values(ops.top_k(array("torch", [1, 3, 2]), torch.tensor(2).cuda())[0]) == [3, 2]
     with pytest.raises(TypeError, match="argument 'count' cannot be float32"):
         probe.given(x, torch.tensor(7.5).cuda())
-    with pytest.raises(TypeError, match="argument 'a': expected a number, or a tensor with no axes"):
+    with pytest.raises(
+        TypeError, match="argument 'a': expected a number, or a tensor with no axes"
+    ):
         ops.axpy(x, x, x)
     assert ops.axpy(count, x.cpu(), x.cpu()) == 8 * x.cpu()
 
@@ -222,14 +233,19 @@ def test_a_layer_trains_under_torch_compile(mode):
         y, expected = compiled(*twins), layer(*[it.requires_grad_() for it in inputs])
         assert_agree(y, expected)
         gradients = torch.autograd.grad(y, twins, to_gpu(cotangent))
-        for got, wanted in zip(gradients, torch.autograd.grad(expected, inputs, cotangent), strict=True):
+        for got, wanted in zip(
+            gradients, torch.autograd.grad(expected, inputs, cotangent), strict=True
+        ):
             assert_agree(got, wanted)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize(
     ("operator", "reason"),
-    [(probe.reversed, "it is declared `cpu_only`"), (probe.lazy, "list the file in `dlferry_build::gpu`")],
+    [
+        (probe.reversed, "it is declared `cpu_only`"),
+        (probe.lazy, "list the file in `dlferry_build::gpu`"),
+    ],
 )
 def test_an_operator_with_no_kernels_says_why(framework, operator, reason):
     x = array(framework, [1, 2])
@@ -303,7 +319,11 @@ ASSERTIONS = {
         "as for an index out of bounds",
     ),
     "an error": ("probe.take(gpu([1], 'B'), gpu(1, 'q'))", "src/on_gpu.rs:", "returned an error"),
-    "a negative index": ("probe.take(gpu([1], 'B'), gpu(-1, 'i'))", "transfer.rs:", "an index is negative"),
+    "a negative index": (
+        "probe.take(gpu([1], 'B'), gpu(-1, 'i'))",
+        "transfer.rs:",
+        "an index is negative",
+    ),
     "an index for int32": (
         "probe.wrap(gpu([1], 'f'), gpu(0, 'q'), 2**31, out=(gpu(0, 'f'), gpu(0, 'i')))",
         "transfer.rs:",

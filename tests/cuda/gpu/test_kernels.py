@@ -5,8 +5,25 @@ import dlferry_probe_operators as probe
 import pytest
 import torch
 from support.double_run import double
-from support.example_cases import ALL, ELEMENTWISE, ROWS, SEQUENTIAL, WITHOUT_A_GRADIENT, case, dense
-from support.twins import Twins, as_tuple, assert_agree, differentiate, randoms, to_cpu, to_gpu, whole
+from support.example_cases import (
+    ALL,
+    ELEMENTWISE,
+    ROWS,
+    SEQUENTIAL,
+    WITHOUT_A_GRADIENT,
+    case,
+    dense,
+)
+from support.twins import (
+    Twins,
+    as_tuple,
+    assert_agree,
+    differentiate,
+    randoms,
+    to_cpu,
+    to_gpu,
+    whole,
+)
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -43,7 +60,9 @@ LAYOUTS = {
     "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
     "gaps in the core": lambda x: torch.stack([x, x], -1)[..., 0],
     "gaps between cores": lambda x: torch.cat([x, x[..., :1]], -1)[..., :-1],
-    "transposed": lambda x: x.permute(*reversed(range(x.ndim))).contiguous().permute(*reversed(range(x.ndim))),
+    "transposed": lambda x: (
+        x.permute(*reversed(range(x.ndim))).contiguous().permute(*reversed(range(x.ndim)))
+    ),
     "expanded": lambda x: x[:1].expand(x.shape),
 }
 
@@ -69,7 +88,17 @@ def test_no_calls_and_empty_cores(name, rows, n):
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elementwise_results_have_the_bits_of_the_cpu(name, dtype):
     info = torch.finfo(dtype)
-    special = [0.0, -0.0, torch.inf, -torch.inf, torch.nan, info.max, info.min, info.tiny, info.tiny / 8]
+    special = [
+        0.0,
+        -0.0,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+        info.max,
+        info.min,
+        info.tiny,
+        info.tiny / 8,
+    ]
     scales = torch.logspace(-12, 12, 4099, dtype=torch.float64)
     x = torch.cat([torch.tensor(special, dtype=dtype), (randoms(4099).double() * scales).to(dtype)])
     function, *inputs = case(name, (), len(x), dense(dtype))
@@ -145,7 +174,10 @@ def test_many_axes_that_cannot_be_joined():
     compare("softmax", ops.softmax, x)
     compare("top_k", lambda x: ops.top_k(x, 1), x.bfloat16())
     out = to_gpu(x)
-    assert_agree(ops.gelu(out.permute(*range(9), 10, 9), out=out.permute(*range(9), 10, 9)), ops.gelu(x).transpose(9, 10))
+    assert_agree(
+        ops.gelu(out.permute(*range(9), 10, 9), out=out.permute(*range(9), 10, 9)),
+        ops.gelu(x).transpose(9, 10),
+    )
     assert_agree(ops.softmax(out := to_gpu(x), out=out), ops.softmax(x))
 
 
@@ -160,7 +192,9 @@ def test_cores_that_are_too_large_for_shared_memory(name, dtype, layout):
 def test_scratch_past_the_limit_of_the_workspace_takes_several_launches():
     if double:
         double.trace()
-    compare("roomy", lambda x, y: probe.roomy(x, y, 1 << 20), randoms(70, 1), randoms(2), wanted=[0])
+    compare(
+        "roomy", lambda x, y: probe.roomy(x, y, 1 << 20), randoms(70, 1), randoms(2), wanted=[0]
+    )
     if double:
         kernels = launched()
         assert kernels.count("roomy_forward_fixed_strided") == 3
@@ -174,7 +208,14 @@ def test_every_derivative(name, dtype, n):
     function, *inputs = case(name, (6,), n, dense(dtype))
     with Twins() as twins:
         differentiate(function, *inputs, orders=2)
-    members = ["", "_backward", "__tangent", "__backward_tangent", "__second_tangent", "__second_backward"]
+    members = [
+        "",
+        "_backward",
+        "__tangent",
+        "__backward_tangent",
+        "__second_tangent",
+        "__second_backward",
+    ]
     assert twins.seen == {name + it for it in members}
 
 
@@ -186,7 +227,13 @@ WITH_NO_TAPE = {
     "polar": (probe.polar, doubles(4, 6), doubles(6)),
     "cross": (probe.cross, doubles(5, 3), doubles(3, 2)[:, 0]),
     "gated": (probe.gated, doubles(5, 70), doubles(5)),
-    "gated, with its optional tensors": (probe.gated, doubles(5, 70), doubles(), doubles(70), doubles(70) > 0),
+    "gated, with its optional tensors": (
+        probe.gated,
+        doubles(5, 70),
+        doubles(),
+        doubles(70),
+        doubles(70) > 0,
+    ),
     "rescaled": (probe.rescaled, doubles(3, 300), doubles(3, 9)),
     "rescaled by nothing": (probe.rescaled, doubles(3, 4), doubles(3, 0)),
     "bisected": (probe.bisected, doubles(9).abs() + 0.5),
@@ -214,7 +261,10 @@ def test_a_gradient_that_needs_a_tape_asks_for_a_backward_function(name):
     with Twins(may_refuse=True) as twins:
         differentiate(*WITH_A_TAPE[name], orders=2)
     assert twins.seen == {name, f"{name}__tangent", f"{name}__second_tangent"}
-    assert "needs a tape, which only the CPU has; write a backward" in twins.refused[f"{name}_backward"]
+    assert (
+        "needs a tape, which only the CPU has; write a backward"
+        in twins.refused[f"{name}_backward"]
+    )
 
 
 @pytest.mark.parametrize("name", ["soft_dtw", "lookup"])
@@ -232,10 +282,28 @@ def integers(*shape, dtype):
 OTHER_ELEMENTS = {
     "uint8": (probe.take, integers(9, 5, dtype=torch.uint8), torch.arange(9) % 5),
     "int32 indices": (probe.take, integers(5, 9, dtype=torch.int32).T, (torch.arange(9) % 5).int()),
-    "signed indices": (lambda *it: probe.wrap(*it, -2), randoms(4, 3), torch.tensor([-1, 5, 0, -3]).int()),
-    "mixed sizes in packs": (probe.masked, doubles(3, 16), integers(16, dtype=torch.int16), doubles(3, 1) > 0),
-    "mixed sizes": (probe.masked, doubles(7), integers(7, dtype=torch.int16), doubles(7, seed=1) > 0),
-    "complex": (probe.rotated, torch.view_as_complex(randoms(6, 4, 2)).T, torch.view_as_complex(randoms(4, 2))),
+    "signed indices": (
+        lambda *it: probe.wrap(*it, -2),
+        randoms(4, 3),
+        torch.tensor([-1, 5, 0, -3]).int(),
+    ),
+    "mixed sizes in packs": (
+        probe.masked,
+        doubles(3, 16),
+        integers(16, dtype=torch.int16),
+        doubles(3, 1) > 0,
+    ),
+    "mixed sizes": (
+        probe.masked,
+        doubles(7),
+        integers(7, dtype=torch.int16),
+        doubles(7, seed=1) > 0,
+    ),
+    "complex": (
+        probe.rotated,
+        torch.view_as_complex(randoms(6, 4, 2)).T,
+        torch.view_as_complex(randoms(4, 2)),
+    ),
     "recursion": (lambda x: probe.gamma_of_median(x, 300), randoms(5, 333).abs()),
     "searches": (lambda x: probe.from_first_above(x, 2.5), randoms(9, 320, dtype=torch.bfloat16)),
     "a choice": (lambda x: probe.reduce(x, 0.5, "sum_of_squares"), randoms(4, 5)),
@@ -247,7 +315,9 @@ OTHER_ELEMENTS = {
 @pytest.mark.parametrize("name", OTHER_ELEMENTS)
 def test_other_elements_and_scalars(name):
     function, *inputs = OTHER_ELEMENTS[name]
-    results = zip(as_tuple(function(*map(to_gpu, inputs))), as_tuple(function(*inputs)), strict=True)
+    results = zip(
+        as_tuple(function(*map(to_gpu, inputs))), as_tuple(function(*inputs)), strict=True
+    )
     for got, expected in results:
         assert_agree(got, expected, exactly=True)
     if double and name == "recursion":
@@ -259,7 +329,10 @@ def test_other_elements_and_scalars(name):
 def test_out_is_written_where_it_lies_and_nowhere_else(name, layout):
     function = {"top_k": lambda x, out: ops.top_k(x, 16, out=out)}.get(name) or getattr(ops, name)
     x = randoms(3, 5, 16, dtype=torch.float16)
-    outs = [LAYOUTS[layout](it) for it in [x * 0 + 7, torch.full(x.shape, 7).int()][: 1 + (name == "top_k")]]
+    outs = [
+        LAYOUTS[layout](it)
+        for it in [x * 0 + 7, torch.full(x.shape, 7).int()][: 1 + (name == "top_k")]
+    ]
     twins = [to_gpu(it) for it in outs]
     function(x, out=outs)
     assert all(a is b for a, b in zip(as_tuple(function(to_gpu(x), out=twins)), twins, strict=True))

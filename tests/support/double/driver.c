@@ -29,7 +29,7 @@ typedef struct Stream Stream;
 typedef struct { Stream *stream; size_t position; int is_captured; } Event;
 typedef struct Object { void (*release)(void *), *given; struct Object *next; } Object;
 typedef struct {
-    enum { COPY, SET, AXPY, KERNEL, WAIT, FREE, CALL, STALL } kind;
+    enum { COPY, SET, AXPY, KERNEL, GRAPH, WAIT, FREE, CALL, STALL } kind;
     void *out, *x, *y;
     size_t bytes;
     float a;
@@ -352,12 +352,16 @@ int cuGraphDestroy(Stream *graph) {
     return OK;
 }
 
+static void replay(const Stream *graph, Stream *stream) {
+    for (const Work *work = graph->work; work < graph->work + graph->queued; work++)
+        work->kind == GRAPH ? replay(work->out, stream) : push(take_turn(stream), *work);
+}
+
 int cuGraphLaunch(Stream *graph, Stream *handle) {
     LOCKED;
     NEEDS_CONTEXT;
     fake_graph_launches++;
-    for (size_t i = 0; i < graph->queued; i++) push(take_turn(resolve(handle)), graph->work[i]);
-    return OK;
+    return replay(graph, resolve(handle)), OK;
 }
 
 int cuStreamQuery(Stream *handle) {

@@ -81,6 +81,7 @@ int cudaMalloc(void **out, size_t bytes) {
 // PyTorch counts on this one to wait.
 int cudaFree(void *address) { return device(), address ? fake_finish(), cuMemFree_v2(address) : OK; }
 int cudaHostAlloc(void **out, size_t bytes, unsigned flags) { return cuMemHostAlloc(out, bytes, flags); }
+int cudaFreeHost(void *address) { return cuMemFreeHost(address); }
 
 typedef struct { int type, id; void *on_device, *on_host; } Pointer;
 

@@ -79,3 +79,44 @@ int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *given) {
     pthread_once(&once, start_running);
     return enqueue("callback", stream, (Work){CALL, function, given});
 }
+
+// Command buffers. XLA captures each call of a handler as a graph, which becomes a node of the buffer's
+// graph. A node is its place in that list of work, counted from 1. Nodes run in the order of their making,
+// and an instance is its graph.
+
+int cuGraphCreate(Stream **out, unsigned flags) { return *out = calloc(1, sizeof **out), OK; }
+int cuGraphExecDestroy(Stream *graph) { return cuGraphDestroy(graph); }
+int cuDeviceGraphMemTrim(int device) { return OK; }
+int cuGraphGetNodes(Stream *graph, void *nodes, size_t *count) { return *count = graph->queued, OK; }
+int cuGraphGetRootNodes(Stream *graph, void *nodes, size_t *count) { return *count = graph->queued > 0, OK; }
+
+int cuGraphInstantiateWithFlags(Stream **out, Stream *graph, uint64_t flags) {
+    return cudaGraphInstantiateWithFlags(out, graph, flags);
+}
+
+int cuStreamBeginCaptureToGraph(Stream *handle, Stream *graph, void *after, void *edges, size_t count, int mode) {
+    int status = cuStreamBeginCapture_v2(handle, mode);
+    LOCKED;
+    if (status == OK) free(resolve(handle)->graph), resolve(handle)->graph = graph;
+    return status;
+}
+
+// A node keeps a copy of its graph. As on a GPU, that graph must neither allocate nor free.
+static int set_node(Stream *graph, size_t node, const Stream *child) {
+    for (size_t i = 0; i < child->queued; i++)
+        if (child->work[i].kind == FREE) return UNSUPPORTED;
+    Stream *copy = calloc(1, sizeof *copy);
+    for (size_t i = 0; i < child->queued; i++) push(copy, child->work[i]);
+    return graph->work[node - 1] = (Work){GRAPH, copy}, OK;
+}
+
+int cuGraphAddChildGraphNode(size_t *node, Stream *graph, void *after, size_t count, Stream *child) {
+    LOCKED;
+    push(graph, (Work){0});
+    return set_node(graph, *node = graph->queued, child);
+}
+
+int cuGraphExecChildGraphNodeSetParams(Stream *graph, size_t node, Stream *child) {
+    LOCKED;
+    return set_node(graph, node, child);
+}

@@ -42,7 +42,8 @@ pub fn callee(statement: &str) -> Option<&str> {
 pub fn inline(function: &str, statements: &[String]) -> Result<String> {
     let refused = || unexpected(&statements.join(" "));
     let name = &function[PREFIX.len()..];
-    let (name, float) = name.rsplit_once('_').filter(|(_, it)| ["f32", "f64"].contains(it)).unwrap_or((name, ""));
+    let (name, float) =
+        name.rsplit_once('_').filter(|(_, it)| ["f32", "f64"].contains(it)).unwrap_or((name, ""));
     let instruction = INSTRUCTIONS.iter().find(|(known, _)| *known == name).ok_or_else(refused)?.1;
     let mut instruction = instruction.replace("#f", float);
     // The registers for operands that the instruction cannot take as they are, and for a result that is not used.
@@ -68,7 +69,10 @@ pub fn inline(function: &str, statements: &[String]) -> Result<String> {
                 ("#r".to_owned(), operand)
             }
             [store, place, value] if store.starts_with("st.param.") && is_whole(store) => {
-                let number = place.strip_prefix("[param").and_then(|it| it.strip_suffix(']')).ok_or_else(refused)?;
+                let number = place
+                    .strip_prefix("[param")
+                    .and_then(|it| it.strip_suffix(']'))
+                    .ok_or_else(refused)?;
                 let mut operand = value.to_owned();
                 if is_too_wide(store, value) {
                     operand = format!("a{number}");
@@ -94,7 +98,11 @@ pub fn inline(function: &str, statements: &[String]) -> Result<String> {
     if instruction.contains('#') {
         return Err(refused());
     }
-    Ok(if own.is_empty() { format!("{instruction}\n") } else { format!("{{ {own}{instruction} }}\n") })
+    Ok(if own.is_empty() {
+        format!("{instruction}\n")
+    } else {
+        format!("{{ {own}{instruction} }}\n")
+    })
 }
 
 /// Whether a load or a store moves a whole register, and not a part or a vector.

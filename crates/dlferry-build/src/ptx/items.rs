@@ -44,12 +44,15 @@ pub fn unexpected(what: &str) -> Box<dyn std::error::Error> {
 
 /// The names and numbers in a text.
 pub fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|it: char| !(it.is_ascii_alphanumeric() || "_$%.".contains(it))).filter(|it| !it.is_empty())
+    text.split(|it: char| !(it.is_ascii_alphanumeric() || "_$%.".contains(it)))
+        .filter(|it| !it.is_empty())
 }
 
 /// The header and the items.
 pub fn parse(text: &str) -> Result<(String, Vec<Item>)> {
-    let bare = |line: &str| line.split("//").next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+    let bare = |line: &str| {
+        line.split("//").next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
+    };
     let mut lines = text.lines().map(bare).filter(|line| !line.is_empty());
     let mut header = String::new();
     for start in [".version ", ".target sm_", ".address_size 64"] {
@@ -62,13 +65,24 @@ pub fn parse(text: &str) -> Result<(String, Vec<Item>)> {
     let mut items = Vec::new();
     while let Some(line) = lines.next() {
         let is_external = line.starts_with(".extern ");
-        let rest = [".visible ", ".weak ", ".extern "].iter().find_map(|it| line.strip_prefix(it)).unwrap_or(&line);
+        let rest = [".visible ", ".weak ", ".extern "]
+            .iter()
+            .find_map(|it| line.strip_prefix(it))
+            .unwrap_or(&line);
         // The name is the last word before any parameters, size or value.
-        let name = |text: &str| words(text).last().map(str::to_owned).ok_or_else(|| unexpected(&line));
+        let name =
+            |text: &str| words(text).last().map(str::to_owned).ok_or_else(|| unexpected(&line));
         items.push(if rest.starts_with(".func ") {
             let kind = if is_external { Kind::External } else { Kind::Declaration };
-            function(Item { kind, name: name(&line)?, text: String::new(), callees: Vec::new() }, line, &mut lines)?
-        } else if (rest.starts_with(".global ") || rest.starts_with(".const ")) && line.ends_with(';') && !is_external {
+            function(
+                Item { kind, name: name(&line)?, text: String::new(), callees: Vec::new() },
+                line,
+                &mut lines,
+            )?
+        } else if (rest.starts_with(".global ") || rest.starts_with(".const "))
+            && line.ends_with(';')
+            && !is_external
+        {
             let name = name(line.split(['[', '=']).next().unwrap_or_default())?;
             Item { kind: Kind::Variable, name, text: line + "\n", callees: Vec::new() }
         } else {
@@ -79,7 +93,11 @@ pub fn parse(text: &str) -> Result<(String, Vec<Item>)> {
 }
 
 /// Reads a function from its `first` line on.
-fn function(mut item: Item, first: String, lines: &mut impl Iterator<Item = String>) -> Result<Item> {
+fn function(
+    mut item: Item,
+    first: String,
+    lines: &mut impl Iterator<Item = String>,
+) -> Result<Item> {
     let name = item.name.clone();
     let mut next = || lines.next().ok_or_else(|| unexpected(&format!("the end of {name}")));
     let mut line = first;
@@ -97,7 +115,11 @@ fn function(mut item: Item, first: String, lines: &mut impl Iterator<Item = Stri
     loop {
         let mut statement = next()?;
         // A scope can also stand on one line, as a statement with a register of its own.
-        while !(statement.ends_with([';', ':']) || statement.ends_with("; }") || statement == "{" || statement == "}") {
+        while !(statement.ends_with([';', ':'])
+            || statement.ends_with("; }")
+            || statement == "{"
+            || statement == "}")
+        {
             statement = format!("{statement} {}", next()?);
         }
         match (&*statement, &mut scope) {
@@ -108,7 +130,9 @@ fn function(mut item: Item, first: String, lines: &mut impl Iterator<Item = Stri
                 scope = None;
             }
             (_, Some(statements)) => statements.push(checked(statement)?),
-            (_, None) if statement.contains("call") && instructions::callee(&statement).is_some() => {
+            (_, None)
+                if statement.contains("call") && instructions::callee(&statement).is_some() =>
+            {
                 return Err(unexpected(&statement));
             }
             (_, None) => item.text += &(checked(statement)? + "\n"),
@@ -130,7 +154,10 @@ fn closed(statements: &[String], callees: &mut Vec<String>) -> Result<String> {
 }
 
 fn checked(text: String) -> Result<String> {
-    let mut statements = text.split(';').map(|it| it.trim_start_matches(['{', '}', ' '])).filter(|it| !it.is_empty());
+    let mut statements = text
+        .split(';')
+        .map(|it| it.trim_start_matches(['{', '}', ' ']))
+        .filter(|it| !it.is_empty());
     if statements.all(is_known) { Ok(text) } else { Err(unexpected(&text)) }
 }
 
@@ -139,7 +166,11 @@ fn is_known(statement: &str) -> bool {
     let mut parts = statement.split(' ').skip(usize::from(is_guarded));
     let operation = parts.next().unwrap_or_default();
     let is_label = operation.ends_with(':') || parts.next() == Some(":");
-    let name = if operation.starts_with('.') { operation } else { operation.split('.').next().unwrap_or_default() };
+    let name = if operation.starts_with('.') {
+        operation
+    } else {
+        operation.split('.').next().unwrap_or_default()
+    };
     let is_approximate = [".approx", ".full", ".ftz"].iter().any(|it| operation.contains(it));
     is_label || KNOWN.split(' ').any(|it| it == name) && !is_approximate
 }

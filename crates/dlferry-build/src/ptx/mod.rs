@@ -46,7 +46,12 @@ pub fn modules(text: &str) -> Result<Vec<Module>> {
     }
     let is_kernel = |item: &&Item| item.kind == Kind::Definition && item.name.starts_with(KERNEL);
     let is_kept = |item: &&Item| !item.callees.iter().any(|it| it == instructions::LEAVE_OUT);
-    items.iter().filter(is_kernel).filter(is_kept).map(|kernel| program.module(&header, kernel)).collect()
+    items
+        .iter()
+        .filter(is_kernel)
+        .filter(is_kept)
+        .map(|kernel| program.module(&header, kernel))
+        .collect()
 }
 
 impl<'a> Program<'a> {
@@ -55,19 +60,27 @@ impl<'a> Program<'a> {
         let is_recursive = self.recurses(&kernel.name, &mut Vec::new(), &mut called);
         // A panic takes the address of each function that would format its message, and never calls one.
         let is_idle = |item: &Item| {
-            item.kind == Kind::Definition && !called.contains(&*item.name) && !called.iter().any(|it| it.starts_with('%'))
+            item.kind == Kind::Definition
+                && !called.contains(&*item.name)
+                && !called.iter().any(|it| it.starts_with('%'))
         };
         let text_of = |item: &'a Item| if is_idle(item) { item.head() } else { &item.text };
         let mut used = HashSet::from([&*kernel.name]);
         let mut unread = vec![&*kernel.name];
         while let Some(name) = unread.pop() {
             let mentioned = self.named[name].iter().flat_map(|&at| words(text_of(&self.items[at])));
-            unread.extend(mentioned.filter(|&word| self.named.contains_key(word) && used.insert(word)));
+            unread.extend(
+                mentioned.filter(|&word| self.named.contains_key(word) && used.insert(word)),
+            );
         }
-        let mut text = [if is_recursive { RECURSIVE } else { "" }, header, instructions::SHARED_MEMORY].concat();
+        let mut text =
+            [if is_recursive { RECURSIVE } else { "" }, header, instructions::SHARED_MEMORY]
+                .concat();
         for item in self.items.iter().filter(|item| used.contains(&*item.name)) {
             let (name, user) = (&item.name, &kernel.name);
-            if item.kind == Kind::External && name != ASSERTION || name.starts_with(instructions::PREFIX) {
+            if item.kind == Kind::External && name != ASSERTION
+                || name.starts_with(instructions::PREFIX)
+            {
                 Err(format!(
                     "the kernel {user} needs the function `{name}`, which a GPU does not have; avoid it, or declare the operator `cpu_only`"
                 ))?;
@@ -82,12 +95,18 @@ impl<'a> Program<'a> {
 
     /// Whether a chain of calls from this function comes back to one that is on the `stack`. Each function
     /// that is called is added to `seen`.
-    fn recurses(&self, name: &'a str, stack: &mut Vec<&'a str>, seen: &mut HashSet<&'a str>) -> bool {
+    fn recurses(
+        &self,
+        name: &'a str,
+        stack: &mut Vec<&'a str>,
+        seen: &mut HashSet<&'a str>,
+    ) -> bool {
         if !seen.insert(name) {
             return stack.contains(&name);
         }
         stack.push(name);
-        let callees = self.named.get(name).into_iter().flatten().flat_map(|&at| &self.items[at].callees);
+        let callees =
+            self.named.get(name).into_iter().flatten().flat_map(|&at| &self.items[at].callees);
         let recurses = callees.filter(|callee| self.recurses(callee, stack, seen)).count() > 0;
         stack.pop();
         recurses
@@ -101,7 +120,9 @@ fn entry(kernel: &Item) -> Result<String> {
     let argument = format!("{name}_param_0");
     let mut lines = kernel.text.lines();
     let is_as_expected = lines.next() == Some(&format!(".visible .func {name}("))
-        && lines.next().is_some_and(|it| it.starts_with(&format!(".param .align 8 .b8 {argument}[")))
+        && lines
+            .next()
+            .is_some_and(|it| it.starts_with(&format!(".param .align 8 .b8 {argument}[")))
         && lines.next() == Some(")")
         && lines.all(|line| !line.contains(&argument) || line.starts_with("ld.param."));
     if !is_as_expected {

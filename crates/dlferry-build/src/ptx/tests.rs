@@ -75,9 +75,14 @@ fn a_kernel_gets_its_instructions_and_only_what_it_uses() {
 
 #[test]
 fn a_wide_register_is_narrowed_for_an_instruction() {
-    let text = &modules(&PROGRAM.replace("[param0], %r1", "[param0], %rd1").replace("%r3", "%rd3")).unwrap()[0].text;
+    let text = &modules(&PROGRAM.replace("[param0], %r1", "[param0], %rd1").replace("%r3", "%rd3"))
+        .unwrap()[0]
+        .text;
     assert!(text.contains("cvt.u32.u64 a0, %rd1;"), "{text}");
-    assert!(text.contains("shfl.sync.bfly.b32 narrow, a0, %r2, 31, a2; cvt.u64.u32 %rd3, narrow;"), "{text}");
+    assert!(
+        text.contains("shfl.sync.bfly.b32 narrow, a0, %r2, 31, a2; cvt.u64.u32 %rd3, narrow;"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -85,7 +90,8 @@ fn a_function_keeps_its_body_only_if_it_can_be_called() {
     let only_named = PROGRAM.replace("call.uni helper, ();", "mov.b64 %rd2, helper;");
     let text = &modules(&only_named).unwrap()[0].text;
     assert!(text.contains(".func helper()\n{\ntrap;\n}\n") && !text.contains("place"), "{text}");
-    let by_address = PROGRAM.replace("call.uni helper, ();", "mov.b64 %rd2, helper;\ncall %rd2, (), prototype_0;");
+    let by_address = PROGRAM
+        .replace("call.uni helper, ();", "mov.b64 %rd2, helper;\ncall %rd2, (), prototype_0;");
     assert!(modules(&by_address).unwrap()[0].text.contains("mov.b64 %rd1, place;"));
 }
 
@@ -110,19 +116,25 @@ fn text_that_is_not_expected_is_refused() {
         ("\tdlferry_ptx_swap,", "\tdlferry_ptx_unknown,"),
         ("st.param.b32 \t[param0], %r1;", ""),
         ("st.param.b32 \t[param0], %r1;", "st.param.b32 [param0+4], %r1;"),
-        ("st.param.b32 \t[param0], %r1;", "st.param.b32 [param0], %r1;\nst.param.b32 [param3], %r1;"),
+        (
+            "st.param.b32 \t[param0], %r1;",
+            "st.param.b32 [param0], %r1;\nst.param.b32 [param3], %r1;",
+        ),
         ("ld.param.b32 \t%r3, [retval0];", "ld.param.b8 %r3, [retval0];"),
         ("ld.param.b32 \t%r3, [retval0];", "add.s32 %r3, %r3, 1;"),
         ("callseq 2\n\tret;\n}", "callseq 2\n\tret;"),
     ] {
         assert!(PROGRAM.contains(old), "{old}");
-        let error = modules(&PROGRAM.replace(old, new)).err().unwrap_or_else(|| panic!("{new} passed"));
+        let error =
+            modules(&PROGRAM.replace(old, new)).err().unwrap_or_else(|| panic!("{new} passed"));
         assert!(error.to_string().contains("does not expect"), "{error}");
     }
 }
 
 #[test]
 fn a_function_that_a_gpu_lacks_is_named() {
-    let program = PROGRAM.replace("call.uni helper", "call.uni puts").replace(".func helper", ".extern .func puts\n()\n;\n.func helper");
+    let program = PROGRAM
+        .replace("call.uni helper", "call.uni puts")
+        .replace(".func helper", ".extern .func puts\n()\n;\n.func helper");
     assert!(modules(&program).err().unwrap().to_string().contains("needs the function `puts`"));
 }

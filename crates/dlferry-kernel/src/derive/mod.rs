@@ -35,4 +35,3 @@ pub enum Pass {
     /// It writes the tangents of those gradients.
     ReverseTangent,
 }
-

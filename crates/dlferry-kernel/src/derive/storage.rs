@@ -225,7 +225,10 @@ impl<N: Number, D: Slopes<N>> Reducible for Tracked<N, D> {
     #[cfg(dlferry_gpu)]
     #[inline(always)]
     fn joined_across<J: Join>(own: Self, group: Vectors) -> Self {
-        Self { value: N::joined_across::<J>(own.value, group), slopes: own.slopes.added_across(group) }
+        Self {
+            value: N::joined_across::<J>(own.value, group),
+            slopes: own.slopes.added_across(group),
+        }
     }
 
     #[inline(always)]

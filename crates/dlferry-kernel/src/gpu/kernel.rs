@@ -53,7 +53,13 @@ pub trait Variant {
 /// every call. Nothing else may touch what is written, and no two calls may share a strided core that is
 /// written, unless it is an accumulator's. A kernel for packs needs places that hold packs.
 #[inline(always)]
-pub unsafe fn run<W: Work, V: Variant, const SCALARS: usize, const COUNT: usize, const PLACES: usize>(
+pub unsafe fn run<
+    W: Work,
+    V: Variant,
+    const SCALARS: usize,
+    const COUNT: usize,
+    const PLACES: usize,
+>(
     arguments: &Arguments<SCALARS, COUNT, PLACES>,
 ) {
     if const {
@@ -71,7 +77,13 @@ pub unsafe fn run<W: Work, V: Variant, const SCALARS: usize, const COUNT: usize,
 /// # Safety
 /// The launch must be as [`run`] needs it.
 #[inline(always)]
-unsafe fn run_rounds<W: Work, V: Variant, const SCALARS: usize, const COUNT: usize, const PLACES: usize>(
+unsafe fn run_rounds<
+    W: Work,
+    V: Variant,
+    const SCALARS: usize,
+    const COUNT: usize,
+    const PLACES: usize,
+>(
     arguments: &Arguments<SCALARS, COUNT, PLACES>,
 ) {
     const { assert!(COUNT == W::INTERFACE.count && PLACES == W::INTERFACE.places) };
@@ -87,7 +99,8 @@ unsafe fn run_rounds<W: Work, V: Variant, const SCALARS: usize, const COUNT: usi
         // SAFETY: the host has described each scalar that is on the device.
         scalars[AT] = unsafe { arguments.scalars[AT].value(kind, is_optional) };
     });
-    let group_shift = if const { matches!(W::INTERFACE.kind, Kind::Rows) } { schedule.group_shift } else { 0 };
+    let group_shift =
+        if const { matches!(W::INTERFACE.kind, Kind::Rows) } { schedule.group_shift } else { 0 };
     let worker = Worker::new(schedule, thread() >> group_shift);
     let group = Group {
         member: thread() & ((1 << group_shift) - 1),
@@ -139,7 +152,9 @@ unsafe fn run_rounds<W: Work, V: Variant, const SCALARS: usize, const COUNT: usi
         stage_all(round, false);
         if let Some(call) = worker.call(schedule, round) {
             // SAFETY: the call is this worker's, and its inputs have been staged.
-            unsafe { make::<W, V, SCALARS, COUNT, PLACES>(arguments, &scalars, (worker, group), call) };
+            unsafe {
+                make::<W, V, SCALARS, COUNT, PLACES>(arguments, &scalars, (worker, group), call)
+            };
         }
         stage_all(round, true);
         round += 1;
@@ -163,7 +178,9 @@ fn known<W: Work, V: Variant>(mut place: Place, at: usize, number: usize) -> Pla
     place.access = match place.access {
         Access::Totals if can_add => Access::Totals,
         Access::Ones if can_be_ones => Access::Ones,
-        Access::Absent if !is_certain || interface.pass.is_some() && role.is_written => Access::Absent,
+        Access::Absent if !is_certain || interface.pass.is_some() && role.is_written => {
+            Access::Absent
+        }
         _ => Access::Strided,
     };
     if !parameter.is_generic {
@@ -183,7 +200,13 @@ fn known<W: Work, V: Variant>(mut place: Place, at: usize, number: usize) -> Pla
 /// # Safety
 /// The launch must be as [`run`] needs it, and the call must be the worker's.
 #[inline(always)]
-unsafe fn make<W: Work, V: Variant, const SCALARS: usize, const COUNT: usize, const PLACES: usize>(
+unsafe fn make<
+    W: Work,
+    V: Variant,
+    const SCALARS: usize,
+    const COUNT: usize,
+    const PLACES: usize,
+>(
     Arguments { cores, places, .. }: &Arguments<SCALARS, COUNT, PLACES>,
     scalars: &[ScalarValue],
     (worker, group): (Worker, Group),

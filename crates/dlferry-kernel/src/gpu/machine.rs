@@ -99,6 +99,7 @@ unsafe extern "C" {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn memcmp(a: *const u8, b: *const u8, len: usize) -> i32 {
     // SAFETY: each index is less than `len`. Volatile reads keep the loop from becoming a call of itself.
-    let difference = |at| unsafe { i32::from(a.add(at).read_volatile()) - i32::from(b.add(at).read_volatile()) };
+    let difference =
+        |at| unsafe { i32::from(a.add(at).read_volatile()) - i32::from(b.add(at).read_volatile()) };
     (0..len).map(difference).find(|&it| it != 0).unwrap_or(0)
 }

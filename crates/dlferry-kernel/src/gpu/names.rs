@@ -31,7 +31,9 @@ pub mod __private {
             Body, Declared, InPacks, Plainly, Reversed, Strided, WithTangents, Work,
         };
         pub use crate::launch::{Arguments, Interface};
-        pub use crate::lend::{Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline, callable};
+        pub use crate::lend::{
+            Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline, callable,
+        };
         pub use crate::scalar::{ScalarKind, ScalarType, ScalarValue};
     }
 }

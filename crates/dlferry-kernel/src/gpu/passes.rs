@@ -10,7 +10,9 @@ use super::kernel::Variant;
 use crate::Number;
 use crate::derive::{Failure, Pass, Replayed, Seeded, Seeds, reverse};
 use crate::launch::Interface;
-use crate::lend::{self, Callable, MOST_PARAMETERS, Outline, Sources, call_with_tangents, have_one_core};
+use crate::lend::{
+    self, Callable, MOST_PARAMETERS, Outline, Sources, call_with_tangents, have_one_core,
+};
 use crate::memory::Format;
 use crate::row::Context;
 use crate::scalar::{ScalarKind, ScalarValue};
@@ -64,7 +66,8 @@ impl<B: Body<T>, T> Work for Plainly<B, T> {
     #[inline(always)]
     unsafe fn call<'a>(scalars: &[ScalarValue], sources: impl Sources<'a>, group: Group) {
         // SAFETY: with no derivatives, every core is held as the function takes it.
-        let outcome = unsafe { lend::call(&B::with_scalars(scalars), sources, Context::new(group)) };
+        let outcome =
+            unsafe { lend::call(&B::with_scalars(scalars), sources, Context::new(group)) };
         outcome.unwrap_or_else(|error| error.raise());
     }
 }
@@ -81,7 +84,8 @@ impl<B: Body<T>, T: Number> Work for WithTangents<B, T> {
     #[inline(always)]
     unsafe fn call<'a>(scalars: &[ScalarValue], sources: impl Sources<'a>, group: Group) {
         // SAFETY: the planes hold each core, and each packed one has a local place or a buffer.
-        let outcome = unsafe { call_with_tangents(&B::with_scalars(scalars), sources, Context::new(group)) };
+        let outcome =
+            unsafe { call_with_tangents(&B::with_scalars(scalars), sources, Context::new(group)) };
         outcome.unwrap_or_else(|error| error.raise());
     }
 }
@@ -110,7 +114,8 @@ where
     unsafe fn call<'a>(scalars: &[ScalarValue], sources: impl Sources<'a>, group: Group) {
         let first = <B as Body<Seeded<N, SLOTS>>>::with_scalars(scalars);
         let again = <B as Body<Replayed<N, ROWS>>>::with_scalars(scalars);
-        let has_one_length = const { have_one_core(&<B as Body<Seeded<N, SLOTS>>>::OUTLINES, B::CORES) };
+        let has_one_length =
+            const { have_one_core(&<B as Body<Seeded<N, SLOTS>>>::OUTLINES, B::CORES) };
         // SAFETY: the lists and the slots have been checked above. The host has checked the lengths against
         // the signature, and the planes hold each core.
         match unsafe { reverse((&first, &again), sources, group, has_one_length) } {
@@ -158,7 +163,9 @@ macro_rules! __kernel {
 
             // SAFETY: the attribute puts a hash of the function in the symbol.
             #[unsafe(export_name = $symbol)]
-            unsafe extern "C" fn kernel(arguments: Arguments<{ IT.scalars }, { IT.count }, { IT.places }>) {
+            unsafe extern "C" fn kernel(
+                arguments: Arguments<{ IT.scalars }, { IT.count }, { IT.places }>,
+            ) {
                 // SAFETY: only dlferry launches a kernel, with an argument that it has checked.
                 unsafe { run::<$work, $variant, _, _, _>(&arguments) }
             }

@@ -44,7 +44,11 @@ pub(super) unsafe fn copy<U: Stored>(from: Plane, to: Plane, count: usize) {
 /// # Safety
 /// Both planes must hold the pack.
 #[inline(always)]
-pub(super) unsafe fn copy_pack<U: Stored<Loaded = <U as Stored>::Lanes>>(from: Plane, to: Plane, width: usize) {
+pub(super) unsafe fn copy_pack<U: Stored<Loaded = <U as Stored>::Lanes>>(
+    from: Plane,
+    to: Plane,
+    width: usize,
+) {
     let chunk = Chunk { start: 0, width, vectors: Group::ALONE };
     // SAFETY: both planes hold the chunk.
     unsafe { U::store_lanes(to, chunk, U::load_lanes(from.alone(), chunk)) }

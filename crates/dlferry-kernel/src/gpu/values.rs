@@ -94,9 +94,8 @@ impl Scalar {
     pub(super) unsafe fn value(self, kind: ScalarKind, is_optional: bool) -> ScalarValue {
         let address = self.word as usize;
         // SAFETY: each of these is called only for a value on the device that has such a type.
-        let (float, integer) = unsafe {
-            (|| self.stored.read_float(address), || self.stored.read_integer(address))
-        };
+        let (float, integer) =
+            unsafe { (|| self.stored.read_float(address), || self.stored.read_integer(address)) };
         let (least, most) = match kind {
             _ if is_optional && self.is_absent => return ScalarValue::Absent,
             ScalarKind::Float => {
@@ -108,7 +107,11 @@ impl Scalar {
                 });
             }
             ScalarKind::Bool => {
-                return ScalarValue::Bool(if self.is_on_device { integer() != 0 } else { self.word != 0 });
+                return ScalarValue::Bool(if self.is_on_device {
+                    integer() != 0
+                } else {
+                    self.word != 0
+                });
             }
             ScalarKind::Integer { least, most } => (least, most),
             ScalarKind::Choice(names) => (0, names.len() as i64 - 1),
@@ -116,7 +119,8 @@ impl Scalar {
         let mut value = self.word as i64;
         if self.is_on_device {
             value = integer();
-            let fits = (least..=most).contains(&value) && (value >= 0 || self.stored != ValueType::U64);
+            let fits =
+                (least..=most).contains(&value) && (value >= 0 || self.stored != ValueType::U64);
             expect(fits, "a scalar argument is outside the range of its Rust type");
         }
         ScalarValue::Integer(value.into())

@@ -63,7 +63,11 @@ impl Worker {
     #[inline(always)]
     pub fn totals(self, place: &Place, is_shared: bool) -> *mut u8 {
         let start = if is_shared { place.shared_totals as usize } else { place.start };
-        Self { in_launch: self.global, ..self }.room(Room { start, pitch: place.strides[0] as usize, is_shared })
+        Self { in_launch: self.global, ..self }.room(Room {
+            start,
+            pitch: place.strides[0] as usize,
+            is_shared,
+        })
     }
 
     /// The core that a place has for one of this worker's calls.
@@ -81,7 +85,9 @@ impl Worker {
             false => (&raw const ONES.1).cast(),
         };
         let (start, content) = match place.access {
-            Access::Strided => (place.start.wrapping_add_signed(offset) as *mut u8, Content::Values),
+            Access::Strided => {
+                (place.start.wrapping_add_signed(offset) as *mut u8, Content::Values)
+            }
             Access::Totals => (self.totals(place, place.shared_totals != 0), Content::Totals),
             Access::Ones => (one.cast_mut(), Content::Values),
             Access::Absent => (place.start as *mut u8, Content::Absent),

@@ -99,13 +99,19 @@ impl Interface {
         let mut count = 0;
         while count < MOST_PARAMETERS && outlines[count].size > 0 {
             let is_generic = generic >> count & 1 == 1;
-            let it = Parameter::new(&outlines[count], is_generic, pass.is_some(), locals[count].is_some());
+            let it = Parameter::new(
+                &outlines[count],
+                is_generic,
+                pass.is_some(),
+                locals[count].is_some(),
+            );
             are_all_values &= matches!(it.holding, Holding::Registers) && it.units == 1;
             has_rows |= matches!(it.holding, Holding::Row);
             // Every thread of a group runs the function, so it must write nothing that they would share.
             can_be_shared &= !it.is_buffered
                 && (!it.is_written || matches!(it.holding, Holding::Registers | Holding::Row));
-            fingerprint = (fingerprint ^ it.summary()).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+            fingerprint =
+                (fingerprint ^ it.summary()).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
             parameters[count] = it;
             count += 1;
         }
@@ -141,7 +147,8 @@ impl Interface {
     /// Whether the kernel for packs moves a parameter in packs.
     #[inline(always)]
     pub const fn is_in_packs(&self, parameter: usize) -> bool {
-        matches!(self.kind, Kind::Values) || matches!(self.parameters[parameter].holding, Holding::Row)
+        matches!(self.kind, Kind::Values)
+            || matches!(self.parameters[parameter].holding, Holding::Row)
     }
 
     /// The values in a pack, where the generic tensors have that format. Those of the narrowest tensor
@@ -161,7 +168,12 @@ impl Interface {
 }
 
 impl Parameter {
-    const fn new(outline: &Outline, is_generic: bool, has_derivatives: bool, is_local: bool) -> Self {
+    const fn new(
+        outline: &Outline,
+        is_generic: bool,
+        has_derivatives: bool,
+        is_local: bool,
+    ) -> Self {
         let is_active = outline.is_active();
         let unit = if outline.alignment < 8 { outline.alignment } else { 8 };
         let units = if is_active { outline.numbers } else { outline.size / unit };
@@ -176,7 +188,17 @@ impl Parameter {
         let is_buffered =
             is_packed && !is_local && matches!(holding, Holding::Registers | Holding::Packed);
         let Outline { is_written, is_optional, alignment, .. } = *outline;
-        Self { holding, is_written, is_optional, is_active, is_generic, unit, units, alignment, is_buffered }
+        Self {
+            holding,
+            is_written,
+            is_optional,
+            is_active,
+            is_generic,
+            unit,
+            units,
+            alignment,
+            is_buffered,
+        }
     }
 
     const fn summary(&self) -> u64 {
@@ -185,7 +207,10 @@ impl Parameter {
             | (self.is_active as u64) << 2
             | (self.is_generic as u64) << 3
             | (self.is_buffered as u64) << 4;
-        flags | (self.holding as u64) << 5 | (self.alignment.ilog2() as u64) << 8 | (self.units as u64) << 14
+        flags
+            | (self.holding as u64) << 5
+            | (self.alignment.ilog2() as u64) << 8
+            | (self.units as u64) << 14
     }
 
     /// The format of its tensors, where the generic ones have `format`.

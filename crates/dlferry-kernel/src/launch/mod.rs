@@ -71,7 +71,9 @@ mod tests {
         let near_powers = || (0..63).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]);
         for len in near_powers().chain([3, 641, 50_257, 6_700_417, MOST]).filter(|&len| len > 0) {
             let last_multiple = MOST / len * len;
-            for number in near_powers().chain([len - 1, len, last_multiple - 1, last_multiple, MOST]) {
+            for number in
+                near_powers().chain([len - 1, len, last_multiple - 1, last_multiple, MOST])
+            {
                 assert_eq!(Divisor::new(len).divide(number), (number / len, number % len));
             }
         }

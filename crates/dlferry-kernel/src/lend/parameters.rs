@@ -43,7 +43,13 @@ pub unsafe trait Parameter {
 
 impl Outline {
     pub const fn of<E>(container: Container, is_written: bool) -> Self {
-        Self { container, is_written, size: size_of::<E>(), alignment: align_of::<E>(), ..Self::NONE }
+        Self {
+            container,
+            is_written,
+            size: size_of::<E>(),
+            alignment: align_of::<E>(),
+            ..Self::NONE
+        }
     }
 }
 

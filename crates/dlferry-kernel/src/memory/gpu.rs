@@ -9,8 +9,8 @@ use core::mem::{transmute_copy, zeroed};
 
 use super::{Content, Format, Plane, Planes, Stored};
 use crate::cast::{decode_bfloat16, encode_bfloat16};
-use crate::gpu::machine::{narrow_to_half, widen_half};
 pub use crate::gpu::group::Group as Vectors;
+use crate::gpu::machine::{narrow_to_half, widen_half};
 pub use crate::launch::WIDEST_PACK as LANES;
 
 /// The values of a row that one thread computes at once: one, or a pack.

@@ -94,7 +94,6 @@ impl Plane {
         let index = index.wrapping_mul(self.step as usize);
         self.start.cast::<E>().wrapping_add(index)
     }
-
 }
 
 /// What a row can hold. Its lanes keep each part of a number in an array of its own, as vector
@@ -163,4 +162,3 @@ macro_rules! lanes_in_an_array {
         }
     };
 }
-

@@ -110,7 +110,11 @@ impl<N: Number, D: Slopes<N>, S: Elements<Tracked<N, D>>> Row<'_, Tracked<N, D>,
 /// # Safety
 /// The plane must hold `len` values, to be written by this call alone.
 #[inline(always)]
-pub(crate) unsafe fn store_zeros<T: Stored + Default>(plane: Plane, len: usize, context: Context<'_>) {
+pub(crate) unsafe fn store_zeros<T: Stored + Default>(
+    plane: Plane,
+    len: usize,
+    context: Context<'_>,
+) {
     if plane.content == Content::Values {
         for_each_chunk(
             0..len,

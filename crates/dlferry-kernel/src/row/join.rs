@@ -50,4 +50,3 @@ impl<const IS_MAX: bool> Join for Extreme<IS_MAX> {
         if b.is_nan() { b } else { better }
     }
 }
-

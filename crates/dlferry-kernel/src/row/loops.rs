@@ -178,7 +178,11 @@ impl<N: Number, D: Slopes<N>, S: Elements<Tracked<N, D>>> Row<'_, Tracked<N, D>,
 /// # Safety
 /// The plane must hold `len` values, to be written by this call alone.
 #[inline(always)]
-pub(crate) unsafe fn store_zeros<T: Stored + Default>(plane: Plane, len: usize, context: Context<'_>) {
+pub(crate) unsafe fn store_zeros<T: Stored + Default>(
+    plane: Plane,
+    len: usize,
+    context: Context<'_>,
+) {
     // SAFETY: the two functions have one contract.
     unsafe { store_zeros_in_pieces::<T>(plane, len, context.team) }
 }
@@ -187,7 +191,11 @@ pub(crate) unsafe fn store_zeros<T: Stored + Default>(plane: Plane, len: usize, 
 /// The plane must hold `len` values, to be written by this call alone.
 #[cold]
 #[inline(never)]
-unsafe fn store_zeros_in_pieces<T: Stored + Default>(plane: Plane, len: usize, team: Option<&dyn Team>) {
+unsafe fn store_zeros_in_pieces<T: Stored + Default>(
+    plane: Plane,
+    len: usize,
+    team: Option<&dyn Team>,
+) {
     if plane.content != Content::Values {
         return;
     }

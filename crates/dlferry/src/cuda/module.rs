@@ -53,7 +53,10 @@ impl Module {
     pub const unsafe fn new(name: &'static str, text: &'static str) -> Self {
         // SAFETY: each string ends with its only zero. Checking that would take the compiler a long time.
         let (name, text) = unsafe {
-            (CStr::from_bytes_with_nul_unchecked(name.as_bytes()), CStr::from_bytes_with_nul_unchecked(text.as_bytes()))
+            (
+                CStr::from_bytes_with_nul_unchecked(name.as_bytes()),
+                CStr::from_bytes_with_nul_unchecked(text.as_bytes()),
+            )
         };
         Self { name, text, loaded: OnceLock::new() }
     }
@@ -79,17 +82,24 @@ impl Module {
                 let mut bytes = 0;
                 sys::cuCtxGetLimit(&mut bytes, CUlimit::CU_LIMIT_STACK_SIZE).result()?;
                 if bytes < RECURSIVE_STACK_BYTES {
-                    sys::cuCtxSetLimit(CUlimit::CU_LIMIT_STACK_SIZE, RECURSIVE_STACK_BYTES).result()?;
+                    sys::cuCtxSetLimit(CUlimit::CU_LIMIT_STACK_SIZE, RECURSIVE_STACK_BYTES)
+                        .result()?;
                 }
             }
             let module = result::module::load_data(self.text.as_ptr().cast())?;
             let function = result::module::get_function(module, self.name.to_owned())?;
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
-            let largest_block = result::function::get_function_attribute(function, attribute)? as u32;
+            let largest_block =
+                result::function::get_function_attribute(function, attribute)? as u32;
             Ok::<_, cudarc::driver::DriverError>(Loaded { function, largest_block })
         });
         match loaded {
-            Err(error) if matches!(error.0, CUresult::CUDA_ERROR_INVALID_PTX | CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU) => {
+            Err(error)
+                if matches!(
+                    error.0,
+                    CUresult::CUDA_ERROR_INVALID_PTX | CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU
+                ) =>
+            {
                 bail!(
                     Driver,
                     "the driver cannot compile {:?} for {}; kernels need a GPU of compute capability 7.5 or later, \
@@ -113,12 +123,30 @@ impl Gpu {
     /// `argument` must point to the kernel's one argument, which together with the grid must be as the kernel
     /// needs it. Work on the stream must be able to use the memory that it names.
     #[inline]
-    pub(crate) unsafe fn launch(&self, kernel: &Loaded, grid: Grid, stream: Stream, argument: *const c_void) -> Result<()> {
+    pub(crate) unsafe fn launch(
+        &self,
+        kernel: &Loaded,
+        grid: Grid,
+        stream: Stream,
+        argument: *const c_void,
+    ) -> Result<()> {
         let Grid { blocks, threads, shared_bytes } = grid;
         let mut arguments = [argument.cast_mut()];
         // SAFETY: the driver copies the argument before it returns, and the caller vouches for its meaning.
         let status = unsafe {
-            sys::cuLaunchKernel(kernel.function, blocks, 1, 1, threads, 1, 1, shared_bytes, handle(stream)?, arguments.as_mut_ptr(), null_mut())
+            sys::cuLaunchKernel(
+                kernel.function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                handle(stream)?,
+                arguments.as_mut_ptr(),
+                null_mut(),
+            )
         };
         Ok(status.result()?)
     }

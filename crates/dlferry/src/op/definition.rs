@@ -196,7 +196,8 @@ impl Definition {
 
     /// Whether the operator's function or its backward function has a CUDA body.
     pub(crate) fn has_cuda_body(&self) -> bool {
-        !self.forward.cuda.is_empty() || matches!(self.gradient, Gradient::Backward(it) if !it.cuda.is_empty())
+        !self.forward.cuda.is_empty()
+            || matches!(self.gradient, Gradient::Backward(it) if !it.cuda.is_empty())
     }
 
     /// Whether a shape or the size of a function's scratch depends on one of its scalars.
@@ -285,9 +286,11 @@ impl ScalarParameter {
     }
 }
 
-
 /// The error for tensors on a GPU, where an operator cannot run for that reason.
 #[cold]
 pub(crate) fn not_on_gpu(reason: &str) -> Error {
-    error!(Device, "expected tensors on the CPU, because the operator cannot run on a GPU: {reason}")
+    error!(
+        Device,
+        "expected tensors on the CPU, because the operator cannot run on a GPU: {reason}"
+    )
 }

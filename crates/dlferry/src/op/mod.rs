@@ -78,7 +78,9 @@ macro_rules! __include_kernels {
 #[macro_export]
 macro_rules! __include_transfer {
     ($($kernel:tt)*) => {
-        ::core::result::Result::Err("its extension was built without dlferry's feature `cuda`; turn that on")
+        ::core::result::Result::Err(
+            "its extension was built without dlferry's feature `cuda`; turn that on",
+        )
     };
 }
 
@@ -95,12 +97,15 @@ pub mod generated {
     pub use super::compare::check_backward;
     pub use super::definition::*;
     pub use super::forms::{Body, Form, FormList, Outcome, forms_of};
-    #[cfg(all(feature = "cudarc", feature = "pyo3"))]
-    pub use {super::gpu::kernels::{Kernel, TransferKernel}, crate::cuda::Module};
     pub use super::link::{
         Backward, check, link_backward, link_scalars, link_tensors, needed_passes,
     };
     pub use super::passes::Differentiable;
+    #[cfg(all(feature = "cudarc", feature = "pyo3"))]
+    pub use {
+        super::gpu::kernels::{Kernel, TransferKernel},
+        crate::cuda::Module,
+    };
 
     /// Named for the compiler's message when it is missing.
     #[cfg(all(feature = "cudarc", feature = "pyo3"))]

@@ -1,6 +1,8 @@
 //! Operators for the corners of the GPU's kernels that no other operator reaches.
 
-use dlferry::{Complex, Error, ErrorKind, Float, Number, Result, Row, RowMut, Scratch, backward, op};
+use dlferry::{
+    Complex, Error, ErrorKind, Float, Number, Result, Row, RowMut, Scratch, backward, op,
+};
 
 /// Listed types that are not floats, unsigned indices, and an error of its own.
 #[op("(n), () -> ()", types = [u8, i32])]
@@ -47,7 +49,15 @@ fn roomy(x: &f32, y: &f32, size: usize, z: &mut f32, room: Scratch<f32>) {
 }
 
 #[backward(scratch = "(size)")]
-fn roomy_backward(x: &f32, y: &f32, size: usize, grad_z: &f32, grad_x: &mut f32, grad_y: &mut f32, room: Scratch<f32>) {
+fn roomy_backward(
+    x: &f32,
+    y: &f32,
+    size: usize,
+    grad_z: &f32,
+    grad_x: &mut f32,
+    grad_y: &mut f32,
+    room: Scratch<f32>,
+) {
     room[size - 1] += grad_z;
     (*grad_x, *grad_y) = (room[size - 1] * y, room[size - 1] * x);
 }

@@ -25,7 +25,12 @@ pub(super) struct Array {
 
 impl Array {
     pub fn of(operand: &Operand<'_>, core_rank: usize) -> Self {
-        let mut array = Self::row_major(operand.data.addr(), operand.dtype, operand.shape.iter().copied(), core_rank);
+        let mut array = Self::row_major(
+            operand.data.addr(),
+            operand.dtype,
+            operand.shape.iter().copied(),
+            core_rank,
+        );
         let size = operand.dtype.itemsize() as isize;
         for (axis, &stride) in array.axes.iter_mut().zip(operand.strides.unwrap_or_default()) {
             axis.stride = stride.wrapping_mul(size);
@@ -33,7 +38,12 @@ impl Array {
         array
     }
 
-    pub fn row_major(address: usize, dtype: DType, shape: impl Iterator<Item = usize>, core_rank: usize) -> Self {
+    pub fn row_major(
+        address: usize,
+        dtype: DType,
+        shape: impl Iterator<Item = usize>,
+        core_rank: usize,
+    ) -> Self {
         let mut axes: Vec<_> = shape.map(|len| Axis { len, stride: 0 }).collect();
         let mut stride = dtype.itemsize() as isize;
         for axis in axes.iter_mut().rev() {

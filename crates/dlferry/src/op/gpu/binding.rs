@@ -4,7 +4,9 @@
 //! the function sees them. If its cores are small, a block stages them in shared memory. Otherwise a tensor
 //! that does not suit is copied through the workspace, at its own size.
 
-use dlferry_kernel::launch::{EXCHANGE_BYTES, Holding, Interface, Kind, MOST_VIEW_AXES, Parameter, WARP};
+use dlferry_kernel::launch::{
+    EXCHANGE_BYTES, Holding, Interface, Kind, MOST_VIEW_AXES, Parameter, WARP,
+};
 use dlferry_kernel::memory::Format;
 
 use super::array::{Array, Axis, is_float};
@@ -53,10 +55,20 @@ pub(super) struct Binding {
 
 impl Binding {
     /// `leading` has the axes that the call's shapes have been checked to broadcast to.
-    pub fn new(call: &GpuCall<'_>, kernel: &'static Kernel, leading: &[usize], plan: &mut Plan) -> Result<Self> {
+    pub fn new(
+        call: &GpuCall<'_>,
+        kernel: &'static Kernel,
+        leading: &[usize],
+        plan: &mut Plan,
+    ) -> Result<Self> {
         let interface = &kernel.interface;
         let leading: Vec<_> = leading.iter().rev().copied().collect();
-        let mut binding = Self { interface, leading, tensors: PerTensor::new(), parameters: Vec::with_capacity(interface.count) };
+        let mut binding = Self {
+            interface,
+            leading,
+            tensors: PerTensor::new(),
+            parameters: Vec::with_capacity(interface.count),
+        };
         for at in 0..call.operands.len() {
             binding.tensors.push(binding.bound(call, at)?);
         }
@@ -83,7 +95,10 @@ impl Binding {
     }
 
     pub fn written(&self) -> impl Iterator<Item = (usize, &Bound)> {
-        self.tensors.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref().filter(|it| it.is_written)?)))
+        self.tensors
+            .iter()
+            .enumerate()
+            .filter_map(|(at, it)| Some((at, it.as_ref().filter(|it| it.is_written)?)))
     }
 
     /// Copies each result that has been written to the workspace to where the caller wants it.
@@ -110,7 +125,8 @@ impl Binding {
         };
         let dtype = operand.dtype;
         let array = Array::of(&operand, parameter.core.len());
-        let is_summed = |&back: &usize| is_written && array.leading_axis(back).len != self.leading[back];
+        let is_summed =
+            |&back: &usize| is_written && array.leading_axis(back).len != self.leading[back];
         let summed = (0..self.leading.len()).filter(is_summed).map(|back| 1 << back).sum();
         if !call.function.takes(call.instance, at, dtype) || summed != 0 && !is_gradient {
             bail!(Shape, "'{name}' cannot be {dtype}{:?} in this call", operand.shape);
@@ -133,14 +149,24 @@ impl Binding {
         let own = Wire { model: at as u8, planes: [Some(at as u8), None, None], gradient: None };
         let wire = function.wires.get(at).unwrap_or(&own);
         let model = usize::from(wire.model);
-        let mut lodged = Lodged { is_present: false, len: 0, shape: [0; _], tensors: [None; _], pitch: 0, is_in_shared_memory: false };
+        let mut lodged = Lodged {
+            is_present: false,
+            len: 0,
+            shape: [0; _],
+            tensors: [None; _],
+            pitch: 0,
+            is_in_shared_memory: false,
+        };
         let mut scratch = Lengths::new();
         let core = match call.operands.get(model) {
-            Some(Some(it)) if it.role != Role::Discard || !parameter.is_optional => function.tensors[model].core_of(it.shape),
+            Some(Some(it)) if it.role != Role::Discard || !parameter.is_optional => {
+                function.tensors[model].core_of(it.shape)
+            }
             Some(_) if parameter.is_optional => return Ok(lodged),
             Some(_) => return Err(unsuited()),
             None => {
-                let room = function.scratch.get(model - call.operands.len()).ok_or_else(unsuited)?;
+                let room =
+                    function.scratch.get(model - call.operands.len()).ok_or_else(unsuited)?;
                 call.with_shapes(|shapes| shapes.append_core(room, &mut scratch))?;
                 &scratch
             }
@@ -150,7 +176,9 @@ impl Binding {
         crate::tensor::measure(core, DType::COMPLEX128, crate::Packing::Packed)?;
         let values: usize = core.iter().product();
         lodged.len = values / lanes;
-        if lodged.len * lanes != values || parameter.holding == Holding::Registers && lodged.len != 1 {
+        if lodged.len * lanes != values
+            || parameter.holding == Holding::Registers && lodged.len != 1
+        {
             return Err(unsuited());
         }
         for place in 0..self.interface.places {
@@ -158,7 +186,9 @@ impl Binding {
             let tensor = if role.is_gradient { wire.gradient } else { wire.planes[place] };
             let Some(tensor) = tensor.map(usize::from).filter(|_| role.is_used) else { continue };
             let Some(Some(bound)) = self.tensors.get(tensor) else { continue };
-            if bound.is_written != role.is_written || !bound.array.core().iter().map(|it| it.len).eq(core.iter().copied()) {
+            if bound.is_written != role.is_written
+                || !bound.array.core().iter().map(|it| it.len).eq(core.iter().copied())
+            {
                 return Err(unsuited());
             }
             lodged.tensors[place] = Some(tensor);
@@ -172,23 +202,39 @@ impl Binding {
         let has_sums = self.written().any(|(_, it)| it.summed != 0);
         let innermost = self.leading.iter().position(|&len| len > 1);
         let padding = self.interface.count * align_of::<u128>();
-        let mut free = (SHARED_BYTES - EXCHANGE_BYTES - padding) / self.calls().clamp(1, WARP as usize);
+        let mut free =
+            (SHARED_BYTES - EXCHANGE_BYTES - padding) / self.calls().clamp(1, WARP as usize);
         for are_needed in [true, false] {
-            for (at, lodged) in self.parameters.iter_mut().enumerate().filter(|(_, it)| it.is_present) {
-                let Parameter { holding, is_written, is_buffered, unit, units, .. } = self.interface.parameters[at];
-                let array = lodged.tensors[0].and_then(|tensor| Some(&self.tensors[tensor].as_ref()?.array));
+            for (at, lodged) in
+                self.parameters.iter_mut().enumerate().filter(|(_, it)| it.is_present)
+            {
+                let Parameter { holding, is_written, is_buffered, unit, units, .. } =
+                    self.interface.parameters[at];
+                let array = lodged.tensors[0]
+                    .and_then(|tensor| Some(&self.tensors[tensor].as_ref()?.array));
                 let is_borrowed = holding == Holding::Borrowed;
                 // Where any result is summed, each of the others is thrown away in some sweep.
-                let is_needed = is_buffered || is_borrowed && is_written && (array.is_none() || has_sums);
+                let is_needed =
+                    is_buffered || is_borrowed && is_written && (array.is_none() || has_sums);
                 // A core that neighbouring calls share is better left in the cache.
-                let is_shared_by_calls = |array: &Array| innermost.is_some_and(|back| array.leading_axis(back).stride == 0);
+                let is_shared_by_calls = |array: &Array| {
+                    innermost.is_some_and(|back| array.leading_axis(back).stride == 0)
+                };
                 let gains = is_borrowed && array.is_some_and(|array| !is_shared_by_calls(array));
                 if is_needed != are_needed || !(is_needed || gains) {
                     continue;
                 }
                 let parts = if is_buffered { self.interface.parts() } else { 1 };
-                let Some(bytes) = lodged.len.checked_mul(units * unit * parts).filter(|&it| it <= isize::MAX as usize) else {
-                    bail!(OutOfMemory, "a call of '{}' needs more memory than there is", call.function.name);
+                let Some(bytes) = lodged
+                    .len
+                    .checked_mul(units * unit * parts)
+                    .filter(|&it| it <= isize::MAX as usize)
+                else {
+                    bail!(
+                        OutOfMemory,
+                        "a call of '{}' needs more memory than there is",
+                        call.function.name
+                    );
                 };
                 // At an odd pitch, the threads of a warp reach their rooms through different banks.
                 let alignment = self.interface.parameters[at].alignment.max(size_of::<u32>());
@@ -206,11 +252,18 @@ impl Binding {
     }
 
     /// Puts a copy in the workspace in the place of a tensor that the kernel cannot use as it lies.
-    fn make_usable(&mut self, call: &GpuCall<'_>, at: usize, tensor: usize, plan: &mut Plan) -> Result<()> {
+    fn make_usable(
+        &mut self,
+        call: &GpuCall<'_>,
+        at: usize,
+        tensor: usize,
+        plan: &mut Plan,
+    ) -> Result<()> {
         let Parameter { holding, unit, .. } = self.interface.parameters[at];
         let is_lent_in_place = holding == Holding::Borrowed && self.parameters[at].pitch == 0;
         let Some(bound) = &mut self.tensors[tensor] else { return Ok(()) };
-        let is_atomic = holding == Holding::Accumulator && (bound.summed == 0 || !call.is_deterministic);
+        let is_atomic =
+            holding == Holding::Accumulator && (bound.summed == 0 || !call.is_deterministic);
         // Totals are summed straight into the caller's array, whatever its layout.
         if bound.summed != 0 && !is_atomic {
             return Ok(());
@@ -233,8 +286,11 @@ impl Binding {
         }
         // An input that has been expanded is copied once, and not once for each repeat.
         let leading = array.leading().len();
-        let own_len = |(at, axis): (usize, &Axis)| if at < leading && axis.stride == 0 { axis.len.min(1) } else { axis.len };
-        let mut copy = Array::row_major(0, dtype, array.axes.iter().enumerate().map(own_len), array.core_rank);
+        let own_len = |(at, axis): (usize, &Axis)| {
+            if at < leading && axis.stride == 0 { axis.len.min(1) } else { axis.len }
+        };
+        let mut copy =
+            Array::row_major(0, dtype, array.axes.iter().enumerate().map(own_len), array.core_rank);
         let bytes = copy.len().saturating_mul(dtype.itemsize());
         copy.address = plan.reserve(bytes)?;
         if is_atomic {

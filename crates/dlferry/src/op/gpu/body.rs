@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use crate::op::block::panicked;
-use crate::op::definition::{Definition, Function, ScalarValue};
-use crate::op::host::{Operand, PerTensor};
-use crate::op::shapes::{Lengths, Plain, Shapes};
 use crate::Element;
 use crate::cuda::{DeviceView, DeviceViewMut};
 use crate::element::checked_dtype;
 use crate::error::{Error, Result, bail, error};
+use crate::op::block::panicked;
+use crate::op::definition::{Definition, Function, ScalarValue};
+use crate::op::host::{Operand, PerTensor};
+use crate::op::shapes::{Lengths, Plain, Shapes};
 
 /// The arguments of one call, whose shapes have been checked.
 pub struct DeviceCall<'a> {

@@ -67,7 +67,10 @@ macro_rules! __include_transfer {
 
             // SAFETY: the file is the one that `dlferry-build` has written for this kernel.
             static KERNEL: TransferKernel = unsafe {
-                TransferKernel::new(Module::new(concat!($name, "\0"), concat!(include_str!($file), "\0")))
+                TransferKernel::new(Module::new(
+                    concat!($name, "\0"),
+                    concat!(include_str!($file), "\0"),
+                ))
             };
             &KERNEL
         })
@@ -88,7 +91,11 @@ impl TransferKernel {
 impl Function {
     /// The kernel for one instance, if the extension has it.
     #[inline]
-    pub(super) fn kernel(&self, instance: &Instance, is_for_packs: bool) -> Option<&'static Kernel> {
+    pub(super) fn kernel(
+        &self,
+        instance: &Instance,
+        is_for_packs: bool,
+    ) -> Option<&'static Kernel> {
         (self.kernels)().iter().find(|it| {
             it.is_for_packs == is_for_packs
                 && it.interface.pass == self.pass
@@ -116,5 +123,8 @@ pub(super) fn missing(definition: &Definition, function: &Function) -> Error {
             .into(),
         _ => "its function is `cpu_only`, was not compiled for a GPU, or has too many tensors for a kernel".into(),
     };
-    error!(Unsupported, "this derivative cannot run on a GPU, since {reason}, or move the tensors to the CPU")
+    error!(
+        Unsupported,
+        "this derivative cannot run on a GPU, since {reason}, or move the tensors to the CPU"
+    )
 }

@@ -77,7 +77,8 @@ impl Plan {
     /// The address of a new part of the workspace.
     pub fn reserve(&mut self, bytes: usize) -> Result<usize> {
         let start = self.bytes;
-        let end = bytes.checked_next_multiple_of(ALIGNMENT).and_then(|bytes| start.checked_add(bytes));
+        let end =
+            bytes.checked_next_multiple_of(ALIGNMENT).and_then(|bytes| start.checked_add(bytes));
         match end.filter(|&end| end <= isize::MAX as usize) {
             Some(end) => self.bytes = end,
             None => bail!(OutOfMemory, "the call needs more memory on the GPU than there is"),
@@ -116,7 +117,10 @@ impl GpuCall<'_> {
         if plan.bytes > 0 {
             let workspace = allocate(plan.bytes)?;
             if workspace == 0 || !workspace.is_multiple_of(align_of::<u128>()) {
-                bail!(Layout, "the framework has given a workspace that is not aligned to 16 bytes");
+                bail!(
+                    Layout,
+                    "the framework has given a workspace that is not aligned to 16 bytes"
+                );
             }
             // Only the addresses differ from those of the first plan.
             plan = self.plan(workspace)?;
@@ -130,7 +134,12 @@ impl GpuCall<'_> {
                 match step {
                     &Step::Zero { address, bytes } => gpu.zero(address, bytes, stream)?,
                     Step::Transfer(argument, grid) => {
-                        gpu.launch(self.transfer_kernel()?.0.on(gpu)?, *grid, stream, (&raw const **argument).cast())?;
+                        gpu.launch(
+                            self.transfer_kernel()?.0.on(gpu)?,
+                            *grid,
+                            stream,
+                            (&raw const **argument).cast(),
+                        )?;
                     }
                     Step::Launch(launch) => launch.queue(gpu, stream, &scalars)?,
                 }
@@ -150,15 +159,20 @@ impl GpuCall<'_> {
     /// shapes. Then it plans the steps, for a workspace at that address.
     fn plan(&self, workspace: usize) -> Result<Plan> {
         let Self { definition, function, instance, .. } = *self;
-        let kernel = function.kernel(instance, false).ok_or_else(|| missing(definition, function))?;
-        if (self.operands.len(), self.scalars.len()) != (function.tensors.len(), kernel.interface.scalars) {
+        let kernel =
+            function.kernel(instance, false).ok_or_else(|| missing(definition, function))?;
+        if (self.operands.len(), self.scalars.len())
+            != (function.tensors.len(), kernel.interface.scalars)
+        {
             return Err(unsuited());
         }
         let mut leading = Lengths::new();
         self.with_shapes(|shapes| {
             shapes.check(&mut leading)?;
             let mut results = self.operands.iter().enumerate().skip(function.reads);
-            results.try_for_each(|(at, it)| it.map_or(Ok(()), |it| shapes.check_room_for_indices(at, it.dtype)))
+            results.try_for_each(|(at, it)| {
+                it.map_or(Ok(()), |it| shapes.check_room_for_indices(at, it.dtype))
+            })
         })?;
         let count = |count: usize, &len: &usize| count.checked_mul(len.max(1));
         if leading.iter().try_fold(1, count).is_none_or(|calls| calls > isize::MAX as usize / 2) {
@@ -167,7 +181,8 @@ impl GpuCall<'_> {
 
         let mut plan = Plan { steps: Vec::new(), workspace, bytes: 0 };
         let binding = Binding::new(self, kernel, &leading, &mut plan)?;
-        let mut sums: PerTensor<_> = binding.written().map(|(_, it)| it.summed).filter(|&axes| axes != 0).collect();
+        let mut sums: PerTensor<_> =
+            binding.written().map(|(_, it)| it.summed).filter(|&axes| axes != 0).collect();
         sums.sort_unstable();
         if binding.calls() == 0 {
             for (_, bound) in binding.written().filter(|(_, it)| it.summed != 0) {
@@ -202,8 +217,11 @@ impl GpuCall<'_> {
         // Of a result that nobody wants only the core means anything, and not even that if it is optional.
         let mut given = PerTensor::new();
         for (at, (parameter, operand)) in function.tensors.iter().zip(operands).enumerate() {
-            let operand = operand.filter(|it| it.role != Role::Discard || !function.is_optional(at));
-            given.push(operand.map(|it| if it.role == Role::Discard { parameter.core_of(it.shape) } else { it.shape }));
+            let operand =
+                operand.filter(|it| it.role != Role::Discard || !function.is_optional(at));
+            given.push(operand.map(|it| {
+                if it.role == Role::Discard { parameter.core_of(it.shape) } else { it.shape }
+            }));
         }
         let scalar = &|index: usize| match scalars[index] {
             GpuScalar::OnHost(value) => Ok(value.integer() as usize),
@@ -221,15 +239,25 @@ impl GpuCall<'_> {
         let mut all = ArrayVec::new();
         for (parameter, &scalar) in self.function.scalars.iter().zip(self.scalars) {
             let is_for_floats = parameter.kind == ScalarKind::Float;
-            let on_host = |word| Scalar { word, stored: ValueType::U64, is_on_device: false, is_absent: false };
+            let on_host = |word| Scalar {
+                word,
+                stored: ValueType::U64,
+                is_on_device: false,
+                is_absent: false,
+            };
             all.push(match scalar {
                 GpuScalar::OnHost(ScalarValue::Absent) => Scalar { is_absent: true, ..on_host(0) },
                 GpuScalar::OnHost(value) if is_for_floats => on_host(value.float().to_bits()),
                 GpuScalar::OnHost(value) => on_host(value.integer() as u64),
                 GpuScalar::OnDevice(data, dtype) => {
-                    let is_suited = (is_for_floats || !is_float(dtype)) && data.addr().is_multiple_of(dtype.itemsize());
+                    let is_suited = (is_for_floats || !is_float(dtype))
+                        && data.addr().is_multiple_of(dtype.itemsize());
                     let Some(stored) = value_type(dtype).ok().filter(|_| is_suited) else {
-                        bail!(DType, "argument '{}' cannot be {dtype} on a GPU; cast it first", parameter.name);
+                        bail!(
+                            DType,
+                            "argument '{}' cannot be {dtype} on a GPU; cast it first",
+                            parameter.name
+                        );
                     };
                     Scalar { stored, is_on_device: true, ..on_host(data.addr() as u64) }
                 }
@@ -247,7 +275,10 @@ impl Launch {
         let kernel = self.kernel.module.on(gpu)?;
         let (mut schedule, mut grid) = (self.schedule, self.grid);
         // Only a block that is one group can be too large. A smaller group takes more of the row each.
-        while grid.threads > kernel.largest_block && schedule.workers_in_block == 1 && schedule.group_shift > 5 {
+        while grid.threads > kernel.largest_block
+            && schedule.workers_in_block == 1
+            && schedule.group_shift > 5
+        {
             grid.threads /= 2;
             schedule.group_shift -= 1;
         }
@@ -273,6 +304,8 @@ impl Argument {
         let room = &mut self.words[self.len..][..size_of_val(parts) / size_of::<u64>()];
         self.len += room.len();
         // SAFETY: the room has the size and the alignment of the parts.
-        unsafe { room.as_mut_ptr().cast::<T>().copy_from_nonoverlapping(parts.as_ptr(), parts.len()) };
+        unsafe {
+            room.as_mut_ptr().cast::<T>().copy_from_nonoverlapping(parts.as_ptr(), parts.len())
+        };
     }
 }

@@ -5,7 +5,8 @@
 //! fixed order. Gradients that are summed along different axes each need a *sweep* of their own.
 
 use dlferry_kernel::launch::{
-    AXES, Access, Core, Divisor, EXCHANGE_BYTES, Holding, Kind, LARGEST_BLOCK, Place, Room, Schedule, WARP,
+    AXES, Access, Core, Divisor, EXCHANGE_BYTES, Holding, Kind, LARGEST_BLOCK, Place, Room,
+    Schedule, WARP,
 };
 use dlferry_kernel::memory::Format;
 
@@ -76,14 +77,20 @@ impl<'a> Sweep<'a> {
     /// The sweep for the results that are summed along the axes of `summed`. The first also writes the
     /// results that are not summed.
     pub fn new(binding: &'a Binding, kernel: &'static Kernel, summed: u64, is_first: bool) -> Self {
-        let takes_part = |it: &&Bound| !it.is_written || it.summed == summed || it.summed == 0 && is_first;
-        let tensors: PerTensor<_> = binding.tensors.iter().map(|it| it.as_ref().filter(takes_part)).collect();
+        let takes_part =
+            |it: &&Bound| !it.is_written || it.summed == summed || it.summed == 0 && is_first;
+        let tensors: PerTensor<_> =
+            binding.tensors.iter().map(|it| it.as_ref().filter(takes_part)).collect();
         let run = |(back, &len): (usize, &usize)| Run {
             len,
             is_summed: summed >> back & 1 == 1,
-            strides: tensors.iter().map(|it| it.map_or(0, |it| it.array.leading_axis(back).stride)).collect(),
+            strides: tensors
+                .iter()
+                .map(|it| it.map_or(0, |it| it.array.leading_axis(back).stride))
+                .collect(),
         };
-        let mut runs: Vec<_> = binding.leading.iter().enumerate().filter(|(_, len)| **len != 1).map(run).collect();
+        let mut runs: Vec<_> =
+            binding.leading.iter().enumerate().filter(|(_, len)| **len != 1).map(run).collect();
         let is_innermost_summed = runs.first().is_some_and(|run| run.is_summed);
         runs.sort_by_key(|run| run.is_summed != is_innermost_summed);
         runs.dedup_by(|outer, inner| {
@@ -93,11 +100,23 @@ impl<'a> Sweep<'a> {
             inner.len *= if follows { outer.len } else { 1 };
             follows
         });
-        Self { binding, kernel, offsets: tensors.iter().map(|_| 0).collect(), tensors, runs, width: 1 }
+        Self {
+            binding,
+            kernel,
+            offsets: tensors.iter().map(|_| 0).collect(),
+            tensors,
+            runs,
+            width: 1,
+        }
     }
 
     /// Plans the sweep, with the kernel for packs as far as the tensors allow. Its generic ones have `format`.
-    pub fn plan(mut self, packs: Option<&'static Kernel>, format: Format, plan: &mut Plan) -> Result<()> {
+    pub fn plan(
+        mut self,
+        packs: Option<&'static Kernel>,
+        format: Format,
+        plan: &mut Plan,
+    ) -> Result<()> {
         let Some(packs) = packs else { return self.launch(plan) };
         let width = packs.interface.pack_width(format);
         if !self.holds_packs(width, format) {
@@ -111,7 +130,11 @@ impl<'a> Sweep<'a> {
                 }
                 let mut end = self.clone();
                 end.runs[0].len = len % width;
-                end.offsets = end.runs[0].strides.iter().map(|stride| stride * (len - len % width) as isize).collect();
+                end.offsets = end.runs[0]
+                    .strides
+                    .iter()
+                    .map(|stride| stride * (len - len % width) as isize)
+                    .collect();
                 end.launch(plan)?;
             }
             self.runs[0].len /= width;
@@ -129,23 +152,28 @@ impl<'a> Sweep<'a> {
             let bytes = (width * unit).min(16);
             let array = &bound.array;
             let is_aligned = |runs: &[Run]| {
-                array.address.is_multiple_of(bytes) && runs.iter().all(|run| run.strides[tensor] % bytes as isize == 0)
+                array.address.is_multiple_of(bytes)
+                    && runs.iter().all(|run| run.strides[tensor] % bytes as isize == 0)
             };
             bound.summed != 0
-                || array.dtype.itemsize() == unit && match (interface.kind, &self.runs[..]) {
-                    (Kind::Values, [first, rest @ ..]) => match first.strides[tensor] {
-                        0 => !bound.is_written,
-                        stride => stride == unit as isize && is_aligned(rest),
-                    },
-                    (_, runs) => array.core_step(unit) == Some(1) && is_aligned(runs),
-                }
+                || array.dtype.itemsize() == unit
+                    && match (interface.kind, &self.runs[..]) {
+                        (Kind::Values, [first, rest @ ..]) => match first.strides[tensor] {
+                            0 => !bound.is_written,
+                            stride => stride == unit as isize && is_aligned(rest),
+                        },
+                        (_, runs) => array.core_step(unit) == Some(1) && is_aligned(runs),
+                    }
         };
-        let mut parameters = self.binding.parameters.iter().enumerate().filter(|(at, _)| interface.is_in_packs(*at));
+        let mut parameters =
+            self.binding.parameters.iter().enumerate().filter(|(at, _)| interface.is_in_packs(*at));
         (interface.kind == Kind::Rows || !self.runs.is_empty())
             && parameters.all(|(at, lodged)| {
                 let mut tensors = lodged.tensors.iter().flatten();
                 (interface.kind == Kind::Values || lodged.len % width == 0)
-                    && tensors.all(|&tensor| self.tensors[tensor].is_none_or(|bound| holds(at, tensor, bound)))
+                    && tensors.all(|&tensor| {
+                        self.tensors[tensor].is_none_or(|bound| holds(at, tensor, bound))
+                    })
             })
     }
 
@@ -159,10 +187,12 @@ impl<'a> Sweep<'a> {
         let repeats: usize = outer.iter().map(|run| run.len).product();
         let mut totals = self.totals();
         let room_bytes = |is_shared: bool| {
-            let rooms = self.binding.parameters.iter().filter(|it| it.is_in_shared_memory == is_shared);
+            let rooms =
+                self.binding.parameters.iter().filter(|it| it.is_in_shared_memory == is_shared);
             rooms.fold(0_usize, |bytes, it| bytes.saturating_add(it.pitch))
         };
-        let most_at_once = ROOM_BYTES.checked_div(room_bytes(false)).map_or(MOST_BLOCKS, |most| most.max(1));
+        let most_at_once =
+            ROOM_BYTES.checked_div(room_bytes(false)).map_or(MOST_BLOCKS, |most| most.max(1));
         let totals_bytes = totals.iter().fold(0_usize, |bytes, it| bytes.saturating_add(it.pitch));
         let crew = self.crew(runs, room_bytes(true), totals_bytes);
         let in_block = crew.schedule.workers_in_block as usize;
@@ -181,15 +211,27 @@ impl<'a> Sweep<'a> {
             let room = match shared {
                 _ if pitch == 0 => Room::NONE,
                 Some(start) => Room { start, pitch, is_shared: true },
-                None => Room { start: plan.reserve(pitch.saturating_mul(at_once))?, pitch, is_shared: false },
+                None => Room {
+                    start: plan.reserve(pitch.saturating_mul(at_once))?,
+                    pitch,
+                    is_shared: false,
+                },
             };
-            cores.push(Core { len: lodged.len, shape: lodged.shape, room, is_present: lodged.is_present });
+            cores.push(Core {
+                len: lodged.len,
+                shape: lodged.shape,
+                room,
+                is_present: lodged.is_present,
+            });
         }
         for totals in &mut totals {
             let bytes = totals.pitch.saturating_mul(crew.workers).saturating_mul(repeats);
             totals.address = plan.reserve(bytes)?;
             let can_share = self.binding.interface.kind != Kind::Sequential;
-            totals.shared = can_share.then(|| share(totals.pitch.saturating_mul(in_block))).flatten().unwrap_or(0);
+            totals.shared = can_share
+                .then(|| share(totals.pitch.saturating_mul(in_block)))
+                .flatten()
+                .unwrap_or(0);
             if totals.shared == 0 {
                 plan.zero(totals.address, bytes);
             }
@@ -199,7 +241,10 @@ impl<'a> Sweep<'a> {
             let mut offsets = self.offsets.clone();
             let mut rest = repeat;
             for run in outer {
-                offsets.iter_mut().zip(&run.strides).for_each(|(offset, stride)| *offset += stride * (rest % run.len) as isize);
+                offsets
+                    .iter_mut()
+                    .zip(&run.strides)
+                    .for_each(|(offset, stride)| *offset += stride * (rest % run.len) as isize);
                 rest /= run.len;
             }
             for first_worker in (0..crew.workers).step_by(at_once) {
@@ -210,7 +255,11 @@ impl<'a> Sweep<'a> {
                     schedule: Schedule { first_worker, workers, ..crew.schedule },
                     cores: cores.clone(),
                     places: self.places(runs, &offsets, &totals, repeat * crew.workers),
-                    grid: Grid { blocks, threads: crew.threads as u32, shared_bytes: shared_bytes as u32 },
+                    grid: Grid {
+                        blocks,
+                        threads: crew.threads as u32,
+                        shared_bytes: shared_bytes as u32,
+                    },
                 })));
             }
         }
@@ -220,13 +269,24 @@ impl<'a> Sweep<'a> {
     /// The totals that the sweep needs, which have no memory yet.
     fn totals(&self) -> Vec<Totals> {
         let mut all = Vec::new();
-        for (lodged, parameter) in self.binding.parameters.iter().zip(&self.binding.interface.parameters) {
-            let is_summed = |&&tensor: &&usize| self.tensors[tensor].is_some_and(|it| it.summed != 0);
+        for (lodged, parameter) in
+            self.binding.parameters.iter().zip(&self.binding.interface.parameters)
+        {
+            let is_summed =
+                |&&tensor: &&usize| self.tensors[tensor].is_some_and(|it| it.summed != 0);
             for &tensor in lodged.tensors.iter().flatten().filter(is_summed) {
-                let is_double = parameter.unit == size_of::<f64>() || parameter.holding == Holding::Accumulator;
+                let is_double =
+                    parameter.unit == size_of::<f64>() || parameter.holding == Holding::Accumulator;
                 let dtype = if is_double { DType::FLOAT64 } else { DType::FLOAT32 };
-                let values = if self.is_of_packs() { self.width } else { lodged.len * parameter.units };
-                all.push(Totals { tensor, dtype, address: 0, pitch: values * dtype.itemsize(), shared: 0 });
+                let values =
+                    if self.is_of_packs() { self.width } else { lodged.len * parameter.units };
+                all.push(Totals {
+                    tensor,
+                    dtype,
+                    address: 0,
+                    pitch: values * dtype.itemsize(),
+                    shared: 0,
+                });
             }
         }
         all
@@ -235,24 +295,34 @@ impl<'a> Sweep<'a> {
     /// Shares out the calls along `runs`. The bytes are those of one worker.
     fn crew(&self, runs: &[Run], shared_bytes: usize, totals_bytes: usize) -> Crew {
         let interface = self.binding.interface;
-        let count = |is_summed: bool| runs.iter().filter(|run| run.is_summed == is_summed).map(|run| run.len).product::<usize>();
+        let count = |is_summed: bool| {
+            runs.iter()
+                .filter(|run| run.is_summed == is_summed)
+                .map(|run| run.len)
+                .product::<usize>()
+        };
         let (kept, summed) = (count(false), count(true));
         let calls = kept * summed;
         let longest = |holding: Holding| {
             let parameters = self.binding.parameters.iter().zip(&interface.parameters);
-            let held = parameters.filter(|(lodged, it)| it.holding == holding && (holding == Holding::Row || lodged.pitch > 0));
+            let held = parameters.filter(|(lodged, it)| {
+                it.holding == holding && (holding == Holding::Row || lodged.pitch > 0)
+            });
             held.map(|(lodged, it)| lodged.len * it.units).max().unwrap_or(0)
         };
         // A row is fastest with one thread for every two packs.
         let group = match interface.kind {
-            Kind::Rows => longest(Holding::Row).div_ceil(if self.width == 1 { 8 } else { 2 * self.width }),
+            Kind::Rows => {
+                longest(Holding::Row).div_ceil(if self.width == 1 { 8 } else { 2 * self.width })
+            }
             _ => 1,
         };
         let group = group.clamp(1, LARGEST_BLOCK as usize).next_power_of_two();
 
         let (parts, workers) = if self.runs.iter().any(|run| run.is_summed) {
             let (fewest, most) = CALLS_FOR_TOTALS;
-            let filling = (SUMMING_THREADS / group / kept).min(ROOM_BYTES / totals_bytes.max(1) / kept);
+            let filling =
+                (SUMMING_THREADS / group / kept).min(ROOM_BYTES / totals_bytes.max(1) / kept);
             let parts = 1 << filling.min(summed / fewest).max(summed / most).max(1).ilog2();
             (parts, parts * kept)
         } else {
@@ -267,9 +337,12 @@ impl<'a> Sweep<'a> {
         let padding = interface.count * align_of::<u128>();
         let (in_block, threads) = match interface.kind {
             _ if group > WARP as usize => (1, group),
-            Kind::Sequential if shared_bytes > 0 => {
-                (((SHARED_BYTES - EXCHANGE_BYTES - padding) / shared_bytes).clamp(1, BLOCK).min(workers), BLOCK)
-            }
+            Kind::Sequential if shared_bytes > 0 => (
+                ((SHARED_BYTES - EXCHANGE_BYTES - padding) / shared_bytes)
+                    .clamp(1, BLOCK)
+                    .min(workers),
+                BLOCK,
+            ),
             _ => {
                 let threads = (workers * group).next_multiple_of(WARP as usize).min(BLOCK);
                 (threads / group, threads)
@@ -281,7 +354,9 @@ impl<'a> Sweep<'a> {
         }
         // The stagers of a core take four values each at a time, and a few cores get all the block's threads.
         let stagers = longest(Holding::Borrowed).div_ceil(4).next_power_of_two();
-        let stagers = stagers.max(longest(Holding::Borrowed).min(8).next_power_of_two()).min(1 << threads.ilog2());
+        let stagers = stagers
+            .max(longest(Holding::Borrowed).min(8).next_power_of_two())
+            .min(1 << threads.ilog2());
         let schedule = Schedule {
             fingerprint: interface.fingerprint,
             first_worker: 0,
@@ -299,18 +374,37 @@ impl<'a> Sweep<'a> {
     }
 
     /// All the places of one launch. `earlier` workers of other launches have their totals before these.
-    fn places(&self, runs: &[Run], offsets: &[isize], totals: &[Totals], earlier: usize) -> Vec<Place> {
+    fn places(
+        &self,
+        runs: &[Run],
+        offsets: &[isize],
+        totals: &[Totals],
+        earlier: usize,
+    ) -> Vec<Place> {
         let interface = self.binding.interface;
-        let absent = Place { start: ALIGNED, strides: [0; _], step: 1, shared_totals: 0, format: Format::Native, access: Access::Absent };
+        let absent = Place {
+            start: ALIGNED,
+            strides: [0; _],
+            step: 1,
+            shared_totals: 0,
+            format: Format::Native,
+            access: Access::Absent,
+        };
         let mut places = Vec::with_capacity(interface.count * interface.places);
         for (at, lodged) in self.binding.parameters.iter().enumerate() {
             let parameter = interface.parameters[at];
             for (number, tensor) in lodged.tensors[..interface.places].iter().enumerate() {
-                let Some((tensor, bound)) = tensor.and_then(|tensor| Some((tensor, self.tensors[tensor]?))) else {
+                let Some((tensor, bound)) =
+                    tensor.and_then(|tensor| Some((tensor, self.tensors[tensor]?)))
+                else {
                     // This input is a result's gradient, which a backward function is differentiated by. The
                     // function is linear in it, so any value would do. It is 1, as the function may skip a 0.
                     let is_ones = number == 0 && lodged.is_present && !parameter.is_written;
-                    places.push(if is_ones { Place { step: 0, access: Access::Ones, ..absent } } else { absent });
+                    places.push(if is_ones {
+                        Place { step: 0, access: Access::Ones, ..absent }
+                    } else {
+                        absent
+                    });
                     continue;
                 };
                 let mut place = absent;
@@ -323,10 +417,16 @@ impl<'a> Sweep<'a> {
                     let array = &bound.array;
                     place.access = Access::Strided;
                     place.format = array.format(parameter.unit);
-                    place.step = array.core_step(parameter.unit).expect("an array that has no one step is copied");
+                    place.step = array
+                        .core_step(parameter.unit)
+                        .expect("an array that has no one step is copied");
                     if array.len() > 0 {
                         place.start = array.address.wrapping_add_signed(offsets[tensor]);
-                        place.strides.iter_mut().zip(runs).for_each(|(own, run)| *own = run.strides[tensor]);
+                        place
+                            .strides
+                            .iter_mut()
+                            .zip(runs)
+                            .for_each(|(own, run)| *own = run.strides[tensor]);
                     }
                     if self.is_of_packs() && place.strides[0] == 0 {
                         place.step = 0;
@@ -346,7 +446,11 @@ impl<'a> Sweep<'a> {
         // The totals are row-major, so each axis steps over all those that are listed before it.
         let mut from = totals.dtype.itemsize() as isize;
         let mut list = |len: usize, to: Option<isize>| {
-            if to.is_some() { &mut kept } else { &mut summed }.push(Link { len, from, to: to.unwrap_or(0) });
+            if to.is_some() { &mut kept } else { &mut summed }.push(Link {
+                len,
+                from,
+                to: to.unwrap_or(0),
+            });
             from *= len as isize;
         };
         array.core().iter().rev().for_each(|axis| list(axis.len, Some(axis.stride)));
@@ -372,6 +476,12 @@ const ALIGNED: usize = 256;
 
 /// Zeroes a gradient that is the sum over no calls.
 pub(super) fn sum_of_nothing(array: &Array, plan: &mut Plan) -> Result<()> {
-    let kept = array.axes.iter().map(|axis| Link { len: axis.len, from: 0, to: axis.stride }).collect();
-    plan.sum((ALIGNED, DType::FLOAT32), (array.address, array.dtype), vec![Link { len: 0, from: 0, to: 0 }], kept)
+    let kept =
+        array.axes.iter().map(|axis| Link { len: axis.len, from: 0, to: axis.stride }).collect();
+    plan.sum(
+        (ALIGNED, DType::FLOAT32),
+        (array.address, array.dtype),
+        vec![Link { len: 0, from: 0, to: 0 }],
+        kept,
+    )
 }

@@ -1,6 +1,8 @@
 //! Plans the launches that gather, convert and sum.
 
-use dlferry_kernel::launch::{Conversion, Divisor, TRANSFER_AXES, Transfer, TransferAxis, ValueType, WARP};
+use dlferry_kernel::launch::{
+    Conversion, Divisor, TRANSFER_AXES, Transfer, TransferAxis, ValueType, WARP,
+};
 
 use super::array::{Array, is_float, value_type};
 use super::plan::{MOST_BLOCKS, Plan, Step};
@@ -32,7 +34,8 @@ fn joined(mut links: Vec<Link>) -> Vec<Link> {
     links.sort_by_key(|link| (link.to.unsigned_abs(), link.from.unsigned_abs()));
     links.dedup_by(|outer, inner| {
         let len = inner.len as isize;
-        let follows = (outer.from, outer.to) == (inner.from.wrapping_mul(len), inner.to.wrapping_mul(len));
+        let follows =
+            (outer.from, outer.to) == (inner.from.wrapping_mul(len), inner.to.wrapping_mul(len));
         inner.len *= if follows { outer.len } else { 1 };
         follows
     });
@@ -41,9 +44,16 @@ fn joined(mut links: Vec<Link>) -> Vec<Link> {
 
 impl Plan {
     /// Copies an array to another of its shape.
-    pub(super) fn copy(&mut self, from: &Array, to: &Array, are_unsigned_indices: bool) -> Result<()> {
+    pub(super) fn copy(
+        &mut self,
+        from: &Array,
+        to: &Array,
+        are_unsigned_indices: bool,
+    ) -> Result<()> {
         let pairs = from.axes.iter().zip(&to.axes);
-        let mut links: Vec<_> = pairs.map(|(from, to)| Link { len: to.len, from: from.stride, to: to.stride }).collect();
+        let mut links: Vec<_> = pairs
+            .map(|(from, to)| Link { len: to.len, from: from.stride, to: to.stride })
+            .collect();
         let (conversion, dtypes) = match [from.dtype, to.dtype] {
             dtypes if are_unsigned_indices => (Conversion::Indices, dtypes),
             dtypes if from.dtype != to.dtype => {
@@ -54,7 +64,8 @@ impl Plan {
                 let size = to.dtype.itemsize();
                 let unit = size.min(size_of::<u64>());
                 links.push(Link { len: size / unit, from: unit as isize, to: unit as isize });
-                let bits = [DType::UINT8, DType::UINT16, DType::UINT32, DType::UINT64][unit.ilog2() as usize];
+                let bits = [DType::UINT8, DType::UINT16, DType::UINT32, DType::UINT64]
+                    [unit.ilog2() as usize];
                 (Conversion::Integers, [bits; 2])
             }
         };
@@ -64,13 +75,22 @@ impl Plan {
     }
 
     /// Sums floats along the `summed` axes, for each index of the `kept` ones.
-    pub(super) fn sum(&mut self, from: Start, to: Start, summed: Vec<Link>, kept: Vec<Link>) -> Result<()> {
+    pub(super) fn sum(
+        &mut self,
+        from: Start,
+        to: Start,
+        summed: Vec<Link>,
+        kept: Vec<Link>,
+    ) -> Result<()> {
         let mut summed = joined(summed);
         let mut kept = joined(kept);
         let count: usize = kept.iter().map(|link| link.len).product();
         let terms: usize = summed.iter().map(|link| link.len).product();
-        let longest = summed.iter_mut().filter(|link| link.len % MOST_TERMS == 0).max_by_key(|link| link.len);
-        if let Some(longest) = longest.filter(|_| terms > MOST_TERMS * sharers(count, terms) && count < MANY_RESULTS && count > 0) {
+        let longest =
+            summed.iter_mut().filter(|link| link.len % MOST_TERMS == 0).max_by_key(|link| link.len);
+        if let Some(longest) = longest.filter(|_| {
+            terms > MOST_TERMS * sharers(count, terms) && count < MANY_RESULTS && count > 0
+        }) {
             // The first stage keeps some of the terms apart, so that there is work for more threads.
             let parts = (self.reserve(count * MOST_TERMS * size_of::<f64>())?, DType::FLOAT64);
             let mut stride = size_of::<f64>() as isize;
@@ -81,24 +101,45 @@ impl Plan {
                 stride *= link.len as isize;
             }
             longest.len /= MOST_TERMS;
-            kept.push(Link { len: MOST_TERMS, from: longest.from * longest.len as isize, to: stride });
+            kept.push(Link {
+                len: MOST_TERMS,
+                from: longest.from * longest.len as isize,
+                to: stride,
+            });
             self.sum(from, parts, summed, kept)?;
-            return self.sum(parts, to, vec![Link { len: MOST_TERMS, from: stride, to: 0 }], second);
+            return self.sum(
+                parts,
+                to,
+                vec![Link { len: MOST_TERMS, from: stride, to: 0 }],
+                second,
+            );
         }
         let types = [value_type(from.1)?, value_type(to.1)?];
         self.transfer([from.0, to.0], types, Conversion::Floats, &summed, &kept);
         Ok(())
     }
 
-    fn transfer(&mut self, [from, to]: [usize; 2], types: [ValueType; 2], conversion: Conversion, summed: &[Link], kept: &[Link]) {
+    fn transfer(
+        &mut self,
+        [from, to]: [usize; 2],
+        types: [ValueType; 2],
+        conversion: Conversion,
+        summed: &[Link],
+        kept: &[Link],
+    ) {
         let count: usize = kept.iter().map(|link| link.len).product();
         let terms: usize = summed.iter().map(|link| link.len).product();
         if count == 0 {
             return;
         }
-        if let (Some((outer, inner)), true) = (kept.split_last(), summed.len() + kept.len() > TRANSFER_AXES) {
+        if let (Some((outer, inner)), true) =
+            (kept.split_last(), summed.len() + kept.len() > TRANSFER_AXES)
+        {
             for index in 0..outer.len as isize {
-                let starts = [from.wrapping_add_signed(index * outer.from), to.wrapping_add_signed(index * outer.to)];
+                let starts = [
+                    from.wrapping_add_signed(index * outer.from),
+                    to.wrapping_add_signed(index * outer.to),
+                ];
                 self.transfer(starts, types, conversion, summed, inner);
             }
             return;

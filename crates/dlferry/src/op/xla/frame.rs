@@ -230,7 +230,13 @@ impl Drop for DeviceMemory<'_> {
     fn drop(&mut self) {
         let Self { frame, data, size } = *self;
         let struct_size = size_of::<XLA_FFI_DeviceMemory_Free_Args>();
-        let mut args = XLA_FFI_DeviceMemory_Free_Args { struct_size, extension_start: null_mut(), ctx: frame.0.ctx, size, data };
+        let mut args = XLA_FFI_DeviceMemory_Free_Args {
+            struct_size,
+            extension_start: null_mut(),
+            ctx: frame.0.ctx,
+            size,
+            data,
+        };
         // SAFETY: the memory came from this call's allocator, and is given back once.
         frame.call(|api| unsafe { (api.XLA_FFI_DeviceMemory_Free)(&raw mut args) });
     }

@@ -36,10 +36,13 @@ pub(super) unsafe fn run(
         let gpu = Gpu::enter(device)?;
         // SAFETY: XLA lends the operands to the work on its stream, each result is its own, and the
         // stream's device has just been made current.
-        return unsafe { body::run(definition, function, tensors, scalars, &gpu.borrow_stream(stream)?) };
+        return unsafe {
+            body::run(definition, function, tensors, scalars, &gpu.borrow_stream(stream)?)
+        };
     }
     let instance = function.instance(|at| Some(tensors[at]?.dtype))?;
-    let mut scalars: ArrayVec<_, MAX_SCALARS> = scalars.iter().copied().map(GpuScalar::OnHost).collect();
+    let mut scalars: ArrayVec<_, MAX_SCALARS> =
+        scalars.iter().copied().map(GpuScalar::OnHost).collect();
     let mapped = mapped_axes(tensors, traced.iter().map(|(_, scalar)| scalar))?;
     for index in 0..mapped.iter().product() {
         for &(at, scalar) in traced {
@@ -49,13 +52,24 @@ pub(super) unsafe fn run(
             }
             scalars[at] = GpuScalar::OnDevice(scalar.data, scalar.dtype);
         }
-        let operands: PerTensor<_> = tensors.iter().map(|it| it.map(|buffer| buffer.part(&mapped, index))).collect();
-        let call = GpuCall { definition, function, instance, operands: &operands, scalars: &scalars, is_deterministic: false };
+        let operands: PerTensor<_> =
+            tensors.iter().map(|it| it.map(|buffer| buffer.part(&mapped, index))).collect();
+        let call = GpuCall {
+            definition,
+            function,
+            instance,
+            operands: &operands,
+            scalars: &scalars,
+            is_deterministic: false,
+        };
         let mut allocated = None;
         let allocate = |bytes| match workspace {
             Some(given) if given.len * given.dtype.itemsize() >= bytes => Ok(given.data.addr()),
             _ if may_allocate => Ok(allocated.insert(frame.allocate(bytes)?).data.addr()),
-            _ => bail!(Argument, "the call was compiled for another version of the operator; compile it again"),
+            _ => bail!(
+                Argument,
+                "the call was compiled for another version of the operator; compile it again"
+            ),
         };
         // SAFETY: XLA lends the operands to the work on its stream. Each result and the workspace have
         // memory of their own, and a part lies in its buffer.

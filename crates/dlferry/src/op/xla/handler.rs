@@ -149,7 +149,12 @@ unsafe fn execute(
         #[cfg(feature = "cudarc")]
         {
             let workspace = results.next().transpose()?;
-            let buffers = super::gpu::Buffers { tensors: &tensors, traced: &traced, workspace, may_allocate: platform == CUDA_ALLOCATING };
+            let buffers = super::gpu::Buffers {
+                tensors: &tensors,
+                traced: &traced,
+                workspace,
+                may_allocate: platform == CUDA_ALLOCATING,
+            };
             // SAFETY: the buffers are XLA's and are on the call's GPU, and no result aliases an operand.
             unsafe { super::gpu::run(frame, (definition, function), buffers, &scalars) }?;
         }

@@ -126,7 +126,9 @@ pub(super) fn run<'py>(
     // Python code has run since the launch began, and may have chosen another device.
     let gpu = Gpu::enter(launch.device())?;
     // SAFETY: each array is on the launch's device, is ordered with its stream, and is borrowed.
-    unsafe { crate::op::gpu::body::run(definition, function, &operands, scalars, launch.stream()) }?;
+    unsafe {
+        crate::op::gpu::body::run(definition, function, &operands, scalars, launch.stream())
+    }?;
     drop((operands, gpu, launch, claims));
 
     let finish = |Place { array, is_callers_kind, destination, .. }| match destination.zip(copies) {

@@ -51,7 +51,8 @@ fn describe<'py, R>(
         let value = values.get_borrowed_item(parameter.position)?;
         #[cfg(feature = "cudarc")]
         if !super::arguments::is_constant(&value)
-            && let Some(array) = super::gpu::scalar_on_device(definition, arguments, spec, parameter, &value)?
+            && let Some(array) =
+                super::gpu::scalar_on_device(definition, arguments, spec, parameter, &value)?
         {
             on_device.push((scalars.len(), array));
             scalars.push(crate::op::definition::ScalarValue::Absent);
@@ -175,7 +176,10 @@ pub(super) fn run_derivative<'py>(
     describe(definition, arguments, arguments.framework()?.0, |described| {
         if described.is_on_gpu()? {
             #[cfg(feature = "cudarc")]
-            made.extend(super::gpu::run(described, outlines.iter().map(super::gpu::Target::of_gradient).collect())?);
+            made.extend(super::gpu::run(
+                described,
+                outlines.iter().map(super::gpu::Target::of_gradient).collect(),
+            )?);
             return Ok(());
         }
         described.call.make_gradients(&outlines, |gradient| {
@@ -209,7 +213,10 @@ impl Described<'_, '_> {
         if !device.is_cuda_memory() {
             #[cfg(feature = "cudarc")]
             if !self.on_device.is_empty() {
-                bail!(Device, "expected every tensor on one device, got one on {device}; move them to the GPU");
+                bail!(
+                    Device,
+                    "expected every tensor on one device, got one on {device}; move them to the GPU"
+                );
             }
             return Ok(false);
         }

@@ -71,10 +71,15 @@ pub(super) fn scalar_on_device<'py>(
     value: &Object<'py>,
 ) -> PyResult<Option<Argument<'py>>> {
     let function = arguments.function;
-    if definition.gpu.is_err() || !function.cuda.is_empty() || definition.sets_a_length(function, parameter) {
+    if definition.gpu.is_err()
+        || !function.cuda.is_empty()
+        || definition.sets_a_length(function, parameter)
+    {
         return Ok(None);
     }
-    let Some(device) = stated_device(value)?.filter(|it| Device::is_cuda_memory(*it)) else { return Ok(None) };
+    let Some(device) = stated_device(value)?.filter(|it| Device::is_cuda_memory(*it)) else {
+        return Ok(None);
+    };
     let first = arguments.present().next();
     if first.map(|(first, _)| stated_device(&first)).transpose()?.flatten() != Some(device) {
         return Ok(None);
@@ -103,7 +108,11 @@ pub(super) fn admit<'py>(launch: &Launch<'py>, array: &Argument<'py>, name: &str
 }
 
 /// A new array from the caller's allocator, and whether it is of the caller's kind.
-pub(super) fn allocate<'py>(launch: &Launch<'py>, shape: &[usize], dtype: DType) -> PyResult<(Argument<'py>, bool)> {
+pub(super) fn allocate<'py>(
+    launch: &Launch<'py>,
+    shape: &[usize],
+    dtype: DType,
+) -> PyResult<(Argument<'py>, bool)> {
     let (object, is_callers_kind) = launch.allocate(shape, dtype)?;
     let array = Argument::input(&object)?;
     admit(launch, &array, "out")?;
@@ -116,7 +125,10 @@ pub(super) fn allocate<'py>(launch: &Launch<'py>, shape: &[usize], dtype: DType)
 
 /// Queues the work of any of an operator's functions, and gives the results that are wanted.
 #[inline(never)]
-pub(super) fn run<'py>(described: Described<'_, 'py>, targets: Vec<Target<'py>>) -> PyResult<Vec<Object<'py>>> {
+pub(super) fn run<'py>(
+    described: Described<'_, 'py>,
+    targets: Vec<Target<'py>>,
+) -> PyResult<Vec<Object<'py>>> {
     let Described { call, spec, inputs, example, on_device } = described;
     let Call { definition, function, .. } = call;
     if !function.cuda.is_empty() {
@@ -128,14 +140,16 @@ pub(super) fn run<'py>(described: Described<'_, 'py>, targets: Vec<Target<'py>>)
     for (parameter, input) in function.inputs().iter().zip(inputs) {
         input.iter().try_for_each(|input| admit(&launch, input, parameter.name))?;
     }
-    let mut scalars: ArrayVec<_, MAX_SCALARS> = call.scalars.iter().copied().map(GpuScalar::OnHost).collect();
+    let mut scalars: ArrayVec<_, MAX_SCALARS> =
+        call.scalars.iter().copied().map(GpuScalar::OnHost).collect();
     for (at, array) in on_device {
         admit(&launch, array, function.scalars[*at].name)?;
         scalars[*at] = GpuScalar::OnDevice(array.data_ptr(), array.dtype());
     }
     let hooks = spec.and_then(|spec| spec.operators.as_ref()?.gpu.as_ref());
     let accumulates = instance.forms.iter().any(|form| form.container == Container::Accumulator);
-    let is_deterministic = hooks.filter(|_| accumulates).map_or(Ok(false), |it| (it.is_deterministic)(py))?;
+    let is_deterministic =
+        hooks.filter(|_| accumulates).map_or(Ok(false), |it| (it.is_deterministic)(py))?;
 
     let dtype_of = |at: usize| function.dtype(instance, at, DType::INT64);
     // Each result's array and whether that is of the caller's kind, or else the shape that it would have.
@@ -154,7 +168,9 @@ pub(super) fn run<'py>(described: Described<'_, 'py>, targets: Vec<Target<'py>>)
     for (parameter, input) in function.inputs().iter().zip(inputs) {
         operands.push(input.as_ref().map(|input| Operand::of(input, Role::Read)));
         let Some(input) = input else { continue };
-        let claim = input.claim(Access::Read).map_err(|error| about_argument(py, parameter.name, error.into()))?;
+        let claim = input
+            .claim(Access::Read)
+            .map_err(|error| about_argument(py, parameter.name, error.into()))?;
         // The claim of a result could not stand beside that of an input which it overlaps.
         claims.extend(written().all(|result| !result.overlaps(input)).then_some(claim));
     }
@@ -162,27 +178,43 @@ pub(super) fn run<'py>(described: Described<'_, 'py>, targets: Vec<Target<'py>>)
         operands.push(Some(match result {
             Err(shape) => Operand::discarded(dtype_of(function.reads + at), shape),
             Ok((array, _)) => {
-                claims.push(array.claim(Access::Write).map_err(|error| about_argument(py, "out", error.into()))?);
+                claims.push(
+                    array
+                        .claim(Access::Write)
+                        .map_err(|error| about_argument(py, "out", error.into()))?,
+                );
                 // A thread reads a single value before it writes the one that replaces it.
                 let is_in_the_way = |(place, input): (usize, &Option<Argument<'_>>)| {
                     input.as_ref().is_some_and(|input| {
-                        input.overlaps(array) && !(function.is_elementwise() && replaces(function, (at, array), (place, input)))
+                        input.overlaps(array)
+                            && !(function.is_elementwise()
+                                && replaces(function, (at, array), (place, input)))
                     })
                 };
-                let overlaps = inputs.iter().enumerate().any(is_in_the_way) || on_device.iter().any(|(_, it)| it.overlaps(array));
+                let overlaps = inputs.iter().enumerate().any(is_in_the_way)
+                    || on_device.iter().any(|(_, it)| it.overlaps(array));
                 Operand::of(array, if overlaps { Role::Overwrite } else { Role::Write })
             }
         }));
     }
 
-    let call = GpuCall { definition, function, instance, operands: &operands, scalars: &scalars, is_deterministic };
+    let call = GpuCall {
+        definition,
+        function,
+        instance,
+        operands: &operands,
+        scalars: &scalars,
+        is_deterministic,
+    };
     let mut workspace = None;
     // SAFETY: each array is on the launch's device, and is ordered with its stream. The results are claimed,
     // so they overlap only the inputs, and their roles say where they do. The workspace is new. Its framework
     // reuses it in the stream's order, or else the launch holds it.
     unsafe {
         call.queue(launch.device(), launch.handle(), |bytes| {
-            PyResult::Ok(workspace.insert(allocate(&launch, &[bytes], DType::UINT8)?.0).data_ptr().addr())
+            PyResult::Ok(
+                workspace.insert(allocate(&launch, &[bytes], DType::UINT8)?.0).data_ptr().addr(),
+            )
         })
     }?;
     drop((operands, launch, claims, workspace));

@@ -223,8 +223,20 @@ impl Native {
     }
 
     /// A capsule with one of XLA's handlers. Only one for a GPU can allocate.
-    fn handler<'py>(&self, py: Python<'py>, is_cuda: bool, is_backward: bool, allocates: bool) -> PyResult<Object<'py>> {
-        let platform = if !is_cuda { CPU } else if allocates { CUDA_ALLOCATING } else { CUDA };
+    fn handler<'py>(
+        &self,
+        py: Python<'py>,
+        is_cuda: bool,
+        is_backward: bool,
+        allocates: bool,
+    ) -> PyResult<Object<'py>> {
+        let platform = if !is_cuda {
+            CPU
+        } else if allocates {
+            CUDA_ALLOCATING
+        } else {
+            CUDA
+        };
         function_capsule(py, self.handlers[platform][usize::from(is_backward)] as *const ())
     }
 
@@ -239,6 +251,10 @@ impl Native {
         tensors: Vec<Option<(Vec<usize>, DType, bool)>>,
         scalars: Vec<Option<i64>>,
     ) -> PyResult<usize> {
-        self.named(py, traced::workspace_bytes(self.definition, number, &tensors, &scalars).map_err(Into::into))
+        self.named(
+            py,
+            traced::workspace_bytes(self.definition, number, &tensors, &scalars)
+                .map_err(Into::into),
+        )
     }
 }

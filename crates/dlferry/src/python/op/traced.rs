@@ -8,11 +8,11 @@ use pyo3::{IntoPyObjectExt, intern};
 use super::arguments::{about_argument, number};
 use crate::DType;
 use crate::error::bail;
+use crate::op::definition::not_on_gpu;
 use crate::op::definition::{
     Comparison, Definition, Function, Gradient, Instance, Length, Operation, ScalarKind,
     ScalarParameter, ScalarValue, Slot, TensorParameter,
 };
-use crate::op::definition::not_on_gpu;
 use crate::op::family::MEMBERS;
 use crate::op::shapes::{Arithmetic, Shapes};
 use crate::python::frameworks::spec::Object;
@@ -43,7 +43,10 @@ pub(super) fn describe<'py>(
     fields.set_item("instances", instances)?;
     fields.set_item("has_cuda_body", definition.has_cuda_body())?;
     fields.set_item("has_kernels", definition.gpu.is_ok())?;
-    fields.set_item("gpu_refusal", definition.why_not_on_gpu().map(|it| not_on_gpu(it).to_string()))?;
+    fields.set_item(
+        "gpu_refusal",
+        definition.why_not_on_gpu().map(|it| not_on_gpu(it).to_string()),
+    )?;
     fields.set_item(
         "is_differentiable",
         !matches!(definition.gradient, Gradient::NotDifferentiable),
@@ -137,7 +140,8 @@ pub(super) fn workspace_bytes(
     use crate::op::gpu::{GpuCall, GpuScalar};
     use crate::op::host::Operand;
 
-    let function = number.map_or(Ok(&definition.forward), |number| definition.derivative(number))?;
+    let function =
+        number.map_or(Ok(&definition.forward), |number| definition.derivative(number))?;
     if !function.cuda.is_empty() || tensors.len() != function.tensors.len() {
         return Ok(0);
     }
@@ -152,13 +156,25 @@ pub(super) fn workspace_bytes(
         let mut operands = Vec::new();
         for tensor in tensors {
             operands.push(tensor.as_ref().map(|(shape, dtype, is_wanted)| Operand {
-                data: std::ptr::without_provenance_mut(if is_aligned { 256 } else { dtype.itemsize() }),
+                data: std::ptr::without_provenance_mut(if is_aligned {
+                    256
+                } else {
+                    dtype.itemsize()
+                }),
                 strides: None,
                 role: if *is_wanted { Role::Write } else { Role::Discard },
                 ..Operand::discarded(*dtype, shape)
             }));
         }
-        GpuCall { definition, function, instance, operands: &operands, scalars, is_deterministic: false }.workspace_bytes()
+        GpuCall {
+            definition,
+            function,
+            instance,
+            operands: &operands,
+            scalars,
+            is_deterministic: false,
+        }
+        .workspace_bytes()
     };
     Ok(bytes_for(true)?.max(bytes_for(false)?))
 }

@@ -34,7 +34,11 @@ pub(super) const OPERATORS: Operators = Operators {
             target.call_method1("copy_", (summed,)).map(drop)
         },
         is_deterministic: |py| {
-            Torch::get(py)?.module.bind(py).call_method0(intern!(py, "are_deterministic_algorithms_enabled"))?.is_truthy()
+            Torch::get(py)?
+                .module
+                .bind(py)
+                .call_method0(intern!(py, "are_deterministic_algorithms_enabled"))?
+                .is_truthy()
         },
     }),
 };

@@ -99,7 +99,12 @@ def call_handler(
     words = (left_out, traced | number << NUMBER_SHIFT, *[it or 0 for it in bits])
     operands = [it for it in [*tensors, *scalars] if it is not None]
     return custom_call.bind(  # type: ignore[no-any-return]
-        *operands, target=target, words=words, results=tuple(results), split_axes=split_axes, workspace=workspace
+        *operands,
+        target=target,
+        words=words,
+        results=tuple(results),
+        split_axes=split_axes,
+        workspace=workspace,
     )
 
 
@@ -124,7 +129,13 @@ def sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_axes: i
 
 
 def lower_custom_call(
-    context: Any, *operands: Any, target: str, words: Any, results: Any, split_axes: int, workspace: Any
+    context: Any,
+    *operands: Any,
+    target: str,
+    words: Any,
+    results: Any,
+    split_axes: int,
+    workspace: Any,
 ) -> Any:
     register()
     attributes = {
@@ -144,8 +155,12 @@ def lower_for_gpu(context: Any, *operands: Any, target: str, workspace: Any, **r
     if size is None:
         target += ALLOCATING
     elif size:
-        context = context.replace(avals_out=[*results, jax.core.ShapedArray((size,), np.dtype("uint8"))])
-    return lower_custom_call(context, *operands, target=target, workspace=None, **rest)[: len(results)]
+        context = context.replace(
+            avals_out=[*results, jax.core.ShapedArray((size,), np.dtype("uint8"))]
+        )
+    return lower_custom_call(context, *operands, target=target, workspace=None, **rest)[
+        : len(results)
+    ]
 
 
 # `jax.ffi.ffi_call` cannot carry a sharding rule. Only lowering binds this, so it is never mapped

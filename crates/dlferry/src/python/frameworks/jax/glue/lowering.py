@@ -255,8 +255,12 @@ class Lowering:
         scalars.append(None if is_cuda else blocks.liveness())
         bits = [call.bits[it.origin] for it in function.scalars]
         inputs = [None if it is None else (it.shape, it.dtype, True) for it in tensors]
-        outputs = [(it.shape, it.dtype, not is_left) for it, is_left in zip(types, unwanted, strict=True)]
-        known = [it if operand is None else None for it, operand in zip(bits, scalars, strict=False)]
+        outputs = [
+            (it.shape, it.dtype, not is_left) for it, is_left in zip(types, unwanted, strict=True)
+        ]
+        known = [
+            it if operand is None else None for it, operand in zip(bits, scalars, strict=False)
+        ]
         workspace = functools.partial(self.workspace, bool(blocks.cut), inputs + outputs, known)
         computed = call_handler(
             self.target, self.number, tensors, scalars, bits, types, unwanted, split_axes, workspace
