@@ -53,7 +53,7 @@ lint: env gpu-target
 	cargo clippy --locked --workspace --all-targets --features "$(TEST_FEATURES:%=dlferry/%)" -- -D warnings
 	cargo clippy -p dlferry-example -p dlferry-operators -- -D warnings
 	cargo clippy -p dlferry --all-targets -- -D warnings
-	cargo clippy -p dlferry-kernel --no-default-features --features half --target nvptx64-nvidia-cuda \
+	cargo clippy -p dlferry-kernel --no-default-features --features stand-in --target nvptx64-nvidia-cuda \
 		--config 'target.nvptx64-nvidia-cuda.rustflags = ["--cfg", "dlferry_gpu"]' -- -D warnings
 	for project in fuzz $(RUST_PEERS:%=bench/peers/%); do CUSTOM_LIBFUZZER_PATH=/dev/null \
 		cargo clippy --locked --manifest-path $$project/Cargo.toml -- -D warnings || exit; done

@@ -1,7 +1,7 @@
 """Times the example operators and their derived gradients on a GPU, beside PyTorch, as Markdown.
 
-A time is that of the device: the best of several batches between two events, which are queued behind
-a stall so that the host's own time does not count. `make bench-gpu` runs this.
+A time is that of the device: the best of several batches between two events. Each batch is queued
+behind a stall, so that the host's own time does not count. `make bench-gpu` runs this.
 """
 
 import os

@@ -149,3 +149,34 @@ def test_a_function_that_only_the_host_could_link_is_named(crate):
     )
     has_built, said = crate.check()
     assert not has_built and "needs the function `rand`" in said, said
+
+
+def test_a_crate_for_the_gpu_is_never_stale_and_never_another_than_the_hosts(crate):
+    def depend_on(name):
+        line = f'factor = {{ path = "{name}" }}'
+        manifest = MANIFEST.replace("[dependencies]", f"[dependencies]\n{line}")
+        crate.write(
+            "Cargo.toml",
+            f'{manifest}exclude = ["a", "b"]\n[target.nvptx64-nvidia-cuda.dependencies]\n{line}\n',
+        )
+
+    for name, value in [("a", 3), ("b", 5)]:
+        (crate.folder / name / "src").mkdir(parents=True)
+        crate.write(f"{name}/Cargo.toml", '[package]\nname = "factor"\nedition = "2024"')
+        crate.write(f"{name}/src/lib.rs", f"#![no_std] pub fn get() -> f32 {{ {value}.0 }}")
+    crate.write("src/helpers/factor.rs", "pub use factor::get;")
+    for name, literal in [("a", "0f40400000"), ("b", "0f40A00000"), ("a", "0f40400000")]:
+        depend_on(name)
+        has_built, said = crate.check()
+        assert has_built and literal in crate.kernel(), said
+
+    # Nothing else in the build uses this crate, so the patch need not be a real one.
+    crate.write(
+        "a/Cargo.toml", '[package]\nname = "bitflags"\nversion = "2.99.0"\nedition = "2024"'
+    )
+    patched = '[target.nvptx64-nvidia-cuda.dependencies]\nbitflags = "2"\n'
+    patched += '[patch.crates-io]\nbitflags = { path = "a" }'
+    crate.write("Cargo.toml", MANIFEST + patched)
+    crate.write("src/helpers/factor.rs", FACTOR)
+    has_built, said = crate.check(CARGO_NET_OFFLINE="false")
+    assert not has_built and "does not reach the GPU" in said, said

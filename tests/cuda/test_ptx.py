@@ -66,7 +66,7 @@ def test_kernels_for_packs_move_16_bytes_and_use_no_local_memory(reports, operat
         pattern = rf"properties for {name}\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
         frame, spilled = map(int, re.search(pattern, reports[name].stderr).groups())
         assert spilled == 0, name
-        # These two take float64 functions from libm, which use the stack for a huge angle or an underflow.
+        # In float64 these two call libm, which uses the stack for a huge angle or an underflow.
         if "f64" not in name or operator not in ["gelu", "kepler"]:
             assert ".local" not in entry, name
             # A panic's message takes a few bytes.
@@ -74,7 +74,7 @@ def test_kernels_for_packs_move_16_bytes_and_use_no_local_memory(reports, operat
 
 
 def test_no_arithmetic_is_left_for_the_assembler_to_fuse():
-    """It may fuse an operation that names no rounding, and a result would then lose the CPU's bits."""
+    """It may fuse an operation that names no rounding, which would change a result's bits."""
     for name, path in MODULES.items():
         assert not re.search(
             r"\b(add|sub|mul|mad|div)\.f(32|64)", path.read_text().replace("red.add", "")

@@ -16,7 +16,7 @@ def dense(dtype):
 
 
 def case(name, rows, n, make):
-    """An example operator as a function of its tensors alone, and some for it. `make` gives floats."""
+    """An example as a function of its tensors alone, and some for it. `make` gives floats."""
     x, other = make(*rows, n), make(*rows, n, seed=1)
     steps = torch.arange(x.numel()).reshape(x.shape)
     labels = steps[..., 0] * 7 % (n + 1) if n else torch.full(rows, 0)

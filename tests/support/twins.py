@@ -86,7 +86,7 @@ def randoms(*shape, dtype=torch.float32, seed=0):
 
 
 def differentiate(function, *inputs, wanted=None, orders=1):
-    """Calls a function and takes its gradient. With two orders, it also takes every other derivative."""
+    """Calls a function and takes its gradient. With two orders, it takes every derivative."""
     wanted = (
         [at for at, it in enumerate(inputs) if it.is_floating_point()] if wanted is None else wanted
     )

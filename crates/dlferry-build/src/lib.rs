@@ -76,6 +76,16 @@ fn build(files: &[PathBuf]) -> Result<()> {
         }
         Some(other) => Err(format!("DLFERRY_GPU must be auto, required or off, and is {other:?}"))?,
     };
+    if !wrapper::is_target_installed()? {
+        let remedy = format!("run `rustup target add {TARGET}`, and build again");
+        if is_required {
+            Err(format!("DLFERRY_GPU=required, but Rust's GPU target is not installed; {remedy}"))?;
+        }
+        println!("cargo::warning=the operators will run only on the CPU; for the GPU, {remedy}");
+        go_without(&format!("without Rust's GPU target; {remedy}"));
+        return Ok(());
+    }
+
     let package = Package::current()?;
     let wrapper = Wrapper::write(&package, files)?;
     // dlferry's own tests run the same kernels on the host, under a double of the driver.
@@ -90,21 +100,12 @@ fn build(files: &[PathBuf]) -> Result<()> {
             twin.map(|thread| thread.join().expect("compiling does not panic")),
         )
     });
-    let Some(text) = text? else {
-        let remedy = format!("run `rustup target add {TARGET}`, and build again");
-        if is_required {
-            Err(format!("DLFERRY_GPU=required, but Rust's GPU target is not installed; {remedy}"))?;
-        }
-        println!("cargo::warning=the operators will run only on the CPU; for the GPU, {remedy}");
-        go_without(&format!("without Rust's GPU target; {remedy}"));
-        return Ok(());
-    };
 
     let folder = package.out_dir.join("dlferry-kernels");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    let modules = ptx::modules(&text)?;
+    let modules = ptx::modules(&text?)?;
     for folder in
         [Some(folder.clone()), setting("DLFERRY_GPU_PTX").map(PathBuf::from)].into_iter().flatten()
     {

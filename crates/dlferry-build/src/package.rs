@@ -1,8 +1,8 @@
 //! What Cargo knows about the package whose build script is running.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,8 @@ pub struct Package {
     /// The crate's root file, such as `src/lib.rs`.
     pub root: PathBuf,
     pub out_dir: PathBuf,
-    pub lock_file: PathBuf,
+    /// The text of its workspace's `Cargo.lock`, if there is one.
+    pub lock: String,
     /// The features that are on.
     pub features: Vec<String>,
     /// A line of a manifest for each dependency that it lists for the GPU.
@@ -43,7 +44,7 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 
 impl Package {
     pub fn current() -> Result<Self> {
-        let folder = Path::new(&from_cargo("CARGO_MANIFEST_DIR")?).canonicalize()?;
+        let folder = PathBuf::from(from_cargo("CARGO_MANIFEST_DIR")?);
         let name = from_cargo("CARGO_PKG_NAME")?;
         let manifest = folder.join("Cargo.toml");
         println!("cargo::rerun-if-changed={}", manifest.display());
@@ -58,7 +59,7 @@ impl Package {
         let package = items(&metadata["packages"]).find(|it| it["name"] == *name);
         let package = package.ok_or("Cargo does not list this package")?;
         // Cargo lists a library before any program.
-        let root = Path::new(text(&package["targets"][0]["src_path"])).canonicalize()?;
+        let root = PathBuf::from(text(&package["targets"][0]["src_path"]));
 
         let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
         let features: Vec<_> = features.split_terminator(',').map(str::to_owned).collect();
@@ -69,17 +70,48 @@ impl Package {
             .collect::<Vec<_>>();
         let for_gpu = items(&package["dependencies"])
             .filter(|it| it["target"] == TARGET && it["kind"].is_null());
+        let lock_file = Path::new(text(&metadata["workspace_root"])).join("Cargo.lock");
+        if lock_file.exists() {
+            println!("cargo::rerun-if-changed={}", lock_file.display());
+        }
         Ok(Self {
             dependencies: for_gpu.filter_map(|it| dependency(it, &enabled)).collect(),
             edition: text(&package["edition"]).to_owned(),
             out_dir: from_cargo("OUT_DIR")?.into(),
-            lock_file: Path::new(text(&metadata["workspace_root"])).join("Cargo.lock"),
+            lock: fs::read_to_string(lock_file).unwrap_or_default(),
             name,
             folder,
             root,
             features,
         })
     }
+
+    /// Fails if the GPU's lock file has a crate from elsewhere than the host's, as a `[patch]` would make it.
+    pub fn expect_same_releases(&self, for_gpu: &str) -> Result<()> {
+        let for_host: Vec<_> = releases(&self.lock).collect();
+        // These two are taken from beside this crate, wherever Cargo has put that.
+        let is_ours =
+            |name: &str| name.contains("\"dlferry-kernel\"") || name.contains("\"dlferry-macros\"");
+        let differs = |it: &Vec<&str>| {
+            !is_ours(it[0]) && !for_host.contains(it) && for_host.iter().any(|own| own[0] == it[0])
+        };
+        match releases(for_gpu).find(differs) {
+            Some(release) => Err(format!(
+                "the GPU would get a crate that the host does not have ({}); a `[patch]` in Cargo.toml does not reach the GPU, so move it to .cargo/config.toml",
+                release.join(", ")
+            ))?,
+            None => Ok(()),
+        }
+    }
+}
+
+/// The lines of a lock file that name each crate, its version and its source.
+fn releases(lock: &str) -> impl Iterator<Item = Vec<&str>> {
+    let is_kept =
+        |line: &&str| ["name =", "version =", "source ="].iter().any(|key| line.starts_with(key));
+    let entries =
+        lock.split("[[package]]").skip(1).map(|entry| entry.split("\n[").next().unwrap_or(entry));
+    entries.map(move |entry| entry.lines().filter(is_kept).collect())
 }
 
 /// A dependency as a manifest states it, unless it is optional and is not turned on. `enabled` has all that

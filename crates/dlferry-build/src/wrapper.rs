@@ -70,12 +70,13 @@ fn module_path(package: &Package, file: &Path) -> Result<Vec<String>> {
         .join(file)
         .canonicalize()
         .map_err(|error| format!("cannot find {shown}: {error}"))?;
-    if file == package.root {
+    let root = package.root.canonicalize()?;
+    if file == root {
         Err(format!(
             "{shown} is the root of the crate, which cannot be compiled for a GPU; move the operators to a module, such as src/operators.rs"
         ))?;
     }
-    let sources = package.root.parent().unwrap_or(&package.folder);
+    let sources = root.parent().unwrap_or(&root);
     let inside = file
         .strip_prefix(sources)
         .map_err(|_| format!("{shown} is not a module under {}", sources.display()))?;
@@ -85,6 +86,28 @@ fn module_path(package: &Package, file: &Path) -> Result<Vec<String>> {
         .map(|name| name.to_string_lossy().into_owned())
         .filter(|name| name != "mod")
         .collect())
+}
+
+fn rustc(arguments: &[&str]) -> Result<String> {
+    let output = Command::new(from_cargo("RUSTC")?).args(arguments).output()?;
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+/// What Cargo adds to the compiler's flags for the GPU. It can name another sysroot.
+fn flags_for_target() -> String {
+    setting("CARGO_TARGET_NVPTX64_NVIDIA_CUDA_RUSTFLAGS").unwrap_or_default()
+}
+
+pub fn is_target_installed() -> Result<bool> {
+    let flags = flags_for_target();
+    let arguments: Vec<_> =
+        flags.split_whitespace().chain(["--print=target-libdir", "--target", TARGET]).collect();
+    let libraries = PathBuf::from(rustc(&arguments)?);
+    let is_installed = libraries.read_dir().is_ok_and(|mut files| files.next().is_some());
+    if let Some(all_targets) = libraries.ancestors().nth(2).filter(|_| !is_installed) {
+        println!("cargo::rerun-if-changed={}", all_targets.display());
+    }
+    Ok(is_installed)
 }
 
 /// Cargo would take a file that is written again for a change.
@@ -123,7 +146,7 @@ impl<'a> Wrapper<'a> {
         };
         let manifest = format!(
             "[workspace]\n\n[package]\nname = \"{name}\"\nedition = \"{}\"\n\n[lib]\npath = \"lib.rs\"\n\n[dependencies]\n\
-             dlferry = {{ package = \"dlferry-kernel\", {source}, default-features = false, features = [\"half\"] }}\n{}\n{PROFILES}",
+             dlferry = {{ package = \"dlferry-kernel\", {source}, default-features = false, features = [\"stand-in\"] }}\n{}\n{PROFILES}",
             package.edition,
             package.dependencies.join("\n"),
         );
@@ -137,13 +160,21 @@ impl<'a> Wrapper<'a> {
         };
         let folder = wrapper.folder();
         fs::create_dir_all(&folder)?;
-        write_if_changed(&folder.join("lib.rs"), &root)?;
         write_if_changed(&folder.join("Cargo.toml"), &manifest)?;
-        // The GPU then gets the very releases of its dependencies that the host has.
-        if package.lock_file.exists() {
-            println!("cargo::rerun-if-changed={}", package.lock_file.display());
-            fs::write(folder.join("Cargo.lock"), fs::read(&package.lock_file)?)?;
+        // The GPU gets the very releases of its dependencies that the host has.
+        if !package.lock.is_empty() {
+            fs::write(folder.join("Cargo.lock"), &package.lock)?;
         }
+        // Cargo remembers a build for each of these, and would take an old one for fresh, but there is only
+        // one file of PTX. So a change of any is made a change of the source.
+        let compiler = rustc(&["-vV"])?;
+        let settings = BuildHasherDefault::<DefaultHasher>::default().hash_one((
+            manifest,
+            &package.lock,
+            compiler,
+            flags_for_target(),
+        ));
+        write_if_changed(&folder.join("lib.rs"), &format!("{root}// {settings:x}\n"))?;
         Ok(wrapper)
     }
 
@@ -197,24 +228,13 @@ impl<'a> Wrapper<'a> {
         Ok(cargo)
     }
 
-    /// The PTX of all the kernels, or `None` if the target is not installed.
-    pub fn compile_for_gpu(&self) -> Result<Option<String>> {
-        setting("CARGO_TARGET_NVPTX64_NVIDIA_CUDA_RUSTFLAGS");
+    /// The PTX of all the kernels.
+    pub fn compile_for_gpu(&self) -> Result<String> {
         let ptx = self.folder().join("kernels.ptx");
         // Every GPU since 2018 runs code for this one.
         let mut cargo = self.cargo(TARGET, "gpu", "staticlib", &["-Ctarget-cpu=sm_75"])?;
         let output = cargo.arg(format!("--emit=asm={}", ptx.display())).args(UNROLLING).output()?;
         let errors = String::from_utf8_lossy(&output.stderr);
-        if errors.contains("can't find crate for `core`") {
-            // Adding a target changes this folder.
-            let sysroot =
-                Command::new(from_cargo("RUSTC")?).arg("--print=sysroot").output()?.stdout;
-            println!(
-                "cargo::rerun-if-changed={}/lib/rustlib",
-                String::from_utf8_lossy(&sysroot).trim()
-            );
-            return Ok(None);
-        }
         if !output.status.success() {
             Err(format!("the operators do not compile for the GPU:\n{errors}\n{ADVICE}"))?;
         }
@@ -228,7 +248,9 @@ impl<'a> Wrapper<'a> {
                 println!("cargo::rerun-if-changed={source}");
             }
         }
-        Ok(Some(fs::read_to_string(ptx)?))
+        self.package
+            .expect_same_releases(&fs::read_to_string(self.folder().join("Cargo.lock"))?)?;
+        Ok(fs::read_to_string(ptx)?)
     }
 
     /// Compiles the same kernels for the host, as a library in `folder`.

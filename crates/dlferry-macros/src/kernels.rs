@@ -66,7 +66,9 @@ fn floats() -> Vec<Element> {
 pub fn fingerprint(options: &proc_macro::TokenStream, item: &proc_macro::TokenStream) -> u32 {
     let span = proc_macro::Span::call_site();
     let file = span.local_file().and_then(|file| file.canonicalize().ok()).unwrap_or_default();
-    let package = env::var_os("DLFERRY_GPU_PACKAGE").unwrap_or_default();
+    let package = env::var_os("DLFERRY_GPU_PACKAGE")
+        .and_then(|it| PathBuf::from(it).canonicalize().ok())
+        .unwrap_or_default();
     let place = (file.strip_prefix(package).unwrap_or(&file), span.line(), span.column());
     BuildHasherDefault::<DefaultHasher>::default().hash_one((
         place,

@@ -232,13 +232,13 @@ pub struct XLA_FFI_CallFrame {
 impl XLA_FFI_CallFrame {
     /// Says whether XLA only asks what the handler is, and if so tells it.
     ///
-    /// XLA captures a handler in its command buffers only if `is_capturable` is set. The handler must then
+    /// XLA captures a handler in its command buffers only if `is_capturable` says so. The handler must then
     /// do nothing but launch kernels: it must not allocate, and a replay would not repeat an upload.
     ///
     /// # Safety
     /// The frame must be XLA's, in a call that has not returned.
     #[inline]
-    pub unsafe fn answer_query(&self, is_capturable: bool) -> bool {
+    pub unsafe fn answer_query(&self, is_capturable: impl FnOnce() -> bool) -> bool {
         let extension = self.extension_start;
         // SAFETY: an extension starts with its type, and this type has metadata for us to fill in.
         unsafe {
@@ -248,7 +248,7 @@ impl XLA_FFI_CallFrame {
             let metadata = (*extension.cast::<XLA_FFI_Metadata_Extension>()).metadata;
             let theirs = if self.api.is_null() { 0 } else { (*self.api).api_version.minor_version };
             (*metadata).traits =
-                if is_capturable { HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE } else { 0 };
+                if is_capturable() { HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE } else { 0 };
             (*metadata).api_version = XLA_FFI_Api_Version {
                 struct_size: size_of::<XLA_FFI_Api_Version>(),
                 extension_start: null_mut(),

@@ -1,4 +1,4 @@
-"""An operator's own kernels in each framework: its streams, its allocator, its graphs and its errors."""
+"""An operator's own kernels in each framework: its streams, allocator, graphs and errors."""
 
 import subprocess
 import sys
@@ -65,7 +65,7 @@ def with_gradients(function):
 
 
 def jax_case(name, dtype=torch.float32):
-    """A function that takes an example's gradient if it has one on a GPU, and its inputs on the CPU."""
+    """An example, with its gradient if it has one on a GPU, and its inputs on the CPU."""
     function, *inputs = case(name, (3, 11), 24, dense(dtype))
     inputs = [it.int() if it.dtype == torch.int64 else it for it in inputs]
     if name in WITHOUT_A_GRADIENT:
@@ -107,6 +107,33 @@ def test_xla_captures_kernels_and_their_workspace_in_a_command_buffer():
         kept.append([*map(in_jax, own)])
         assert_close(captured(*kept[-1]), jax.jit(function)(*[in_jax(it, "cpu") for it in own]))
     assert not double or double.graph_launches.value >= graphs + 5
+
+
+def test_a_block_that_is_only_xlas_padding_is_skipped():
+    """XLA pads only between several GPUs, so the handler is called here as it would be then."""
+    logits, labels = randoms(3, 2, 8), torch.tensor([[0, 1], [-7, 99], [2, 3]]).int()
+    ops.cross_entropy(in_jax(logits[0]), in_jax(labels[0]))
+    call = jax.ffi.ffi_call(
+        "dlferry_operators.cross_entropy.allocating", jax.ShapeDtypeStruct((3, 2), "float32")
+    )
+    liveness, has_liveness = torch.tensor([2, 0, 1]).int(), 0b10
+    losses = call(*map(in_jax, [logits, labels, liveness]), words=np.int64([0, has_liveness, -100]))
+    assert_close(np.asarray(losses)[::2], ops.cross_entropy(logits[::2], labels[::2]).numpy())
+
+
+def test_a_recursive_kernel_is_loaded_outside_any_capture():
+    x = randoms(3, 333).abs()
+    if double:
+        twin, refusal = to_gpu(x), pytest.raises(BufferError, match="call it once before")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), refusal:
+            probe.gamma_of_median(twin, 300)
+    function = jax.jit(
+        lambda x: probe.gamma_of_median(x, 300),
+        compiler_options={"xla_gpu_graph_min_graph_size": 1},
+    )
+    for _ in range(3):
+        assert_close(function(in_jax(x)), probe.gamma_of_median(x.numpy(), 300))
+    assert not double or double.stack_limit.value == 8192
 
 
 def test_a_program_with_symbolic_shapes_asks_xla_for_its_workspace():
@@ -291,7 +318,8 @@ if sys.argv[2:]:
 import dlferry, dlferry_operators as ops, dlferry_probe_operators as probe, numpy as np
 
 def gpu(values, dtype):
-    return dlferry.from_dlpack(dlferry.from_dlpack(np.array(values, dtype)).__dlpack__(dl_device=(2, 0), max_version=(1, 0)))
+    on_host = dlferry.from_dlpack(np.array(values, dtype))
+    return dlferry.from_dlpack(on_host.__dlpack__(dl_device=(2, 0), max_version=(1, 0)))
 
 result = eval(sys.argv[1])
 print("queued", flush=True)

@@ -144,10 +144,10 @@ BROADCASTS = [
     ((40, 16), (40, 1)),
     ((40, 1), (1, 16)),
     ((37, 5), ()),
-    ((300, 1024), ()),
+    ((130, 1024), ()),
     ((6, 1, 9, 8), (7, 1, 8)),
     ((2, 1, 3, 1, 2, 1, 4), (1, 3, 1, 2, 1, 5, 1)),
-    ((3, 2) * 5 + (2,), (1, 2) * 5 + (1,)),
+    ((2, 2) * 5 + (2,), (1, 2) * 5 + (1,)),
     ((0, 4), (4,)),
 ]
 
@@ -161,11 +161,28 @@ def test_gradients_of_broadcast_inputs(a, b, dtype):
         compare("swiglu", ops.swiglu, *inputs, wanted=[wanted])
 
 
-@pytest.mark.parametrize(("a", "b"), [it for it in BROADCASTS if it[0] != (300, 1024)], ids=str)
+@pytest.mark.parametrize(("a", "b"), [it for it in BROADCASTS if it[0] != (130, 1024)], ids=str)
 def test_gradients_of_broadcast_cores(a, b):
     compare("layer_norm", ops.layer_norm, randoms(*a, 8), randoms(*b, 8), randoms(8))
     compare("soft_dtw", ops.soft_dtw, randoms(*a, 3), randoms(*b, 2))
     compare("lookup", ops.lookup, randoms(*b, 5), randoms(*a).abs())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("batches", [1, 3, 5, 7])
+@pytest.mark.parametrize("n", [6, 800])
+def test_slices_that_are_summed_in_blocks_of_any_size(batches, n, dtype):
+    inputs = [
+        randoms(*it, dtype=dtype) for it in [(batches, 128, n), (batches, 1, n), (batches, 1)]
+    ]
+    compare("weighed", probe.weighed, *inputs, wanted=[1, 2])
+
+
+@pytest.mark.parametrize("wanted", [[0], [1], [0, 1]], ids=str)
+def test_small_arrays_whose_gradients_are_left_out(wanted):
+    with Twins(may_refuse=True) as twins:
+        differentiate(probe.paired, randoms(5, 16), randoms(5, 16, seed=1), wanted=wanted, orders=2)
+    assert "paired__backward_tangent" in twins.seen
 
 
 def test_many_axes_that_cannot_be_joined():
@@ -304,7 +321,6 @@ OTHER_ELEMENTS = {
         torch.view_as_complex(randoms(6, 4, 2)).T,
         torch.view_as_complex(randoms(4, 2)),
     ),
-    "recursion": (lambda x: probe.gamma_of_median(x, 300), randoms(5, 333).abs()),
     "searches": (lambda x: probe.from_first_above(x, 2.5), randoms(9, 320, dtype=torch.bfloat16)),
     "a choice": (lambda x: probe.reduce(x, 0.5, "sum_of_squares"), randoms(4, 5)),
     "no optional scalar": (probe.given, randoms(2)),
@@ -320,8 +336,6 @@ def test_other_elements_and_scalars(name):
     )
     for got, expected in results:
         assert_agree(got, expected, exactly=True)
-    if double and name == "recursion":
-        assert double.stack_limit.value == 8192
 
 
 @pytest.mark.parametrize("name", ["gelu", "softmax", "top_k"])

@@ -500,7 +500,12 @@ int cuFuncGetAttribute(int *value, int attribute, Module *function) {
 }
 
 int cuCtxGetLimit(size_t *value, int limit) { return *value = fake_stack_limit, limit ? INVALID : OK; }
-int cuCtxSetLimit(int limit, size_t value) { return fake_stack_limit = value, limit ? INVALID : OK; }
+
+int cuCtxSetLimit(int limit, size_t value) {
+    LOCKED;
+    if (is_any_capturing(0)) return FAULT("a new limit ruined a capture\n"), IN_CAPTURE;
+    return fake_stack_limit = value, limit ? INVALID : OK;
+}
 
 int cuLaunchKernel(Module *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared, Stream *stream, void **given,

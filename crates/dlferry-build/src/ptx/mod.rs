@@ -57,12 +57,12 @@ pub fn modules(text: &str) -> Result<Vec<Module>> {
 impl<'a> Program<'a> {
     fn module(&self, header: &str, kernel: &'a Item) -> Result<Module> {
         let mut called = HashSet::new();
-        let is_recursive = self.recurses(&kernel.name, &mut Vec::new(), &mut called);
+        let recurses = self.recurses(&kernel.name, &mut Vec::new(), &mut called);
+        let calls_by_address = called.iter().any(|it| it.starts_with('%'));
+        let is_recursive = recurses || calls_by_address;
         // A panic takes the address of each function that would format its message, and never calls one.
         let is_idle = |item: &Item| {
-            item.kind == Kind::Definition
-                && !called.contains(&*item.name)
-                && !called.iter().any(|it| it.starts_with('%'))
+            item.kind == Kind::Definition && !called.contains(&*item.name) && !calls_by_address
         };
         let text_of = |item: &'a Item| if is_idle(item) { item.head() } else { &item.text };
         let mut used = HashSet::from([&*kernel.name]);

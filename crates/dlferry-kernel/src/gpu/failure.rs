@@ -4,7 +4,7 @@
 
 use core::fmt::{self, Display};
 use core::panic::{Location, PanicInfo};
-use core::sync::atomic::AtomicBool;
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::machine;
@@ -74,11 +74,11 @@ fn panic(info: &PanicInfo<'_>) -> ! {
 #[inline(never)]
 pub(super) fn fail(message: &str, location: &Location<'_>) -> ! {
     const MOST: usize = 255;
-    static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+    static HAS_FAILED: AtomicU32 = AtomicU32::new(0);
     // The driver needs strings that end with a zero, which Rust's do not.
     static mut TEXTS: [[u8; MOST + 1]; 2] = [[0; _]; _];
 
-    if !HAS_FAILED.swap(true, Relaxed) {
+    if HAS_FAILED.swap(1, Relaxed) == 0 {
         let copy = |place: usize, text: &str| {
             let start = (&raw mut TEXTS).cast::<[u8; MOST + 1]>().wrapping_add(place).cast::<u8>();
             // The end of a long path says more than its start.

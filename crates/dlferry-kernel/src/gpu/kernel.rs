@@ -93,6 +93,10 @@ unsafe fn run_rounds<
         schedule.fingerprint == const { W::INTERFACE.fingerprint },
         "the operator's parameters have other types on the GPU than on the host",
     );
+    // SAFETY: the host has checked the liveness. Every thread gets the same answer.
+    if !unsafe { schedule.liveness.is_live() } {
+        return;
+    }
     let mut scalars = [ScalarValue::Absent; SCALARS];
     unrolled!(AT in 0..SCALARS => {
         let (kind, is_optional) = const { if AT < SCALARS { Some(W::SCALARS[AT]) } else { None } }.unwrap();
@@ -183,14 +187,13 @@ fn known<W: Work, V: Variant>(mut place: Place, at: usize, number: usize) -> Pla
         }
         _ => Access::Strided,
     };
-    if !parameter.is_generic {
-        place.format = Format::Native;
+    let packs = V::PACKS.filter(|_| interface.is_in_packs(at));
+    // A unit of 16 bits has a format only so that it can be added to totals.
+    if parameter.unit != size_of::<u16>() && (packs.is_some() || !parameter.is_generic) {
+        place.format = parameter.format(packs.unwrap_or(Format::Native));
     }
-    if let (Some(format), true) = (V::PACKS, interface.is_in_packs(at)) {
-        place.format = parameter.format(format);
-        if parameter.holding == Holding::Row || role.is_written {
-            place.step = 1;
-        }
+    if packs.is_some() && (parameter.holding == Holding::Row || role.is_written) {
+        place.step = 1;
     }
     place
 }

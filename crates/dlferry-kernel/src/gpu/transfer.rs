@@ -33,6 +33,10 @@ impl Transfer {
 // SAFETY: no other symbol has this prefix.
 #[unsafe(export_name = "dlferry_kernel_transfer")]
 unsafe extern "C" fn transfer(it: Transfer) {
+    // SAFETY: the host has checked the liveness. Every thread gets the same answer.
+    if !unsafe { it.liveness.is_live() } {
+        return;
+    }
     let results = block_size() >> it.sharing_shift;
     let sharers = 1 << it.sharing_shift;
     let share = thread() >> results.trailing_zeros();

@@ -5,7 +5,7 @@
 use super::failure::expect;
 use super::machine::{narrow_to_half, widen_half};
 use crate::cast::{decode_bfloat16, encode_bfloat16, round_to_odd};
-use crate::launch::{Scalar, ValueType};
+use crate::launch::{Liveness, Scalar, ValueType};
 use crate::scalar::{ScalarKind, ScalarValue};
 
 impl ValueType {
@@ -81,6 +81,16 @@ impl ValueType {
                 _ => *(address as *mut i64) = value,
             }
         }
+    }
+}
+
+impl Liveness {
+    /// # Safety
+    /// The address must be 0, or that of an aligned `i32`.
+    #[inline(always)]
+    pub(super) unsafe fn is_live(self) -> bool {
+        // SAFETY: an address that is not 0 has such a value.
+        self.0 == 0 || unsafe { *(self.0 as *const i32) } > 0
     }
 }
 

@@ -57,13 +57,12 @@ impl<const N: usize> Fixed<N> {
     /// An element's place in the slice. It is past the end if any index is out of bounds.
     #[inline(always)]
     fn offset(self, index: impl IndexFor<N>) -> usize {
-        let indices = index.indices();
         let mut offset = 0_usize;
-        for axis in 0..N {
-            if indices[axis] >= self.0[axis] {
+        for (index, len) in index.indices().into_iter().zip(self.0) {
+            if index >= len {
                 return usize::MAX;
             }
-            offset = offset * self.0[axis] + indices[axis];
+            offset = offset * len + index;
         }
         offset
     }

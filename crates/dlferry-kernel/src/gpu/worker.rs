@@ -92,7 +92,7 @@ impl Worker {
             Access::Ones => (one.cast_mut(), Content::Values),
             Access::Absent => (place.start as *mut u8, Content::Absent),
         };
-        let format = if unit == size_of::<f32>() { place.format } else { Format::Native };
+        let format = if unit <= size_of::<f32>() { place.format } else { Format::Native };
         Plane { start, format, content, step: place.step }
     }
 }

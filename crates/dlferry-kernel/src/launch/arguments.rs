@@ -1,6 +1,6 @@
 //! The argument of an operator's kernel. Every part is whole words, so the host can write it as a list.
 
-use super::{Divisor, ValueType};
+use super::{Divisor, Liveness, ValueType};
 use crate::memory::Format;
 
 /// The most leading axes in one launch, once neighbours have been joined.
@@ -29,6 +29,7 @@ pub struct Arguments<const SCALARS: usize, const PARAMETERS: usize, const PLACES
 pub struct Schedule {
     /// That of the [`Interface`](super::Interface) which the host has followed.
     pub fingerprint: u64,
+    pub liveness: Liveness,
     /// This launch has the workers from the first of these numbers up to the second.
     pub first_worker: usize,
     pub workers: usize,

@@ -27,6 +27,16 @@ pub const LARGEST_BLOCK: u32 = 1024;
 /// The bytes at the start of shared memory, through which the warps of a block exchange values.
 pub const EXCHANGE_BYTES: usize = (LARGEST_BLOCK / WARP) as usize * size_of::<f64>();
 
+/// The address of an `i32` on the device, unless it is 0. A kernel does nothing unless that is positive. XLA
+/// can pad a call that it shares between devices, and a function could fail on the padding.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Liveness(pub usize);
+
+impl Liveness {
+    pub const ALWAYS: Self = Self(0);
+}
+
 /// A length, with the numbers that turn division by it into multiplication. A GPU has no instruction
 /// that divides integers.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! The argument of the kernel that gathers, converts and sums. It serves what an operator's kernel cannot
 //! read or write where it lies, and it adds up the workers' totals.
 
-use super::Divisor;
+use super::{Divisor, Liveness};
 
 /// The most axes in one launch.
 pub const TRANSFER_AXES: usize = 8;
@@ -47,6 +47,7 @@ pub struct TransferAxis {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Transfer {
+    pub liveness: Liveness,
     pub from: usize,
     pub to: usize,
     /// The number of values that are written.

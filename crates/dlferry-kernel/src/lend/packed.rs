@@ -99,10 +99,10 @@ pub unsafe fn call_packed<'a, T: Number, C: Callable<T>>(
     unsafe { call(function, packed, context) }?;
     unrolled!(AT in 0..C::List::COUNT => {
         if const { C::List::OUTLINES[AT].is_packed::<T>() && C::List::OUTLINES[AT].is_written } {
-            let Source { planes, gradient, .. } = sources(AT);
+            let Source { is_present, planes, gradient, .. } = sources(AT);
             let (start, count) = room(AT);
             // Scratch has neither.
-            if planes[0].is_present() || gradient.is_present() {
+            if is_present && (planes[0].is_present() || gradient.is_present()) {
                 for index in 0..count {
                     // SAFETY: the call has set every element of the result.
                     write(AT, index, unsafe { start.add(index).read() });

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use core::mem::{transmute_copy, zeroed};
+use core::ops::Add;
 
 use super::{Content, Format, Plane, Planes, Stored};
 use crate::cast::{decode_bfloat16, encode_bfloat16};
@@ -99,15 +100,34 @@ fn converted<E: Copy + Default>(chunk: Chunk, convert: impl Fn(usize) -> E) -> [
     lanes
 }
 
+/// # Safety
+/// The plane must hold the chunk as totals of `F`.
+#[inline(always)]
+unsafe fn add<F: Copy + Default + Add<Output = F>>(plane: Plane, chunk: Chunk, lanes: [F; LANES]) {
+    // SAFETY: the plane holds the chunk, and totals can be read and written.
+    unsafe {
+        let totals = load::<F>(plane, chunk);
+        store(
+            plane,
+            chunk,
+            converted(
+                chunk,
+                #[inline(always)]
+                |lane| totals[lane] + lanes[lane],
+            ),
+        );
+    }
+}
+
 /// The chunk of one value.
 #[inline(always)]
 fn single(index: usize) -> Chunk {
     Chunk { start: index, width: 1, vectors: Vectors::ALONE }
 }
 
-/// Implements [`Stored`]. Only floats can be added to totals, and only `f32` can be narrow.
+/// Implements [`Stored`]. Only floats can be added to totals, of which `u16` may have the bits, and only `f32` can be narrow.
 macro_rules! stored {
-    ($($element:ty $(: $totals:ident $(, $narrow:ident)?)?;)*) => {$(
+    ($($element:ty $(: $add:path $(, $narrow:ident)?)?;)*) => {$(
         // SAFETY: each function touches only the values that it is asked for, in the plane's format.
         unsafe impl Stored for $element {
             crate::lanes_in_an_array!();
@@ -142,10 +162,7 @@ macro_rules! stored {
                 unsafe {
                     match (plane.content, plane.format) {
                         (Content::Absent, _) => {}
-                        $((Content::$totals, _) => {
-                            let totals = load::<Self>(plane, chunk);
-                            store(plane, chunk, converted(chunk, #[inline(always)] |lane| totals[lane] + lanes[lane]));
-                        }
+                        $((Content::Totals, _) => $add(plane, chunk, lanes),
                         $((_, Format::Half | Format::Bfloat) => $narrow::store(plane, chunk, lanes),)?)?
                         _ => store(plane, chunk, lanes),
                     }
@@ -156,9 +173,12 @@ macro_rules! stored {
 }
 
 stored! {
-    crate::Bool; i8; i16; i32; i64; isize; u8; u16; u32; u64; usize; half::f16; half::bf16;
-    f32: Totals, narrow;
-    f64: Totals;
+    crate::Bool; i8; i16; i32; i64; isize; u8; u32; u64; usize;
+    u16: narrow::add;
+    half::f16: narrow::add;
+    half::bf16: narrow::add;
+    f32: add, narrow;
+    f64: add;
 }
 
 /// Values of `f32` that are stored in 16 bits.
@@ -169,8 +189,26 @@ mod narrow {
     /// The plane must hold the chunk in its format, which is narrow.
     #[inline(always)]
     pub unsafe fn load(plane: Plane, chunk: Chunk) -> [f32; LANES] {
-        // SAFETY: both narrow formats are stored as 16 bits. Two of those are laid out as a word.
-        let words: [u32; LANES / 2] = unsafe { transmute_copy(&super::load::<u16>(plane, chunk)) };
+        // SAFETY: both narrow formats are stored as 16 bits.
+        unsafe { widened(plane, chunk, super::load::<u16>(plane, chunk)) }
+    }
+
+    /// Adds floats of 16 bits, which have the plane's format, to its totals of `f32`.
+    ///
+    /// # Safety
+    /// The plane must hold the chunk as such totals, and `E` must have 16 bits.
+    #[inline(always)]
+    pub unsafe fn add<E>(plane: Plane, chunk: Chunk, codes: [E; LANES]) {
+        // SAFETY: the codes have 16 bits, and the plane holds the totals.
+        unsafe { super::add(plane, chunk, widened(plane, chunk, codes)) }
+    }
+
+    /// # Safety
+    /// `E` must have 16 bits.
+    #[inline(always)]
+    unsafe fn widened<E>(plane: Plane, chunk: Chunk, codes: [E; LANES]) -> [f32; LANES] {
+        // SAFETY: two codes of 16 bits are laid out as a word.
+        let words: [u32; LANES / 2] = unsafe { transmute_copy(&codes) };
         converted(
             chunk,
             #[inline(always)]

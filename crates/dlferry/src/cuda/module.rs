@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUfunction_attribute, CUlimit, CUresult};
 use cudarc::driver::{CudaContext, result};
 
-use super::streams::{Gpu, handle};
+use super::streams::{Capture, Gpu, handle};
 use crate::Stream;
 use crate::error::{Result, bail};
 
@@ -61,31 +61,30 @@ impl Module {
         Self { name, text, loaded: OnceLock::new() }
     }
 
+    pub(crate) fn is_recursive(&self) -> bool {
+        self.text.to_bytes().starts_with(RECURSIVE)
+    }
+
+    /// The kernel on a device, for a launch on `stream`.
     #[inline]
-    pub(crate) fn on(&self, gpu: &Gpu) -> Result<&Loaded> {
+    pub(crate) fn on(&self, gpu: &Gpu, stream: Stream) -> Result<&Loaded> {
         let id = gpu.context().ordinal();
         match self.loaded.get().and_then(|devices| devices[id].get()) {
             Some(loaded) => Ok(loaded),
-            None => self.load(gpu),
+            None => self.load(gpu, stream),
         }
     }
 
     #[cold]
-    fn load(&self, gpu: &Gpu) -> Result<&Loaded> {
+    fn load(&self, gpu: &Gpu, stream: Stream) -> Result<&Loaded> {
+        if self.is_recursive() {
+            gpu.enlarge_stack(stream)?;
+        }
         let count = CudaContext::device_count()?;
         let devices = self.loaded.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect());
         // A kernel's first call can come in a capture, as it does in XLA's command buffers.
-        // SAFETY: a `Gpu` has made its device current. The text and the name are those of one kernel, and
-        // each place that is passed has the type that the driver writes.
+        // SAFETY: a `Gpu` has made its device current. The text and the name are those of one kernel.
         let loaded = gpu.despite_captures(|| unsafe {
-            if self.text.to_bytes().starts_with(RECURSIVE) {
-                let mut bytes = 0;
-                sys::cuCtxGetLimit(&mut bytes, CUlimit::CU_LIMIT_STACK_SIZE).result()?;
-                if bytes < RECURSIVE_STACK_BYTES {
-                    sys::cuCtxSetLimit(CUlimit::CU_LIMIT_STACK_SIZE, RECURSIVE_STACK_BYTES)
-                        .result()?;
-                }
-            }
             let module = result::module::load_data(self.text.as_ptr().cast())?;
             let function = result::module::get_function(module, self.name.to_owned())?;
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
@@ -117,6 +116,25 @@ impl Module {
 }
 
 impl Gpu {
+    /// Gives each thread of this device the stack for a kernel that recurses. That waits for the device.
+    fn enlarge_stack(&self, stream: Stream) -> Result<()> {
+        let limit = CUlimit::CU_LIMIT_STACK_SIZE;
+        let mut bytes = 0;
+        // SAFETY: a `Gpu` has made its device current, and `bytes` is a place for the answer.
+        self.despite_captures(|| unsafe { sys::cuCtxGetLimit(&mut bytes, limit) }).result()?;
+        if bytes >= RECURSIVE_STACK_BYTES {
+            return Ok(());
+        }
+        if self.capture(stream)? != Capture::None {
+            bail!(
+                Unsupported,
+                "the function is recursive, and its first call on a GPU cannot be in a graph capture; call it once before"
+            );
+        }
+        // SAFETY: a `Gpu` has made its device current, and a larger stack harms no other kernel.
+        Ok(unsafe { sys::cuCtxSetLimit(limit, RECURSIVE_STACK_BYTES) }.result()?)
+    }
+
     /// Queues a kernel of this device.
     ///
     /// # Safety

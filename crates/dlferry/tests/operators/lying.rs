@@ -18,7 +18,7 @@ impl<L: FormList<i32>> Body<i32> for Lying<L> {
     const OUTLINES: [Outline; MOST_PARAMETERS] = <trace as Body<i32>>::OUTLINES;
 
     fn with_scalars(_: &[ScalarValue]) -> impl Callable<i32, List: FormList<i32>, Error = Error> {
-        callable::<i32, L>(|_| Ok(()))
+        callable::<i32, L, _>(|_| Ok(()))
     }
 }
 

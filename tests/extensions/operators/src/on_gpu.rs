@@ -62,6 +62,40 @@ fn roomy_backward(
     (*grad_x, *grad_y) = (room[size - 1] * y, room[size - 1] * x);
 }
 
+/// Slices whose gradients are written whole, and a function that sees floats of 16 bits as they are.
+#[op("(n), (n), () -> (n)", backward = weighed_backward, types = [f32, dlferry::f16, dlferry::bf16])]
+fn weighed<T: Float>(x: &[T], w: &[T], shift: T, y: &mut [T]) {
+    y.iter_mut().zip(x).zip(w).for_each(|((y, &x), &w)| *y = x * w + shift);
+}
+
+#[backward]
+fn weighed_backward<T: Float>(x: &[T], grad_y: &[T], grad_w: &mut [T], grad_shift: &mut T) {
+    grad_w.iter_mut().zip(x).zip(grad_y).for_each(|((own, &x), &grad)| *own = x * grad);
+    *grad_shift = grad_y.iter().copied().sum();
+}
+
+/// Arrays that are too many for the stack in a derivative, and whose gradients can be left out.
+#[op("(16), (16) -> (16)", backward = paired_backward, types = [f32])]
+fn paired<T: Number>(a: &[T; 16], b: &[T; 16], y: &mut [T; 16]) {
+    *y = core::array::from_fn(|at| a[at] * a[at] * b[at]);
+}
+
+#[backward]
+fn paired_backward<T: Number>(
+    a: &[T; 16],
+    b: &[T; 16],
+    grad_y: &[T; 16],
+    grad_a: Option<&mut [T; 16]>,
+    grad_b: Option<&mut [T; 16]>,
+) {
+    if let Some(grad_a) = grad_a {
+        *grad_a = core::array::from_fn(|at| (a[at] + a[at]) * b[at] * grad_y[at]);
+    }
+    if let Some(grad_b) = grad_b {
+        *grad_b = core::array::from_fn(|at| a[at] * a[at] * grad_y[at]);
+    }
+}
+
 /// It allocates, so it stays on the CPU.
 #[op("(n) -> (n)", cpu_only, not_differentiable)]
 fn reversed(x: &[f32], y: &mut [f32]) {
@@ -98,9 +132,11 @@ pub fn add_to(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult
     add_operator::<gamma_of_median>(module)?;
     add_operator::<halved>(module)?;
     add_operator::<masked>(module)?;
+    add_operator::<paired>(module)?;
     add_operator::<reversed>(module)?;
     add_operator::<roomy>(module)?;
     add_operator::<rotated>(module)?;
     add_operator::<take>(module)?;
-    add_operator::<two_faced>(module)
+    add_operator::<two_faced>(module)?;
+    add_operator::<weighed>(module)
 }

@@ -7,6 +7,7 @@
 use dlferry_kernel::launch::{
     EXCHANGE_BYTES, Holding, Interface, Kind, MOST_VIEW_AXES, Parameter, WARP,
 };
+use dlferry_kernel::lend::MOST_PARAMETERS;
 use dlferry_kernel::memory::Format;
 
 use super::array::{Array, Axis, is_float};
@@ -19,6 +20,10 @@ use crate::op::definition::Wire;
 use crate::op::host::PerTensor;
 use crate::op::shapes::Lengths;
 use crate::op::sources::unsuited;
+
+/// What is left of a block's shared memory, if each room is padded for its alignment.
+pub(super) const SHARED_BYTES_FOR_ROOMS: usize =
+    SHARED_BYTES - EXCHANGE_BYTES - MOST_PARAMETERS * align_of::<u128>();
 
 /// One of the function's tensors that has memory.
 pub(super) struct Bound {
@@ -201,9 +206,7 @@ impl Binding {
     fn share_out_rooms(&mut self, call: &GpuCall<'_>) -> Result<()> {
         let has_sums = self.written().any(|(_, it)| it.summed != 0);
         let innermost = self.leading.iter().position(|&len| len > 1);
-        let padding = self.interface.count * align_of::<u128>();
-        let mut free =
-            (SHARED_BYTES - EXCHANGE_BYTES - padding) / self.calls().clamp(1, WARP as usize);
+        let mut free = SHARED_BYTES_FOR_ROOMS / self.calls().clamp(1, WARP as usize);
         for are_needed in [true, false] {
             for (at, lodged) in
                 self.parameters.iter_mut().enumerate().filter(|(_, it)| it.is_present)

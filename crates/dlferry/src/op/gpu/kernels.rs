@@ -43,13 +43,13 @@ impl Kernel {
 macro_rules! __include_kernels {
     ($(($name:literal, $file:literal, $body:ty, $seen:ty, $pass:expr, [$($held:ty),*], $is_for_packs:literal)),*) => {
         || {
-            use $crate::__private::op::{Kernel, Module};
+            use $crate::__private::op as __op;
 
-            static KERNELS: [Kernel; <[&str]>::len(&[$($name),*])] = [$(
+            static KERNELS: [__op::Kernel; <[&str]>::len(&[$($name),*])] = [$(
                 // SAFETY: the name has a hash of the function, and says which of its kernels this is.
                 unsafe {
-                    let module = Module::new(concat!($name, "\0"), concat!(include_str!($file), "\0"));
-                    Kernel::new::<$body, $seen>(module, $pass, const { &[$($crate::DType::of::<$held>()),*] }, $is_for_packs)
+                    let module = __op::Module::new(concat!($name, "\0"), concat!(include_str!($file), "\0"));
+                    __op::Kernel::new::<$body, $seen>(module, $pass, const { &[$($crate::DType::of::<$held>()),*] }, $is_for_packs)
                 }
             ),*];
             &KERNELS
@@ -101,6 +101,15 @@ impl Function {
                 && it.interface.pass == self.pass
                 && instance.dtype.is_none_or(|dtype| it.dtypes.contains(&dtype))
         })
+    }
+}
+
+impl Definition {
+    pub(crate) fn has_recursive_kernel(&self) -> bool {
+        let functions = self.derivatives().iter().flatten().chain([&self.forward]);
+        functions
+            .flat_map(|function| (function.kernels)())
+            .any(|kernel| kernel.module.is_recursive())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use arrayvec::ArrayVec;
 use dlferry_kernel::launch::{
-    Core, Interface, MOST_ARGUMENT_BYTES, Place, Scalar, Schedule, Transfer, ValueType,
+    Core, Interface, Liveness, MOST_ARGUMENT_BYTES, Place, Scalar, Schedule, Transfer, ValueType,
 };
 use dlferry_kernel::memory::Format;
 
@@ -49,6 +49,7 @@ pub(crate) struct GpuCall<'a> {
     pub scalars: &'a [GpuScalar],
     /// Whether an accumulator must do without atomic additions, whose order varies.
     pub is_deterministic: bool,
+    pub liveness: Liveness,
 }
 
 /// One launch of an operator's kernel.
@@ -102,7 +103,7 @@ impl GpuCall<'_> {
     /// Queues the call. If it needs a workspace, `allocate` is asked once for the address of so many bytes.
     ///
     /// # Safety
-    /// Work on the stream must be able to read each input and scalar, and to write each result and the
+    /// Work on the stream must be able to read each input, each scalar and the liveness, and to write each result and the
     /// workspace. Nothing else may touch those that are written. They must not overlap each other or themselves.
     /// A result can overlap an input only if its role says so, or if each value replaces the one that it is
     /// computed from.
@@ -134,14 +135,11 @@ impl GpuCall<'_> {
                 match step {
                     &Step::Zero { address, bytes } => gpu.zero(address, bytes, stream)?,
                     Step::Transfer(argument, grid) => {
-                        gpu.launch(
-                            self.transfer_kernel()?.0.on(gpu)?,
-                            *grid,
-                            stream,
-                            (&raw const **argument).cast(),
-                        )?;
+                        let kernel = self.transfer_kernel()?.0.on(gpu, stream)?;
+                        let argument = Transfer { liveness: self.liveness, ..**argument };
+                        gpu.launch(kernel, *grid, stream, (&raw const argument).cast())?;
                     }
-                    Step::Launch(launch) => launch.queue(gpu, stream, &scalars)?,
+                    Step::Launch(launch) => launch.queue(gpu, stream, &scalars, self.liveness)?,
                 }
             }
         }
@@ -271,9 +269,16 @@ impl Launch {
     /// # Safety
     /// Work on the stream must be able to use the memory that the places and the scalars name, as the kernel
     /// does. The device must be current.
-    unsafe fn queue(&self, gpu: &Gpu, stream: Stream, scalars: &[Scalar]) -> Result<()> {
-        let kernel = self.kernel.module.on(gpu)?;
-        let (mut schedule, mut grid) = (self.schedule, self.grid);
+    unsafe fn queue(
+        &self,
+        gpu: &Gpu,
+        stream: Stream,
+        scalars: &[Scalar],
+        liveness: Liveness,
+    ) -> Result<()> {
+        let kernel = self.kernel.module.on(gpu, stream)?;
+        let mut schedule = Schedule { liveness, ..self.schedule };
+        let mut grid = self.grid;
         // Only a block that is one group can be too large. A smaller group takes more of the row each.
         while grid.threads > kernel.largest_block
             && schedule.workers_in_block == 1

@@ -5,13 +5,13 @@
 //! fixed order. Gradients that are summed along different axes each need a *sweep* of their own.
 
 use dlferry_kernel::launch::{
-    AXES, Access, Core, Divisor, EXCHANGE_BYTES, Holding, Kind, LARGEST_BLOCK, Place, Room,
-    Schedule, WARP,
+    AXES, Access, Core, Divisor, EXCHANGE_BYTES, Holding, Kind, LARGEST_BLOCK, Liveness, Place,
+    Room, Schedule, WARP,
 };
 use dlferry_kernel::memory::Format;
 
 use super::array::Array;
-use super::binding::{Binding, Bound};
+use super::binding::{Binding, Bound, SHARED_BYTES_FOR_ROOMS};
 use super::kernels::Kernel;
 use super::plan::{Launch, MOST_BLOCKS, Plan, SHARED_BYTES, Step};
 use super::transfer::Link;
@@ -321,9 +321,9 @@ impl<'a> Sweep<'a> {
 
         let (parts, workers) = if self.runs.iter().any(|run| run.is_summed) {
             let (fewest, most) = CALLS_FOR_TOTALS;
-            let filling =
-                (SUMMING_THREADS / group / kept).min(ROOM_BYTES / totals_bytes.max(1) / kept);
-            let parts = 1 << filling.min(summed / fewest).max(summed / most).max(1).ilog2();
+            let affordable = ROOM_BYTES / totals_bytes.max(1) / kept;
+            let wanted = (SUMMING_THREADS / group / kept).min(summed / fewest).max(summed / most);
+            let parts = 1 << wanted.min(affordable).max(1).ilog2();
             (parts, parts * kept)
         } else {
             (1, calls)
@@ -334,15 +334,11 @@ impl<'a> Sweep<'a> {
             _ => (workers, calls),
         };
 
-        let padding = interface.count * align_of::<u128>();
         let (in_block, threads) = match interface.kind {
             _ if group > WARP as usize => (1, group),
-            Kind::Sequential if shared_bytes > 0 => (
-                ((SHARED_BYTES - EXCHANGE_BYTES - padding) / shared_bytes)
-                    .clamp(1, BLOCK)
-                    .min(workers),
-                BLOCK,
-            ),
+            Kind::Sequential if shared_bytes > 0 => {
+                ((SHARED_BYTES_FOR_ROOMS / shared_bytes).clamp(1, BLOCK).min(workers), BLOCK)
+            }
             _ => {
                 let threads = (workers * group).next_multiple_of(WARP as usize).min(BLOCK);
                 (threads / group, threads)
@@ -356,9 +352,10 @@ impl<'a> Sweep<'a> {
         let stagers = longest(Holding::Borrowed).div_ceil(4).next_power_of_two();
         let stagers = stagers
             .max(longest(Holding::Borrowed).min(8).next_power_of_two())
-            .min(1 << threads.ilog2());
+            .min(1 << threads.trailing_zeros());
         let schedule = Schedule {
             fingerprint: interface.fingerprint,
+            liveness: Liveness::ALWAYS,
             first_worker: 0,
             workers,
             rounds: calls_in_segment.div_ceil(in_segment),
@@ -410,6 +407,10 @@ impl<'a> Sweep<'a> {
                 let mut place = absent;
                 if let Some(totals) = totals.iter().find(|it| it.tensor == tensor) {
                     place.access = Access::Totals;
+                    // A function that sees floats of 16 bits has totals of `f32` too.
+                    if parameter.unit == size_of::<u16>() {
+                        place.format = bound.array.format(size_of::<f32>());
+                    }
                     place.start = totals.address + earlier * totals.pitch;
                     place.strides[0] = totals.pitch as isize;
                     place.shared_totals = totals.shared as u32;

@@ -1,7 +1,7 @@
 //! Plans the launches that gather, convert and sum.
 
 use dlferry_kernel::launch::{
-    Conversion, Divisor, TRANSFER_AXES, Transfer, TransferAxis, ValueType, WARP,
+    Conversion, Divisor, Liveness, TRANSFER_AXES, Transfer, TransferAxis, ValueType, WARP,
 };
 
 use super::array::{Array, is_float, value_type};
@@ -152,6 +152,7 @@ impl Plan {
         let sharers = sharers(count, terms);
         let threads = (count * sharers).next_power_of_two().clamp(WARP as usize, BLOCK);
         let argument = Transfer {
+            liveness: Liveness::ALWAYS,
             from,
             to,
             count,

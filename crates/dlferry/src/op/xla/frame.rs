@@ -43,7 +43,7 @@ impl<'a> Frame<'a> {
 
     /// Says whether XLA only asks what the handler is, and if so tells it.
     #[inline]
-    pub fn answer_query(self, is_capturable: bool) -> bool {
+    pub fn answer_query(self, is_capturable: impl FnOnce() -> bool) -> bool {
         // SAFETY: `new` was given XLA's frame, in a call that has not returned.
         unsafe { self.0.answer_query(is_capturable) }
     }

@@ -3,20 +3,22 @@
 #![allow(unsafe_code)]
 
 use arrayvec::ArrayVec;
+use dlferry_kernel::launch::Liveness;
 
 use super::frame::Frame;
 use super::handler::mapped_axes;
-use crate::Device;
 use crate::cuda::Gpu;
 use crate::error::{Result, bail};
 use crate::op::definition::{Definition, Function, MAX_SCALARS, ScalarValue};
 use crate::op::gpu::{GpuCall, GpuScalar, body};
 use crate::op::host::{Operand, PerTensor};
+use crate::{DType, Device};
 
 pub(super) struct Buffers<'a> {
     pub tensors: &'a [Option<Operand<'a>>],
     /// The scalars that are on the device, each with its place among the scalars.
     pub traced: &'a [(usize, Operand<'a>)],
+    pub liveness: Option<Operand<'a>>,
     pub workspace: Option<Operand<'a>>,
     /// Whether XLA's allocator can be asked for the workspace instead.
     pub may_allocate: bool,
@@ -27,7 +29,7 @@ pub(super) struct Buffers<'a> {
 pub(super) unsafe fn run(
     frame: Frame<'_>,
     (definition, function): (&Definition, &Function),
-    Buffers { tensors, traced, workspace, may_allocate }: Buffers<'_>,
+    Buffers { tensors, traced, liveness, workspace, may_allocate }: Buffers<'_>,
     scalars: &[ScalarValue],
 ) -> Result<()> {
     let (id, stream) = frame.device_and_stream()?;
@@ -43,7 +45,7 @@ pub(super) unsafe fn run(
     let instance = function.instance(|at| Some(tensors[at]?.dtype))?;
     let mut scalars: ArrayVec<_, MAX_SCALARS> =
         scalars.iter().copied().map(GpuScalar::OnHost).collect();
-    let mapped = mapped_axes(tensors, traced.iter().map(|(_, scalar)| scalar))?;
+    let mapped = mapped_axes(tensors, traced.iter().map(|(_, scalar)| scalar).chain(&liveness))?;
     for index in 0..mapped.iter().product() {
         for &(at, scalar) in traced {
             let scalar = scalar.part(&mapped, index);
@@ -52,6 +54,11 @@ pub(super) unsafe fn run(
             }
             scalars[at] = GpuScalar::OnDevice(scalar.data, scalar.dtype);
         }
+        let liveness = match liveness.map(|it| it.part(&mapped, index)) {
+            None => Liveness::ALWAYS,
+            Some(it) if it.dtype == DType::INT32 && it.len > 0 => Liveness(it.data.addr()),
+            Some(_) => bail!(Argument, "expected the liveness of each block, as int32"),
+        };
         let operands: PerTensor<_> =
             tensors.iter().map(|it| it.map(|buffer| buffer.part(&mapped, index))).collect();
         let call = GpuCall {
@@ -61,6 +68,7 @@ pub(super) unsafe fn run(
             operands: &operands,
             scalars: &scalars,
             is_deterministic: false,
+            liveness,
         };
         let mut allocated = None;
         let allocate = |bytes| match workspace {

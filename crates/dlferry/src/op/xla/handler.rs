@@ -12,9 +12,8 @@
 //! block at each index of those. One more bit in the scalars' mask adds a last operand with such axes.
 //! It is positive for the live blocks. The others are XLA's padding, and are skipped.
 //!
-//! On a GPU, one more result can follow the function's. It is the workspace of the kernels. The liveness
-//! is not read there. For a CUDA body every buffer has all the leading axes, and a result counts as
-//! unwanted only if it is optional too.
+//! On a GPU, one more result can follow the function's. It is the workspace of the kernels. For a CUDA body
+//! every buffer has all the leading axes, and a result counts as unwanted only if it is optional too.
 
 #![allow(unsafe_code)]
 
@@ -63,8 +62,7 @@ pub(crate) unsafe extern "C" fn handler<
 ) -> *mut c_void {
     // SAFETY: XLA is the caller, and its frame is valid until the handler returns.
     let frame = unsafe { Frame::new(frame) };
-    // A CUDA body may allocate or upload.
-    if frame.answer_query(PLATFORM == CUDA && !O::DEFINITION.has_cuda_body()) {
+    if frame.answer_query(|| PLATFORM == CUDA && is_capturable(O::DEFINITION)) {
         return null_mut();
     }
     let outcome = catch_unwind(AssertUnwindSafe(
@@ -76,6 +74,16 @@ pub(crate) unsafe extern "C" fn handler<
         Ok(()) => null_mut(),
         Err(error) => frame.fail(&about(&O::DEFINITION.forward, error)),
     }
+}
+
+/// A CUDA body may allocate or upload, and a kernel that needs a larger stack cannot be loaded in a capture.
+#[cold]
+fn is_capturable(definition: &Definition) -> bool {
+    #[cfg(feature = "cudarc")]
+    if definition.has_recursive_kernel() {
+        return false;
+    }
+    !definition.has_cuda_body()
 }
 
 /// # Safety
@@ -142,6 +150,7 @@ unsafe fn execute(
         }
         traced.extend(operands.next().transpose()?.map(|buffer| (at, buffer)));
     }
+    let liveness = operands.next().transpose()?;
     if platform != CPU {
         if let Some(reason) = definition.why_not_on_gpu() {
             return Err(not_on_gpu(reason));
@@ -152,6 +161,7 @@ unsafe fn execute(
             let buffers = super::gpu::Buffers {
                 tensors: &tensors,
                 traced: &traced,
+                liveness,
                 workspace,
                 may_allocate: platform == CUDA_ALLOCATING,
             };
@@ -160,7 +170,6 @@ unsafe fn execute(
         }
         return Ok(());
     }
-    let liveness = operands.next().transpose()?;
     // SAFETY: the call is not for a GPU, so the buffers are in host memory, and none is aliased.
     unsafe {
         match traced.is_empty() && liveness.is_none() {

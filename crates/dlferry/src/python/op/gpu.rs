@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use arrayvec::ArrayVec;
+use dlferry_kernel::launch::Liveness;
 use dlferry_kernel::lend::Container;
 use pyo3::prelude::*;
 
@@ -205,6 +206,7 @@ pub(super) fn run<'py>(
         operands: &operands,
         scalars: &scalars,
         is_deterministic,
+        liveness: Liveness::ALWAYS,
     };
     let mut workspace = None;
     // SAFETY: each array is on the launch's device, and is ordered with its stream. The results are claimed,

@@ -173,6 +173,7 @@ pub(super) fn workspace_bytes(
             operands: &operands,
             scalars,
             is_deterministic: false,
+            liveness: dlferry_kernel::launch::Liveness::ALWAYS,
         }
         .workspace_bytes()
     };

@@ -21,7 +21,7 @@ unsafe extern "C" fn note_stream(frame: *const XLA_FFI_CallFrame) -> *mut c_void
     // SAFETY: XLA passes a frame that is valid for the whole call.
     unsafe {
         // Without the trait for command buffers it is never given a stream that is capturing.
-        if !(*frame).answer_query(false) {
+        if !(*frame).answer_query(|| false) {
             SEEN.store((*frame).stream().unwrap_or_default(), Ordering::Release);
         }
     }
