@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.manual import code_blocks
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +86,17 @@ class Crate:
 def crate():
     # A space in the path is worth testing, and a fixed folder keeps Cargo's work for the next test.
     return Crate(ROOT / ".build/a user's crate")
+
+
+def test_the_manuals_build_script_compiles_its_operators(crate):
+    [script] = code_blocks(ROOT / "docs/gpu.md", "rust")
+    pages = [ROOT / f"docs/{name}.md" for name in ["operators", "language", "derivatives"]]
+    blocks = [it for page in pages for it in code_blocks(page, "rust") if "#[dlferry::op" in it]
+    crate.write("build.rs", script)
+    crate.write("src/operators.rs", "".join(f"mod block{at} {{ {it} }}" for at, it in enumerate(blocks)))
+    has_built, said = crate.check()
+    assert has_built, said
+    assert len([*(crate.folder / "ptx").glob("*_forward_f32_strided_*")]) >= len(blocks) > 3
 
 
 def test_helpers_and_features_reach_the_gpu_and_so_does_a_change(crate):

@@ -66,6 +66,8 @@ SURROUNDINGS = {
 
 
 BLOCKS = [block for page in PAGES for block in code_blocks(page, "rust")]
+# tests/cuda/test_build_script.py runs the build script.
+BLOCKS = [block for block in BLOCKS if "dlferry_build" not in block]
 PROGRAMS = [block for block in BLOCKS if "fn main()" in block]
 
 

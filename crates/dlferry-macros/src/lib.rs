@@ -88,7 +88,10 @@ use function::Function;
 /// Without `types`, `T` stands for float16, bfloat16, float32 and float64, and the function sees
 /// the first two as `f32`. A tensor of `T::Wide` is float32 for those two.
 ///
-/// # CUDA bodies
+/// # On a GPU
+///
+/// The crate `dlferry-build` compiles the function for a GPU, from one line in `build.rs`. To launch a kernel
+/// of your own instead, give the operator a CUDA body.
 ///
 /// A CUDA body needs the features `cuda` and `pyo3`. It takes an `&Arc<CudaStream>` and then the
 /// function's parameters, with a `DeviceView` for each tensor that is read and a `DeviceViewMut` for

@@ -37,7 +37,7 @@
 //! | `half` | `f16` and `bf16` as elements |
 //! | `rayon` | threads for large copies and loops; rows as parallel iterators |
 //! | `op` | operators: one function that trains, compiles and jits; implies `half` and `rayon` |
-//! | `cuda` | CUDA streams and device memory, with the driver loaded at run time |
+//! | `cuda` | CUDA streams, device memory and operators' kernels, with the driver loaded at run time |
 //! | `cudarc` | the same, with the CUDA version left to your own features of cudarc |
 //! | `safetensors`, `rlmesh`, `shared-memory` | files, messages and memory for other processes |
 //! | `arrow`, `burn`, `bytes`, `candle`, `image`, `nalgebra`, `ndarray`, `ort` | conversions to and from that crate's types |
