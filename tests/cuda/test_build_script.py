@@ -93,7 +93,9 @@ def test_the_manuals_build_script_compiles_its_operators(crate):
     pages = [ROOT / f"docs/{name}.md" for name in ["operators", "language", "derivatives"]]
     blocks = [it for page in pages for it in code_blocks(page, "rust") if "#[dlferry::op" in it]
     crate.write("build.rs", script)
-    crate.write("src/operators.rs", "".join(f"mod block{at} {{ {it} }}" for at, it in enumerate(blocks)))
+    crate.write(
+        "src/operators.rs", "".join(f"mod block{at} {{ {it} }}" for at, it in enumerate(blocks))
+    )
     has_built, said = crate.check()
     assert has_built, said
     assert len([*(crate.folder / "ptx").glob("*_forward_f32_strided_*")]) >= len(blocks) > 3

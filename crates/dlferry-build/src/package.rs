@@ -142,7 +142,8 @@ fn dependency(it: &Value, enabled: &[&str]) -> Option<String> {
     } else {
         format!("version = {}", it["req"])
     };
-    let (name, defaults) = (&it["name"], &it["uses_default_features"]);
+    let name = &it["name"];
+    let defaults = &it["uses_default_features"];
     Some(format!(
         "{key} = {{ package = {name}, {source}, default-features = {defaults}, features = {} }}",
         json!(features)

@@ -77,7 +77,8 @@ impl<'a> Program<'a> {
             [if is_recursive { RECURSIVE } else { "" }, header, instructions::SHARED_MEMORY]
                 .concat();
         for item in self.items.iter().filter(|item| used.contains(&*item.name)) {
-            let (name, user) = (&item.name, &kernel.name);
+            let name = &item.name;
+            let user = &kernel.name;
             if item.kind == Kind::External && name != ASSERTION
                 || name.starts_with(instructions::PREFIX)
             {

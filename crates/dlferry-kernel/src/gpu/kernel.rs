@@ -137,7 +137,8 @@ unsafe fn run_rounds<
             for_each_place!(AT, PLACE where matches!(W::INTERFACE.kind, Kind::Sequential)
                 && matches!(W::INTERFACE.parameters[AT].holding, Holding::Borrowed) => {
                 let it = const { W::INTERFACE.parameters[AT] };
-                let (core, place) = (&cores[AT], &places[AT][PLACE]);
+                let core = &cores[AT];
+                let place = &places[AT][PLACE];
                 if it.is_written == are_written && core.room.start != 0 && place.access != Access::Absent {
                     barrier();
                     // SAFETY: the place and the room hold the core, and barriers stand on both sides.

@@ -11,7 +11,8 @@ impl Transfer {
     /// The addresses in the source and the target, for an index that counts through all the axes.
     #[inline(always)]
     fn addresses(&self, mut index: usize) -> (usize, usize) {
-        let (mut from, mut to) = (self.from, self.to);
+        let mut from = self.from;
+        let mut to = self.to;
         unrolled!(AT in 0..crate::launch::TRANSFER_AXES => if AT < self.rank as usize {
             let axis = self.axes[AT];
             let along;
