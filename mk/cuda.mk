@@ -20,7 +20,7 @@ $(GPU_SYSROOT):
 
 # The tests also compile each kernel for the host, where the double of the driver finds it.
 TWINS := $(CARGO_TARGET_DIR)/twins
-probe-operators test-python test-double test-public-apis test-compiled test-gpu-bundle: \
+extensions probe-operators test-python test-double test-compiled test-gpu-bundle: \
 	export DLFERRY_GPU_DOUBLE = $(TWINS)
 
 # The build script runs again only if its settings change, so the folder gets a new name each time.
@@ -41,7 +41,7 @@ $(JAX_CUDA)/.ready: $(VENV)/.dev
 		jax-cuda13-plugin==$$release jax-cuda13-pjrt==$$release
 	touch $@
 
-test-double: $(JAX_CUDA)/.ready package cuda-example operators probe-operators
+test-double: $(JAX_CUDA)/.ready extensions
 	PYTHONPATH=$(abspath $(JAX_CUDA)) $(PY) -m pytest -q $(IN_PARALLEL) tests/cuda/gpu --double $(ARGS)
 
 # `make gpu-wheels` needs Rust and no GPU. With WHEELS=.build/wheels, or a copy of that folder,

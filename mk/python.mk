@@ -1,6 +1,6 @@
 # Python environments, the locked versions in them, and the recipes that build and install wheels.
 
-.PHONY: env lock package example operators probe probe-operators cuda-example
+.PHONY: env lock package example operators probe probe-operators cuda-example extensions
 
 # uv installs no bytecode. Without a cache, each of the many interpreters that the tests start would
 # compile the frameworks again.
@@ -97,3 +97,10 @@ probe: $(VENV)/.demo
 
 probe-operators: $(VENV)/.demo
 	$(call install,tests/extensions/operators)
+
+# All that the tests import. The optimised builds spend most of their time on one core and have a folder of
+# their own, so they run beside the others.
+extensions: env gpu-target
+	$(MAKE) package example & optimised=$$!; \
+	$(MAKE) probe operators probe-operators cuda-example OPERATORS_PROFILE="$(UNOPTIMISED)"; others=$$?; \
+	wait $$optimised && exit $$others

@@ -48,8 +48,7 @@ sanitized-modules: env package example cuda-example probe operators probe-operat
 # Without PyTorch's pool, each tensor and each workspace has red zones of its own.
 SANITIZED_TWINS = DLFERRY_GPU_DOUBLE=$(CARGO_TARGET_DIR)/asan/twins
 
-sanitize-kernels: env
-	$(MAKE) test-double ARGS=--collect-only > /dev/null
+sanitize-kernels: extensions
 	$(SANITIZED) $(SANITIZED_TWINS) cargo check -q -p dlferry-operators -p dlferry-probe-operators
 	$(SANITIZED_TWINS) PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(PY) tests/support/sanitize.py --kernels \
 		-m pytest -q tests/cuda/gpu/test_kernels.py --double $(call without,full_size) $(ARGS)

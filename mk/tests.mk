@@ -13,10 +13,8 @@ test-rust: env
 	cargo test --features "$(TEST_FEATURES:%=dlferry/%)"
 	cargo test -p dlferry-operators --no-default-features
 
-# `test-compiled` tests the optimised operators, which take a minute longer to build.
-test-python test-public-apis test-double: OPERATORS_PROFILE := $(UNOPTIMISED)
-
-test-python: env package example probe operators probe-operators cuda-example
+# The operators are unoptimised here. `test-compiled` tests the optimised ones, which take minutes to build.
+test-python: extensions
 	$(PY) -m pytest -q $(IN_PARALLEL) $(ARGS)
 
 BOUNDARY_TESTS := $(patsubst %,tests/exchange/test_%.py,arguments autograd borrows example \
@@ -30,7 +28,7 @@ OPERATOR_TESTS := $(patsubst %,tests/operators/test_%.py,operators operators_jax
 without = -k '$(foreach word,$(1),not $(word) and) test_'
 
 # What a release of PyTorch or JAX would leave of dlferry, if it renamed all of its private names.
-test-public-apis: env package example probe operators probe-operators
+test-public-apis: extensions
 	DLFERRY_PRIVATE_APIS=0 $(PY) -m pytest -q $(IN_PARALLEL) -m 'not holds_memory' $(BOUNDARY_TESTS) \
 		$(OPERATOR_TESTS) $(patsubst %,tests/convert/test_%.py,batches convert_pairs) $(ARGS)
 

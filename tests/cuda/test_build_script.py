@@ -92,6 +92,7 @@ def test_the_manuals_build_script_compiles_its_operators(crate):
     [script] = code_blocks(ROOT / "docs/gpu.md", "rust")
     pages = [ROOT / f"docs/{name}.md" for name in ["operators", "language", "derivatives"]]
     blocks = [it for page in pages for it in code_blocks(page, "rust") if "#[dlferry::op" in it]
+    blocks = [it.partition("fn main")[0] for it in blocks]
     crate.write("build.rs", script)
     crate.write(
         "src/operators.rs", "".join(f"mod block{at} {{ {it} }}" for at, it in enumerate(blocks))

@@ -241,7 +241,6 @@ def doubles(*shape, seed=0):
 
 
 WITH_NO_TAPE = {
-    "polar": (probe.polar, doubles(4, 6), doubles(6)),
     "cross": (probe.cross, doubles(5, 3), doubles(3, 2)[:, 0]),
     "gated": (probe.gated, doubles(5, 70), doubles(5)),
     "gated, with its optional tensors": (

@@ -42,25 +42,6 @@ impl Display for Error {
     }
 }
 
-/// What a user's function returns.
-pub trait Outcome {
-    fn into_result(self) -> Result<()>;
-}
-
-impl Outcome for () {
-    #[inline(always)]
-    fn into_result(self) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl<E: Into<Error>> Outcome for Result<(), E> {
-    #[inline(always)]
-    fn into_result(self) -> Result<()> {
-        self.map_err(Into::into)
-    }
-}
-
 /// Only a literal message is shown. Formatting would make each kernel larger, and slower to load.
 #[panic_handler]
 fn panic(info: &PanicInfo<'_>) -> ! {

@@ -26,14 +26,14 @@ impl Group {
     pub(crate) const ALONE: Self = Self { member: 0, threads: 1, width: 1, reductions: 0 };
 
     /// From one of a thread's chunks to its next.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn stride(self) -> usize {
         self.threads as usize * self.width
     }
 
     /// Combines the values of all the group's threads. Each of them gets the same bits, so they go on to
     /// take the same branches.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn joined<F: Computed, J: Join>(self, own: F) -> F {
         let lane = thread() % WARP;
         let mut value = in_warp::<F, J>(own, lane, self.threads.min(WARP));
@@ -58,7 +58,7 @@ impl Group {
 }
 
 /// Combines the values of `count` neighbours in a warp, as a balanced tree.
-#[inline(always)]
+#[inline]
 fn in_warp<F: Computed, J: Join>(mut value: F, lane: u32, count: u32) -> F {
     let members = u32::MAX >> (WARP - count) << (lane & !(count - 1));
     for distance in [16, 8, 4, 2, 1] {
@@ -73,7 +73,7 @@ fn in_warp<F: Computed, J: Join>(mut value: F, lane: u32, count: u32) -> F {
     value
 }
 
-#[inline(always)]
+#[inline]
 fn swapped<F: Computed>(value: F, distance: u32, members: u32) -> F {
     // SAFETY: the float is `f32` or `f64`, which are one word and two. Any bits are valid as either.
     unsafe {

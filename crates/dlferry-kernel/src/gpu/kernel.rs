@@ -15,23 +15,31 @@ use super::passes::Work;
 use super::staging::{clear_or_flush, copy, copy_pack, fetch_pack, stage, with_unit};
 use super::worker::{Call, Worker};
 use crate::launch::{
-    Access, Arguments, Holding, Kind, MOST_ARGUMENT_BYTES, MOST_IN_REGISTERS, Place,
+    Access, Arguments, Holding, Interface, Kind, MOST_ARGUMENT_BYTES, MOST_IN_REGISTERS, Place,
 };
 use crate::lend::Source;
 use crate::memory::{Content, Format, Plane};
 use crate::scalar::ScalarValue;
 use crate::unrolled::unrolled;
 
-/// Runs `$body` for each place that the kernel uses, with the constants `$at` for its parameter and
-/// `$place` for its number there.
+/// Runs `$body` for each place that the kernel uses, of each parameter that meets the constant condition. It
+/// has the constant `$at` for the parameter, `$place` for the number of the place, and `$role` for its use.
 macro_rules! for_each_place {
-    ($at:ident, $place:ident where $condition:expr => $body:expr) => {
-        unrolled!($at in 0..COUNT => unrolled!($place, PLACES, {
-            if const { W::INTERFACE.use_of($at, $place).is_used && $condition } {
-                $body;
+    ($at:ident, $place:ident, $role:ident where $condition:expr => $body:expr) => {
+        unrolled!($at in 0..COUNT => if const { $condition } {
+            for $place in 0..PLACES {
+                let $role = interface::<W>().use_of($at, $place);
+                if $role.is_used {
+                    $body;
+                }
             }
-        }, 0 1 2))
+        })
     };
+}
+
+#[inline(always)]
+fn interface<W: Work>() -> &'static Interface {
+    const { &W::INTERFACE }
 }
 
 /// Room for a small core, or for a pack. The compiler keeps it in registers.
@@ -121,11 +129,11 @@ unsafe fn run_rounds<
     let shared_totals = {
         #[inline(always)]
         |is_flushed: bool| {
-            for_each_place!(AT, PLACE where W::ADDS && W::INTERFACE.use_of(AT, PLACE).is_written => {
-                if places[AT][PLACE].shared_totals != 0 {
+            for_each_place!(AT, number, role where W::ADDS => {
+                if role.is_written && places[AT][number].shared_totals != 0 {
                     barrier();
                     // SAFETY: the host has made room for these totals, and barriers stand on both sides.
-                    unsafe { clear_or_flush(schedule, &places[AT][PLACE], is_flushed) };
+                    unsafe { clear_or_flush(schedule, &places[AT][number], is_flushed) };
                     barrier();
                 }
             });
@@ -134,15 +142,15 @@ unsafe fn run_rounds<
     let stage_all = {
         #[inline(always)]
         |round: usize, are_written: bool| {
-            for_each_place!(AT, PLACE where matches!(W::INTERFACE.kind, Kind::Sequential)
+            for_each_place!(AT, number, role where matches!(W::INTERFACE.kind, Kind::Sequential)
                 && matches!(W::INTERFACE.parameters[AT].holding, Holding::Borrowed) => {
-                let it = const { W::INTERFACE.parameters[AT] };
+                let it = interface::<W>().parameters[AT];
                 let core = &cores[AT];
-                let place = &places[AT][PLACE];
+                let place = &places[AT][number];
                 if it.is_written == are_written && core.room.start != 0 && place.access != Access::Absent {
                     barrier();
                     // SAFETY: the place and the room hold the core, and barriers stand on both sides.
-                    with_unit!(it.unit, U => unsafe {
+                    with_unit!(const { W::INTERFACE.parameters[AT].unit }, U => unsafe {
                         stage::<U>(schedule, round, (core, place), core.len * it.units, are_written)
                     });
                     barrier();
@@ -171,9 +179,9 @@ unsafe fn run_rounds<
 }
 
 /// A place, with all that the compiler can know about it restated as constants.
-#[inline(always)]
+#[inline]
 fn known<W: Work, V: Variant>(mut place: Place, at: usize, number: usize) -> Place {
-    let interface = const { &W::INTERFACE };
+    let interface = interface::<W>();
     let parameter = interface.parameters[at];
     let role = interface.use_of(at, number);
     let can_add = W::ADDS && role.is_written;
@@ -199,6 +207,15 @@ fn known<W: Work, V: Variant>(mut place: Place, at: usize, number: usize) -> Pla
     place
 }
 
+const fn is_in_registers<W: Work>(at: usize) -> bool {
+    matches!(W::INTERFACE.parameters[at].holding, Holding::Registers)
+}
+
+/// Whether each call of the schedule stands for a pack of calls.
+const fn is_of_packs<W: Work, V: Variant>() -> bool {
+    V::PACKS.is_some() && matches!(W::INTERFACE.kind, Kind::Values)
+}
+
 /// Makes one call, or those of one pack.
 ///
 /// # Safety
@@ -216,89 +233,80 @@ unsafe fn make<
     (worker, group): (Worker, Group),
     call: Call,
 ) {
-    let interface = const { &W::INTERFACE };
-    let is_pack = const { V::PACKS.is_some() && matches!(W::INTERFACE.kind, Kind::Values) };
     let mut registers = [const { [const { MaybeUninit::<Registers>::zeroed() }; PLACES] }; COUNT];
     let mut fetched = [const { [const { MaybeUninit::<Registers>::uninit() }; PLACES] }; COUNT];
     let mut tensors = [[Plane::ABSENT; PLACES]; COUNT];
     let mut lent = [[Plane::ABSENT; PLACES]; COUNT];
-    let copy_core = {
-        #[inline(always)]
-        |at: usize, from: Plane, to: Plane| {
-            let it = interface.parameters[at];
+    macro_rules! copy_core {
+        ($at:ident, $from:expr, $to:expr) => {
             // SAFETY: the tensor's plane holds the core or the pack, and so do the registers.
-            with_unit!(it.unit, U => unsafe {
-                if is_pack { copy_pack::<U>(from, to, group.width) } else { copy::<U>(from, to, it.units) }
-            });
-        }
-    };
+            with_unit!(const { W::INTERFACE.parameters[$at].unit }, U => unsafe {
+                match const { is_of_packs::<W, V>() } {
+                    true => copy_pack::<U>($from, $to, group.width),
+                    false => copy::<U>($from, $to, interface::<W>().parameters[$at].units),
+                }
+            })
+        };
+    }
 
-    for_each_place!(AT, PLACE where true => {
-        let it = const { W::INTERFACE.parameters[AT] };
-        let tensor = worker.plane(&known::<W, V>(places[AT][PLACE], AT, PLACE), it.unit, call);
-        tensors[AT][PLACE] = tensor;
-        lent[AT][PLACE] = match it.holding {
-            Holding::Registers => Plane::of(registers[AT][PLACE].as_mut_ptr()),
+    for_each_place!(AT, number, role where true => {
+        let it = interface::<W>().parameters[AT];
+        let tensor = worker.plane(&known::<W, V>(places[AT][number], AT, number), it.unit, call);
+        tensors[AT][number] = tensor;
+        lent[AT][number] = match it.holding {
+            Holding::Registers => Plane::of(registers[AT][number].as_mut_ptr()),
             Holding::Borrowed if cores[AT].room.start != 0 => Plane::of(worker.room(cores[AT].room)),
             Holding::Borrowed => Plane::of(tensor.start),
             // The host has zeroed an accumulator's totals.
             Holding::Accumulator if tensor.is_present() => Plane { content: Content::Totals, ..tensor },
             _ => tensor,
         };
-        if is_pack && !interface.use_of(AT, PLACE).is_written {
+        if const { is_of_packs::<W, V>() } && !role.is_written {
             let unit = it.stored_unit(tensor.format);
             // SAFETY: an input holds the pack or has a step of 0, and the registers have room for any pack.
-            tensors[AT][PLACE] = unsafe { fetch_pack(tensor, fetched[AT][PLACE].as_mut_ptr().cast(), group.width, unit) };
+            tensors[AT][number] = unsafe { fetch_pack(tensor, fetched[AT][number].as_mut_ptr().cast(), group.width, unit) };
         }
     });
-    for_each_place!(AT, PLACE where matches!(W::INTERFACE.parameters[AT].holding, Holding::Registers)
-        && !W::INTERFACE.use_of(AT, PLACE).is_written => {
-        copy_core(AT, tensors[AT][PLACE], lent[AT][PLACE]);
+    for_each_place!(AT, number, role where is_in_registers::<W>(AT) => if !role.is_written {
+        copy_core!(AT, tensors[AT][number], lent[AT][number]);
     });
 
-    let mut buffers = [core::ptr::null_mut(); COUNT];
-    unrolled!(AT in 0..COUNT => if const { W::INTERFACE.parameters[AT].is_buffered } {
-        buffers[AT] = worker.room(cores[AT].room);
-    });
-
-    for lane in 0..if is_pack { group.width } else { 1 } {
-        let sources = {
-            #[inline(always)]
-            move |at: usize| {
-                let it = interface.parameters[at];
-                let plane = {
-                    #[inline(always)]
-                    |number: usize| {
-                        let plane = lent[at][number];
-                        Plane { start: plane.start.wrapping_add(lane * it.unit), ..plane }
-                    }
-                };
-                let has_gradient = interface.use_of(at, PLACES - 1).is_gradient;
-                let planes = PLACES - usize::from(has_gradient);
-                Source {
-                    is_present: cores[at].is_present || !it.is_optional,
-                    planes: [
-                        plane(0),
-                        if planes > 1 { plane(1) } else { Plane::ABSENT },
-                        if planes > 2 { plane(2) } else { Plane::ABSENT },
-                    ],
-                    gradient: if has_gradient { plane(PLACES - 1) } else { Plane::ABSENT },
-                    buffer: buffers[at],
-                    is_buffer_filled: false,
-                    len: if it.holding == Holding::Registers { 1 } else { cores[at].len },
-                    shape: &cores[at].shape,
-                }
+    for lane in 0..if is_of_packs::<W, V>() { group.width } else { 1 } {
+        let mut all = [Source::MISSING; COUNT];
+        unrolled!(AT in 0..COUNT => {
+            let it = interface::<W>().parameters[AT];
+            let source = &mut all[AT];
+            source.is_present = cores[AT].is_present || !it.is_optional;
+            source.len = if it.holding == Holding::Registers { 1 } else { cores[AT].len };
+            source.shape = &cores[AT].shape;
+            if it.is_buffered {
+                source.buffer = worker.room(cores[AT].room);
             }
-        };
+        });
+        for_each_place!(AT, number, role where true => {
+            let mut plane = lent[AT][number];
+            plane.start = plane.start.wrapping_add(lane * interface::<W>().parameters[AT].unit);
+            match role.is_gradient {
+                true => all[AT].gradient = plane,
+                false => all[AT].planes[number] = plane,
+            }
+        });
+        let all = &all;
         // SAFETY: each source suits its parameter. The threads of a group write only their own registers,
         // and their own elements of a row.
-        unsafe { W::call(scalars, sources, group) };
+        unsafe {
+            W::call(
+                scalars,
+                #[inline(always)]
+                move |at| all[at],
+                group,
+            )
+        };
     }
 
     if group.member == 0 {
-        for_each_place!(AT, PLACE where matches!(W::INTERFACE.parameters[AT].holding, Holding::Registers)
-            && W::INTERFACE.use_of(AT, PLACE).is_written => {
-            copy_core(AT, lent[AT][PLACE], tensors[AT][PLACE]);
+        for_each_place!(AT, number, role where is_in_registers::<W>(AT) => if role.is_written {
+            copy_core!(AT, lent[AT][number], tensors[AT][number]);
         });
     }
 }

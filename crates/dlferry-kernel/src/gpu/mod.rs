@@ -13,6 +13,9 @@
 //! | `transfer` | the kernel that gathers, converts and sums |
 //! | `elements`, `views`, `names` | the names that users know from `dlferry` |
 //!
+//! The helpers here are only `#[inline]`. The compiler then simplifies each once before it inlines it, which
+//! it does not for `#[inline(always)]`, and for a GPU it inlines far more than for a CPU.
+//!
 //! The same code is compiled for the host in dlferry's tests, whose double of the driver supplies the
 //! instructions.
 

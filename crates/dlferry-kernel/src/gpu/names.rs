@@ -25,14 +25,13 @@ pub mod __private {
         pub use half::{bf16, f16};
 
         pub use crate::derive::{Dual, Seeds};
-        pub use crate::gpu::failure::Outcome;
         pub use crate::gpu::kernel::run;
         pub use crate::gpu::passes::{
             Body, Declared, InPacks, Plainly, Reversed, Strided, WithTangents, Work,
         };
         pub use crate::launch::{Arguments, Interface};
         pub use crate::lend::{
-            Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline, callable,
+            Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outcome, Outline, callable,
         };
         pub use crate::scalar::{ScalarKind, ScalarType, ScalarValue};
     }

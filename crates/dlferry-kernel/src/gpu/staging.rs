@@ -11,7 +11,8 @@ use super::worker::Worker;
 use crate::launch::{Core, Place, Schedule};
 use crate::memory::{Chunk, Format, Plane, Stored};
 
-/// Runs `$body` with `$type` as the type that moves units of that size, which is a constant.
+/// Runs `$body` with `$type` as the type that moves units of that size. If the size is a `const`
+/// block, the branches for the other types are not even compiled.
 macro_rules! with_unit {
     ($size:expr, $type:ident => $body:expr) => {
         with_unit!($size, $type, $body, 1 u8, 2 u16, 4 f32, _ f64)
@@ -31,7 +32,7 @@ pub(super) use with_unit;
 ///
 /// # Safety
 /// Both planes must hold that many values of `U`.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn copy<U: Stored>(from: Plane, to: Plane, count: usize) {
     for index in 0..count {
         // SAFETY: both planes hold the value.
@@ -43,7 +44,7 @@ pub(super) unsafe fn copy<U: Stored>(from: Plane, to: Plane, count: usize) {
 ///
 /// # Safety
 /// Both planes must hold the pack.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn copy_pack<U: Stored<Loaded = <U as Stored>::Lanes>>(
     from: Plane,
     to: Plane,
@@ -59,7 +60,7 @@ pub(super) unsafe fn copy_pack<U: Stored<Loaded = <U as Stored>::Lanes>>(
 ///
 /// # Safety
 /// The plane must hold the pack, or else one value. The target must have aligned room for the pack.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn fetch_pack(from: Plane, to: *mut u8, width: usize, unit: usize) -> Plane {
     let stored = Plane { format: Format::Native, ..from };
     // SAFETY: the plane holds what is read from it, and the target has room for the pack.
@@ -80,7 +81,7 @@ pub(super) unsafe fn fetch_pack(from: Plane, to: *mut u8, width: usize, unit: us
 /// # Safety
 /// The place and the room must each hold `units` values of `U` for every call. Barriers must part this from
 /// the workers' own use of the rooms.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn stage<U: Stored>(
     schedule: &Schedule,
     round: usize,
@@ -123,7 +124,7 @@ pub(super) unsafe fn stage<U: Stored>(
 /// # Safety
 /// The place must have totals in both memories for each worker, whose pitch is a multiple of 4 bytes.
 /// Barriers must part this from the workers' own use of the totals.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn clear_or_flush(schedule: &Schedule, place: &Place, is_flushed: bool) {
     let first = Worker::new(schedule, 0);
     let workers = (schedule.workers - first.global).min(schedule.workers_in_block as usize);

@@ -9,14 +9,14 @@ use crate::launch::{Liveness, Scalar, ValueType};
 use crate::scalar::{ScalarKind, ScalarValue};
 
 impl ValueType {
-    #[inline(always)]
+    #[inline]
     fn is_float(self) -> bool {
         matches!(self, Self::Half | Self::Bfloat | Self::F32 | Self::F64)
     }
 
     /// # Safety
     /// The address must be that of an aligned value of this type, which is a float.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn read_float(self, address: usize) -> f64 {
         // SAFETY: each arm reads a value of this type's size.
         unsafe {
@@ -33,7 +33,7 @@ impl ValueType {
     ///
     /// # Safety
     /// The address must be that of an aligned value of this type, which is a float, for this thread alone.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn write_float(self, address: usize, value: f64) {
         // SAFETY: each arm writes a value of this type's size.
         unsafe {
@@ -50,7 +50,7 @@ impl ValueType {
     ///
     /// # Safety
     /// The address must be that of an aligned value of this type, which is an integer.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn read_integer(self, address: usize) -> i64 {
         // SAFETY: each arm reads a value of this type's size.
         unsafe {
@@ -70,7 +70,7 @@ impl ValueType {
     ///
     /// # Safety
     /// The address must be that of an aligned value of this type, which is an integer, for this thread alone.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn write_integer(self, address: usize, value: i64) {
         // SAFETY: each arm writes a value of this type's size.
         unsafe {
@@ -87,7 +87,7 @@ impl ValueType {
 impl Liveness {
     /// # Safety
     /// The address must be 0, or that of an aligned `i32`.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn is_live(self) -> bool {
         // SAFETY: an address that is not 0 has such a value.
         self.0 == 0 || unsafe { *(self.0 as *const i32) } > 0
@@ -100,7 +100,7 @@ impl Scalar {
     ///
     /// # Safety
     /// A value on the device must be aligned and have its stated type. Only a float can be a float there.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn value(self, kind: ScalarKind, is_optional: bool) -> ScalarValue {
         let address = self.word as usize;
         // SAFETY: each of these is called only for a value on the device that has such a type.

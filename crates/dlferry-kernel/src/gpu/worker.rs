@@ -23,7 +23,7 @@ pub(super) struct Call {
 }
 
 impl Worker {
-    #[inline(always)]
+    #[inline]
     pub fn new(schedule: &Schedule, local: u32) -> Self {
         let in_launch = block() as usize * schedule.workers_in_block as usize + local as usize;
         let global = schedule.first_worker + in_launch;
@@ -32,7 +32,7 @@ impl Worker {
     }
 
     /// The call that this worker makes in a round, if any is left for it.
-    #[inline(always)]
+    #[inline]
     pub fn call(self, schedule: &Schedule, round: usize) -> Option<Call> {
         let (segment, turn) = schedule.workers_in_segment.divide(self.global);
         let within = round * schedule.workers_in_segment.len + turn;
@@ -51,7 +51,7 @@ impl Worker {
     }
 
     /// This worker's part of a room.
-    #[inline(always)]
+    #[inline]
     pub fn room(self, room: Room) -> *mut u8 {
         match room.is_shared {
             true => shared().wrapping_add(room.start + self.local * room.pitch),
@@ -60,7 +60,7 @@ impl Worker {
     }
 
     /// This worker's totals, in device memory or else where its block keeps them.
-    #[inline(always)]
+    #[inline]
     pub fn totals(self, place: &Place, is_shared: bool) -> *mut u8 {
         let start = if is_shared { place.shared_totals as usize } else { place.start };
         Self { in_launch: self.global, ..self }.room(Room {
@@ -71,7 +71,7 @@ impl Worker {
     }
 
     /// The core that a place has for one of this worker's calls.
-    #[inline(always)]
+    #[inline]
     pub fn plane(self, place: &Place, unit: usize, call: Call) -> Plane {
         static ONES: (f32, f64) = (1.0, 1.0);
         let mut offset = call.indices[0] as isize * place.strides[0];

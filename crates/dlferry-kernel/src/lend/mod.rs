@@ -109,6 +109,19 @@ pub struct Source<'a> {
     pub shape: &'a [usize],
 }
 
+impl Source<'_> {
+    /// That of an optional parameter which is left out.
+    pub const MISSING: Self = Self {
+        is_present: false,
+        planes: [Plane::ABSENT; 3],
+        gradient: Plane::ABSENT,
+        buffer: core::ptr::null_mut(),
+        is_buffer_filled: false,
+        len: 0,
+        shape: &[],
+    };
+}
+
 /// A parameter whose elements have no derivative.
 pub struct Constant<P>(PhantomData<P>);
 /// A parameter whose elements are the function's numbers, or arrays of them.
@@ -273,6 +286,30 @@ pub trait Callable<T> {
     type Error;
 
     fn call(&self, arguments: <Self::List as List<T>>::Lent<'_>) -> Result<(), Self::Error>;
+}
+
+/// What a user's function returns, where dlferry's errors have the type `Error`.
+#[diagnostic::on_unimplemented(
+    message = "an operator's function cannot return `{Self}`",
+    note = "write results through `&mut` parameters, and return nothing or `dlferry::Result<()>`"
+)]
+pub trait Outcome<Error> {
+    /// Whether the call went well.
+    fn into_result(self) -> Result<(), Error>;
+}
+
+impl<Error> Outcome<Error> for () {
+    #[inline(always)]
+    fn into_result(self) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+impl<Error, E: Into<Error>> Outcome<Error> for Result<(), E> {
+    #[inline(always)]
+    fn into_result(self) -> Result<(), Error> {
+        self.map_err(Into::into)
+    }
 }
 
 /// A closure that takes the parameters `L`, as a [`Callable`].

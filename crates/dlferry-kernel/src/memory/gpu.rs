@@ -27,7 +27,7 @@ pub struct Chunk {
 
 impl Chunk {
     /// The index of the value that a lane has.
-    #[inline(always)]
+    #[inline]
     pub fn index(self, lane: usize) -> usize {
         self.start + lane
     }
@@ -46,7 +46,7 @@ struct Aligned<E>([E; LANES]);
 ///
 /// # Safety
 /// The size must be a power of two. Both places must have that many bytes, aligned to it or to 16.
-#[inline(always)]
+#[inline]
 unsafe fn copy_pack(from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: each access has at most `bytes`, and needs no more alignment than the places have.
     // Unlike `read` and `write`, these expressions check that alignment in the tests' build.
@@ -69,7 +69,7 @@ unsafe fn copy_pack(from: *const u8, to: *mut u8, bytes: usize) {
 ///
 /// # Safety
 /// The plane must be present, and hold the chunk as values of `E`. Zeros must be a valid `E`.
-#[inline(always)]
+#[inline]
 unsafe fn load<E: Copy>(plane: Plane, chunk: Chunk) -> [E; LANES] {
     // SAFETY: the lanes have room for any chunk, and the plane holds this one.
     unsafe {
@@ -82,7 +82,7 @@ unsafe fn load<E: Copy>(plane: Plane, chunk: Chunk) -> [E; LANES] {
 
 /// # Safety
 /// The plane must be present, and hold the chunk as values of `E`.
-#[inline(always)]
+#[inline]
 unsafe fn store<E: Copy>(plane: Plane, chunk: Chunk, lanes: [E; LANES]) {
     let lanes = Aligned(lanes);
     let first = plane.at::<E>(chunk.start);
@@ -91,7 +91,7 @@ unsafe fn store<E: Copy>(plane: Plane, chunk: Chunk, lanes: [E; LANES]) {
 }
 
 /// What `convert` makes of each lane of a chunk.
-#[inline(always)]
+#[inline]
 fn converted<E: Copy + Default>(chunk: Chunk, convert: impl Fn(usize) -> E) -> [E; LANES] {
     let mut lanes = [E::default(); LANES];
     for (lane, value) in lanes.iter_mut().enumerate().take(chunk.width) {
@@ -102,7 +102,7 @@ fn converted<E: Copy + Default>(chunk: Chunk, convert: impl Fn(usize) -> E) -> [
 
 /// # Safety
 /// The plane must hold the chunk as totals of `F`.
-#[inline(always)]
+#[inline]
 unsafe fn add<F: Copy + Default + Add<Output = F>>(plane: Plane, chunk: Chunk, lanes: [F; LANES]) {
     // SAFETY: the plane holds the chunk, and totals can be read and written.
     unsafe {
@@ -112,7 +112,7 @@ unsafe fn add<F: Copy + Default + Add<Output = F>>(plane: Plane, chunk: Chunk, l
             chunk,
             converted(
                 chunk,
-                #[inline(always)]
+                #[inline]
                 |lane| totals[lane] + lanes[lane],
             ),
         );
@@ -120,7 +120,7 @@ unsafe fn add<F: Copy + Default + Add<Output = F>>(plane: Plane, chunk: Chunk, l
 }
 
 /// The chunk of one value.
-#[inline(always)]
+#[inline]
 fn single(index: usize) -> Chunk {
     Chunk { start: index, width: 1, vectors: Vectors::ALONE }
 }
@@ -132,19 +132,19 @@ macro_rules! stored {
         unsafe impl Stored for $element {
             crate::lanes_in_an_array!();
 
-            #[inline(always)]
+            #[inline]
             unsafe fn read_at(planes: Planes, index: usize) -> Self {
                 // SAFETY: a plane that holds a value holds the chunk of just that value.
                 unsafe { Self::load_lanes(planes, single(index))[0] }
             }
 
-            #[inline(always)]
+            #[inline]
             unsafe fn write_at(plane: Plane, index: usize, value: Self) {
                 // SAFETY: a plane that holds a value holds the chunk of just that value.
                 unsafe { Self::store_lanes(plane, single(index), [value; LANES]) }
             }
 
-            #[inline(always)]
+            #[inline]
             unsafe fn load_lanes([plane, ..]: Planes, chunk: Chunk) -> Self::Lanes {
                 // SAFETY: a plane that is present holds the chunk in its format.
                 unsafe {
@@ -156,7 +156,7 @@ macro_rules! stored {
                 }
             }
 
-            #[inline(always)]
+            #[inline]
             unsafe fn store_lanes(plane: Plane, chunk: Chunk, lanes: Self::Lanes) {
                 // SAFETY: a plane that is present holds the chunk: as totals, or else in its format.
                 unsafe {
@@ -187,7 +187,7 @@ mod narrow {
 
     /// # Safety
     /// The plane must hold the chunk in its format, which is narrow.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn load(plane: Plane, chunk: Chunk) -> [f32; LANES] {
         // SAFETY: both narrow formats are stored as 16 bits.
         unsafe { widened(plane, chunk, super::load::<u16>(plane, chunk)) }
@@ -197,7 +197,7 @@ mod narrow {
     ///
     /// # Safety
     /// The plane must hold the chunk as such totals, and `E` must have 16 bits.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn add<E>(plane: Plane, chunk: Chunk, codes: [E; LANES]) {
         // SAFETY: the codes have 16 bits, and the plane holds the totals.
         unsafe { super::add(plane, chunk, widened(plane, chunk, codes)) }
@@ -205,13 +205,13 @@ mod narrow {
 
     /// # Safety
     /// `E` must have 16 bits.
-    #[inline(always)]
+    #[inline]
     unsafe fn widened<E>(plane: Plane, chunk: Chunk, codes: [E; LANES]) -> [f32; LANES] {
         // SAFETY: two codes of 16 bits are laid out as a word.
         let words: [u32; LANES / 2] = unsafe { transmute_copy(&codes) };
         converted(
             chunk,
-            #[inline(always)]
+            #[inline]
             |lane| {
                 let code = (words[lane / 2] >> (16 * (lane % 2))) as u16;
                 match plane.format {
@@ -224,7 +224,7 @@ mod narrow {
 
     /// # Safety
     /// The plane must hold the chunk in its format, which is narrow.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn store(plane: Plane, chunk: Chunk, lanes: [f32; LANES]) {
         let mut words = [0_u32; LANES / 2];
         for lane in 0..chunk.width {

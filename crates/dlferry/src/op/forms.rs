@@ -13,7 +13,7 @@ use dlferry_kernel::row::Context;
 use super::definition::ScalarValue;
 use super::link::is_same_dtype;
 use crate::element::checked_dtype;
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::{DType, Element, Fixed, Number, View, ViewMut};
 
 /// What a parameter's Rust type says about its tensor.
@@ -225,28 +225,4 @@ pub trait Body<T> {
 
     /// The function with its scalars filled in.
     fn with_scalars(scalars: &[ScalarValue]) -> impl Callable<T, List: FormList<T>, Error = Error>;
-}
-
-/// What a user's function returns.
-#[diagnostic::on_unimplemented(
-    message = "an operator's function cannot return `{Self}`",
-    note = "write results through `&mut` parameters, and return nothing or `dlferry::Result<()>`"
-)]
-pub trait Outcome {
-    /// Whether the call went well.
-    fn into_result(self) -> Result<()>;
-}
-
-impl Outcome for () {
-    #[inline(always)]
-    fn into_result(self) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl<E: Into<Error>> Outcome for Result<(), E> {
-    #[inline(always)]
-    fn into_result(self) -> Result<()> {
-        self.map_err(Into::into)
-    }
 }

@@ -88,7 +88,7 @@ macro_rules! __include_transfer {
 pub mod generated {
     pub use dlferry_kernel::derive::Seeds;
     pub use dlferry_kernel::lend::{
-        Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outline, callable,
+        Active, Callable, Constant, Copied, List, MOST_PARAMETERS, Outcome, Outline, callable,
     };
     pub use dlferry_kernel::scalar::ScalarType;
     pub use half::{bf16, f16};
@@ -96,7 +96,7 @@ pub mod generated {
     pub use super::call::call;
     pub use super::compare::check_backward;
     pub use super::definition::*;
-    pub use super::forms::{Body, Form, FormList, Outcome, forms_of};
+    pub use super::forms::{Body, Form, FormList, forms_of};
     pub use super::link::{
         Backward, check, link_backward, link_scalars, link_tensors, needed_passes,
     };

@@ -3,7 +3,7 @@
 use dlferry::{Accumulator, Bool, Number, Row, RowMut, Scratch, View2, ViewMut2};
 
 /// Two results from two values.
-#[dlferry::op("(), () -> (), ()", backward = auto)]
+#[dlferry::op("(), () -> (), ()", backward = auto, cpu_only)]
 fn polar<T: Number>(x: T, y: T, radius: &mut T, angle: &mut T) {
     *radius = x.hypot(y);
     *angle = y.atan2(x);

@@ -143,7 +143,7 @@ unsafe fn execute(
         if is_body {
             bail!(
                 Argument,
-                "argument '{}': a CUDA body needs a static scalar, since reading it would wait \
+                "argument '{}': a CUDA body's scalar must be static, since reading it would wait \
                  for the device; pass a Python number, and see static_argnums",
                 parameter.name
             );
