@@ -56,7 +56,7 @@ GPU_SITE := $(abspath .build/gpu-site)
 GPU_RUN = PYTHONPATH=$(GPU_SITE):tests $(GPU_PYTHON)
 
 gpu-wheels: $(VENV)/.demo
-	$(call wheels,. examples/cuda $(OPERATOR_PROJECTS),$(BUILT_WHEELS),--features pyo3/abi3-py311)
+	$(call wheels,. examples/cuda $(OPERATOR_PROJECTS),$(BUILT_WHEELS),--strip --features pyo3/abi3-py311)
 
 BUNDLE := .build/gpu-bundle
 BUNDLED := bench/cuda_calls.py bench/gpu_operators.py bench/timing.py tests/cuda/gpu/*.py tests/support/double/*.c \

@@ -6,6 +6,7 @@ nothing of a GPU. `support/gpu.py` has the few ways in which a test can allow fo
 """
 
 import os
+import sys
 
 import pytest
 from support import double_run
@@ -55,7 +56,10 @@ def _on_the_first_device_without_faults():
     import jax
     import torch
 
-    jax.devices("cuda")  # Starting XLA leaves the last device current.
+    # Starting XLA leaves the last device current. It cannot start under AddressSanitizer, where the
+    # only tests that run are those that need none of the helpers for all three frameworks.
+    if "support.gpu" in sys.modules:
+        jax.devices("cuda")
     torch.cuda.set_device(0)
     yield
     torch.cuda.synchronize()

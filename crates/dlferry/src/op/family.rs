@@ -62,22 +62,23 @@ impl Definition {
     pub(crate) fn derivatives(&self) -> &'static [Option<Function>] {
         (self.derivatives)().get_or_init(|| {
             let [of_forward, of_backward] = &self.passes;
-            let family =
-                |base: &Function, passes: &Option<Passes>, is_needed: &dyn Fn(usize) -> bool| {
-                    MEMBERS
-                        .each_ref()
-                        .map(|member| member.make(&self.forward, base, passes.as_ref()?, is_needed))
-                };
+            let make = |members: &[Member],
+                        base,
+                        passes: &Option<Passes>,
+                        is_needed: &dyn Fn(usize) -> bool| {
+                let make =
+                    |member: &Member| member.make(&self.forward, base, passes.as_ref()?, is_needed);
+                members.iter().map(make).collect::<Vec<_>>()
+            };
             match &self.gradient {
                 Gradient::Missing | Gradient::NotDifferentiable => Vec::new(),
-                Gradient::Derived => family(&self.forward, of_forward, &|_| true).into(),
+                Gradient::Derived => make(&MEMBERS, &self.forward, of_forward, &|_| true),
                 Gradient::Backward(backward) => {
-                    let mut functions = Vec::from(family(backward, of_backward, &|_| true));
-                    functions[0] = Some(*backward);
+                    let mut functions = vec![Some(*backward)];
+                    functions.extend(make(&MEMBERS[1..], backward, of_backward, &|_| true));
                     if of_forward.is_some() {
-                        functions.extend(family(&self.forward, of_forward, &|at| {
-                            !has_gradient(backward, at)
-                        }));
+                        let is_needed = |at| !has_gradient(backward, at);
+                        functions.extend(make(&MEMBERS, &self.forward, of_forward, &is_needed));
                     }
                     functions
                 }
@@ -181,8 +182,8 @@ impl Member {
             };
             let runs = passes.runs[usize::from(own.dtype == Some(DType::FLOAT64))];
             Some(Instance {
-                forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(),
                 run: runs[pass as usize]?,
+                forms: entries.iter().enumerate().map(form).collect::<Vec<_>>().leak(),
                 takes_narrow: matches!(pass, Pass::Reverse) && !passes.is_taped,
                 ..*own
             })
