@@ -77,7 +77,11 @@ static void start_running(void) { pthread_create(&(pthread_t){0}, NULL, run_to_c
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *given) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_running);
-    return enqueue("callback", stream, (Work){CALL, function, given});
+    // XLA calls this on threads that have no context, and the driver takes the stream's.
+    int *own = current;
+    if (!own && (uintptr_t)stream > PER_THREAD) current = &contexts[stream->device];
+    int status = enqueue("callback", stream, (Work){CALL, function, given});
+    return current = own, status;
 }
 
 // Command buffers. XLA captures each call of a handler as a graph, which becomes a node of the buffer's
