@@ -32,8 +32,9 @@ OPTIONS = {
 }
 FRAME = re.compile(r"#\d+ 0x\w+ +\((.+?)\+(0x\w+)\)")
 OURS = re.compile(r"site-packages/dlferry")
-# Once for each class.
-LEAKED_BY_PYO3 = "pyo3::pyclass::create_type_object"
+# Once for each class. With `--kernels` the modules have no frame pointers, so the stack of
+# one of those tables ends where PyO3 shrinks it.
+LEAKED_BY_PYO3 = re.compile(r"pyo3::pyclass::create_type_object|Global::shrink_impl\w* at \S+\s*$")
 # Tensors that are still alive later than this are left to the process, by design. A forked child
 # cannot be checked: it has lost the threads that held some of its memory.
 CHECK_BEFORE_FINALIZING = """
@@ -104,7 +105,7 @@ def run(arguments):
         status = subprocess.run([sys.executable, *arguments], env=environment).returncode
         logs = [path.read_text(errors="replace") for path in Path(folder).glob("report.*")]
     named = with_names([report for log in logs for report in suspects(log)])
-    return status, [report for report in named if "ERROR" in report or LEAKED_BY_PYO3 not in report]
+    return status, [it for it in named if "ERROR" in it or not LEAKED_BY_PYO3.search(it)]
 
 
 def main():
